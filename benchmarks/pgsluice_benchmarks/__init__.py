@@ -1,0 +1,1 @@
+"""Measures pgsluice on this host."""

@@ -1,0 +1,1 @@
+"""The `pgsluice` command, and what operators see."""

@@ -1,0 +1,1 @@
+"""Applies batches of writes to PostgreSQL, with the result of running each alone."""
