@@ -1,0 +1,35 @@
+import os
+import tempfile
+
+import pytest
+
+from pgsluice_ops.servers import PrivatePostgres
+from support import QUEUES, Stack, free_port
+
+# A developer's own PGSLUICE_ and libpq variables must never lead a test to a real server.
+for variable in [name for name in os.environ if name.startswith("PG")]:
+    del os.environ[variable]
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    """One server for each test process. A test that stops or reconfigures a server starts its own."""
+    # Without fsync a commit still survives a crash of the server, though not of the machine.
+    settings = {"fsync": "off", "timezone": "UTC", "max_connections": 200}
+    with (
+        tempfile.TemporaryDirectory(prefix="pgsluice-") as folder,
+        PrivatePostgres(folder, port=free_port(), settings=settings) as server,
+    ):
+        yield server
+
+
+@pytest.fixture
+def stack(postgres):
+    with Stack(postgres) as installation:
+        yield installation
+
+
+@pytest.fixture(params=QUEUES)
+def any_stack(request, postgres):
+    with Stack(postgres, queue=request.param) as installation:
+        yield installation
