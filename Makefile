@@ -1,0 +1,36 @@
+# `make demo` and `make test` do all their own set-up. To choose an interpreter: make test PYTHON=python3.13
+PYTHON ?= python3
+export PYTHON
+VENV ?= .venv
+BIN = $(VENV)/bin
+
+.PHONY: demo test lint servers
+
+demo: $(VENV)/.installed servers
+	@$(BIN)/pgsluice demo
+
+test: $(VENV)/.installed-dev servers
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal -ra
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+servers:
+	@sh ops/install.sh postgres redis
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "error: Python 3.11 or later is needed: name one with make PYTHON=python3.11" >&2; exit 1; }
+	@sh ops/install.sh venv
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+$(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	@touch $@ $(VENV)/.installed
