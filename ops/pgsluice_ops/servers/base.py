@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import IO, ClassVar, Self
 
 from pgsluice_ops.servers.programs import ServerError
+from pgsluice_ops.servers.watchdog import Watchdog
 
 # A socket's path holds 103 bytes on macOS and 107 on Linux. This leaves room for the file's own name.
 MAX_SOCKET_FOLDER_BYTES = 80
@@ -37,7 +38,7 @@ class PrivateServer(ABC):
         self.home = Path(folder).resolve() / self.name
         self.log = self.home.with_suffix(".log")
         self.socket_folder = _socket_folder(self.home)
-        self._watchdog: subprocess.Popen[bytes] | None = None
+        self._watchdog: Watchdog | None = None
 
     @abstractmethod
     def _launch(self, log: IO[bytes]) -> subprocess.Popen[bytes]:
@@ -57,7 +58,7 @@ class PrivateServer(ABC):
                 self.socket_folder.mkdir(mode=0o700)
             try:
                 self.process = self._launch(log)
-                self._watchdog = _watch(self.process.pid, self.stop_signal)
+                self._watchdog = Watchdog(self.process.pid, self.stop_signal)
                 self._wait_until_ready()
             except BaseException:
                 self.stop()
@@ -107,8 +108,7 @@ class PrivateServer(ABC):
             except subprocess.TimeoutExpired:
                 self.process.kill()
                 self.process.wait()
-            self._watchdog.kill()
-            self._watchdog.communicate()
+            self._watchdog.cancel()
             self._watchdog = None
         if self.socket_folder != self.home:
             shutil.rmtree(self.socket_folder, ignore_errors=True)
@@ -119,15 +119,3 @@ def _socket_folder(home: Path) -> Path:
     if len(os.fsencode(home)) <= MAX_SOCKET_FOLDER_BYTES and not {",", '"'} & set(str(home)):
         return home
     return Path("/tmp", f"pgsluice-{secrets.token_hex(8)}")  # $TMPDIR may itself be too long.
-
-
-def _watch(pid: int, how: signal.Signals) -> subprocess.Popen[bytes]:
-    """Signal `pid` when this process ends: the pipe closes even after SIGKILL, when no handler runs."""
-    script = f"read _; kill -s {how.name.removeprefix('SIG')} {pid}"
-    return subprocess.Popen(
-        ["/bin/sh", "-c", script],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-        start_new_session=True,
-    )

@@ -44,7 +44,9 @@ class PrivatePostgres(PrivateServer):
         return f"postgresql://{quote(user, safe='')}@/{quote(database, safe='')}?{place}"
 
     def _answers(self) -> bool:
-        return pq.PGconn.ping(self._socket_url("postgres", "postgres").encode()) == pq.Ping.OK
+        # An empty hostaddr keeps $PGHOSTADDR from sending the question to another server.
+        url = self._socket_url("postgres", "postgres") + "&hostaddr="
+        return pq.PGconn.ping(url.encode()) == pq.Ping.OK
 
     def _launch(self, log: IO[bytes]) -> subprocess.Popen[bytes]:
         account = _unprivileged_account() if os.geteuid() == 0 else None

@@ -1,6 +1,7 @@
 """`pgsluice serve` as a child process, on private servers."""
 
 import os
+import signal
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from contextlib import contextmanager
 from typing import IO
 
 from pgsluice_ops.servers.pair import ServerUrls
+from pgsluice_ops.servers.watchdog import Watchdog
 
 
 @contextmanager
@@ -19,9 +21,12 @@ def running_service(
     inherited = {key: value for key, value in os.environ.items() if not key.startswith("PG")}
     own = {**urls.variables, "PGSLUICE_NAME": name, "PGSLUICE_METRICS_ADDRESS": metrics_address}
     command = [sys.executable, "-P", "-m", "pgsluice_ops", "serve"]
-    with subprocess.Popen(command, env=inherited | own, stdout=log, stderr=log) as service:
-        try:
-            yield service
-        finally:
-            service.terminate()
-            service.wait()
+    # In a session of its own, the service gets one signal to stop, from here, and none from the terminal.
+    service = subprocess.Popen(command, env=inherited | own, stdout=log, stderr=log, start_new_session=True)
+    watchdog = Watchdog(service.pid, signal.SIGTERM)
+    try:
+        yield service
+    finally:
+        service.terminate()
+        service.wait()
+        watchdog.cancel()
