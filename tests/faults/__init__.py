@@ -1,0 +1,1 @@
+"""Faults, failover and hardening, tested from outside on real servers."""
