@@ -1,0 +1,96 @@
+"""The asyncio producer."""
+
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING, Any, Self
+
+from pgsluice.enlisted import Enlisted
+from pgsluice.message import Priority
+from pgsluice.receipts import BaseReceipt
+from pgsluice.runtime import Asyncio
+from pgsluice.sender import DEFAULT_TIMEOUT_SECONDS, Sender
+from pgsluice.transaction import Transaction
+from pgsluice.writers import BaseBuffer, BaseWriter
+
+if TYPE_CHECKING:
+    from psycopg import AsyncConnection
+
+
+class AsyncReceipt(BaseReceipt):
+    __slots__ = ()
+
+    async def wait(self, timeout: float | None = None) -> None:
+        """As `Receipt.wait`."""
+        await self._wait(timeout)
+
+
+Pending = Coroutine[Any, Any, AsyncReceipt]
+
+
+class AsyncWriter(BaseWriter[Pending, AsyncReceipt]):
+    """As `Writer`, with methods that are awaited."""
+
+    _receipt = AsyncReceipt
+
+    def _finish(self, work: Pending) -> Pending:
+        return work
+
+    @asynccontextmanager
+    async def transaction(
+        self, *, priority: Priority = "normal", idempotency_key: str | None = None
+    ) -> AsyncIterator[Transaction[AsyncReceipt]]:
+        """As `Writer.transaction`. Nothing is sent until the block ends, so its calls are not awaited."""
+        transaction = Transaction[AsyncReceipt](priority, idempotency_key)
+        try:
+            yield transaction
+        finally:
+            draft = transaction._close()
+        await self._commit(transaction, draft)
+
+    @asynccontextmanager
+    async def buffered(self) -> AsyncIterator["AsyncWriter"]:
+        """As `Writer.buffered`."""
+        buffer = AsyncBuffer(self._port)
+        try:
+            yield buffer
+        except BaseException as error:
+            await buffer._gatherer.finish(error)
+            raise
+        await buffer._gatherer.finish(None)
+
+
+class AsyncBuffer(BaseBuffer[Pending, AsyncReceipt], AsyncWriter):
+    async def _ready(self, receipt: AsyncReceipt) -> AsyncReceipt:
+        return receipt
+
+    @asynccontextmanager
+    async def buffered(self) -> AsyncIterator[AsyncWriter]:
+        yield self
+
+
+class AsyncProducer(AsyncWriter):
+    """As `Producer`, for the tasks of one event loop at a time."""
+
+    def __init__(
+        self, url: str | None = None, *, name: str | None = None, timeout: float = DEFAULT_TIMEOUT_SECONDS
+    ) -> None:
+        self._sender = Sender(Asyncio(), url, name, timeout)
+        super().__init__(self._sender)
+
+    def using(self, connection: "AsyncConnection[Any]") -> AsyncWriter:
+        """As `Producer.using`."""
+        return AsyncWriter(Enlisted(self._sender, connection))
+
+    async def flush(self, timeout: float | None = None, *, check: bool = True) -> None:
+        """As `Producer.flush`."""
+        await self._sender.flush(timeout, check)
+
+    async def close(self) -> None:
+        """As `Producer.close`."""
+        await self._sender.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()

@@ -1,0 +1,93 @@
+"""The blocking producer."""
+
+from collections.abc import Coroutine, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, Self
+
+from pgsluice.enlisted import Enlisted
+from pgsluice.message import Priority
+from pgsluice.receipts import BaseReceipt
+from pgsluice.runtime import Blocking, run_blocking
+from pgsluice.sender import DEFAULT_TIMEOUT_SECONDS, Sender
+from pgsluice.transaction import Transaction
+from pgsluice.writers import BaseBuffer, BaseWriter
+
+if TYPE_CHECKING:
+    from psycopg import Connection
+
+
+class Receipt(BaseReceipt):
+    __slots__ = ()
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Return once committed. Raises WriteFailed, WaitTimeout or OutcomeUnknown."""
+        run_blocking(self._wait(timeout))
+
+
+class Writer(BaseWriter[Receipt, Receipt]):
+    """Anything that has the write methods: a producer, a buffer, or the result of `using`."""
+
+    _receipt = Receipt
+
+    def _finish(self, work: Coroutine[Any, Any, Receipt]) -> Receipt:
+        return run_blocking(work)
+
+    @contextmanager
+    def transaction(
+        self, *, priority: Priority = "normal", idempotency_key: str | None = None
+    ) -> Iterator[Transaction[Receipt]]:
+        """Writes that commit together or not at all. An exception in the block sends nothing."""
+        transaction = Transaction[Receipt](priority, idempotency_key)
+        try:
+            yield transaction
+        finally:
+            draft = transaction._close()
+        run_blocking(self._commit(transaction, draft))
+
+    @contextmanager
+    def buffered(self) -> Iterator["Writer"]:
+        """Many writes a round trip. All are accepted when the block ends, even by an exception."""
+        buffer = Buffer(self._port)
+        try:
+            yield buffer
+        except BaseException as error:
+            run_blocking(buffer._gatherer.finish(error))
+            raise
+        run_blocking(buffer._gatherer.finish(None))
+
+
+class Buffer(BaseBuffer[Receipt, Receipt], Writer):
+    def _ready(self, receipt: Receipt) -> Receipt:
+        return receipt
+
+    @contextmanager
+    def buffered(self) -> Iterator[Writer]:
+        yield self  # A second buffer would overtake this one's writes.
+
+
+class Producer(Writer):
+    """Hands writes to the queue. Safe to share between threads, and across `fork`."""
+
+    def __init__(
+        self, url: str | None = None, *, name: str | None = None, timeout: float = DEFAULT_TIMEOUT_SECONDS
+    ) -> None:
+        self._sender = Sender(Blocking(), url, name, timeout)
+        super().__init__(self._sender)
+
+    def using(self, connection: "Connection[Any]") -> Writer:
+        """Append on the caller's connection, so that writes commit or vanish with its transaction."""
+        return Writer(Enlisted(self._sender, connection))
+
+    def flush(self, timeout: float | None = None, *, check: bool = True) -> None:
+        """Wait for all of this producer's writes. With `check`, raise if any failed since the last flush."""
+        run_blocking(self._sender.flush(timeout, check))
+
+    def close(self) -> None:
+        """Close the connection. Accepted writes commit regardless."""
+        run_blocking(self._sender.close())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

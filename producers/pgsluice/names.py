@@ -1,0 +1,101 @@
+"""Names of installations, tables and streams, and how each is spelled."""
+
+import os
+import re
+from typing import Literal, NamedTuple, cast
+from urllib.parse import quote, unquote
+
+from pgsluice.errors import InvalidSetting, InvalidWrite
+
+Lane = Literal["row", "bulk"]
+Kind = Literal["row", "bulk", "call"]
+"""Calls run in the bulk lane, but queue and order apart from table writes."""
+Target = str | tuple[str, str]
+
+# The server cuts a longer name, which could then reach another table.
+MAX_NAME_BYTES = 63
+
+
+class Name(NamedTuple):
+    """A table or function, as its producer spelled it."""
+
+    schema: str | None
+    name: str
+
+    def __str__(self) -> str:
+        parts = [self.name] if self.schema is None else [self.schema, self.name]
+        return ".".join(quote_identifier(part) if re.search('[.,"]', part) else part for part in parts)
+
+    @property
+    def sql(self) -> str:
+        return ".".join(quote_identifier(part) for part in self if part is not None)
+
+    @property
+    def escaped(self) -> str:
+        return ".".join(quote(part, safe="").replace(".", "%2E") for part in self if part is not None)
+
+
+class StreamName(NamedTuple):
+    """`kind:destination`, which is a channel, and `@owner` where one producer has the stream to itself."""
+
+    channel: str
+    kind: Kind
+    names: tuple[Name, ...]
+    owner: str | None
+
+    @classmethod
+    def parse(cls, text: str) -> "StreamName":
+        channel, _, owner = text.partition("@")
+        kind, _, destination = channel.partition(":")
+        spelled = [[unquote(part) for part in name.split(".", 1)] for name in destination.split(",")]
+        names = tuple(Name(parts[0] if len(parts) > 1 else None, parts[-1]) for parts in spelled)
+        return cls(channel, cast(Kind, kind), names, owner or None)
+
+    @property
+    def lane(self) -> Lane:
+        return "row" if self.kind == "row" else "bulk"
+
+    @property
+    def destination(self) -> str:
+        return ", ".join(map(str, self.names))
+
+
+def channel_of(kind: Kind, names: set[Name]) -> str:
+    return f"{kind}:{','.join(sorted(name.escaped for name in names))}"
+
+
+def quote_identifier(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+def parse_target(target: object) -> Name:
+    parts = target.split(".") if isinstance(target, str) else target
+    if not isinstance(parts, list | tuple) or not 1 <= len(parts) <= 2:
+        raise InvalidWrite(f'{target!r} is not a name: use "name", "schema.name" or ("schema", "name")')
+    for part in parts:
+        check_identifier(part, "the name")
+    return Name(parts[0] if len(parts) == 2 else None, parts[-1])
+
+
+def check_identifier(name: object, role: str) -> None:
+    if not isinstance(name, str) or not name:
+        raise InvalidWrite(f"{role} {name!r} must be a string that is not empty")
+    if re.search("[\0\ud800-\udfff]", name):
+        raise InvalidWrite(f"{role} {name!r} holds a character that no PostgreSQL name can: remove it")
+    if len(name.encode()) > MAX_NAME_BYTES:
+        raise InvalidWrite(
+            f"{role} {name[:80]!r} is longer than PostgreSQL's {MAX_NAME_BYTES} bytes: "
+            "use the shortened name that the database has"
+        )
+
+
+def installation_name(name: str | None = None) -> str:
+    """The schema and key prefix: `name`, or $PGSLUICE_NAME, or "pgsluice"."""
+    name = name or os.environ.get("PGSLUICE_NAME") or "pgsluice"
+    # 32 characters leave room for the rest of a session's application_name.
+    if not re.fullmatch(r"(?!pg_|public$|information_schema$)[A-Za-z0-9_-]{1,32}", name):
+        raise InvalidSetting(
+            f"{name!r} cannot name an installation: use up to 32 letters, digits, _ or -, "
+            "and not the name of a PostgreSQL schema"
+        )
+    return name

@@ -1,0 +1,58 @@
+"""The producer's side of each queue. A queue's library is imported only when its URL is used."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from pgsluice.errors import QueueFull, QueueUnavailable
+from pgsluice.names import StreamName
+from pgsluice.outbox import Send
+from pgsluice.outcomes import Progress, Span
+from pgsluice.runtime import Runtime
+
+
+class Link(Protocol):
+    """One connection to a queue, opened when needed. It makes single attempts, and never retries."""
+
+    async def append(self, send: Send) -> None:
+        """Raises OutcomeUnknown if the queue may have taken the send, and another SluiceError if not."""
+
+    async def progress(self, span: Span) -> Progress:
+        """Raises QueueUnavailable."""
+
+    async def close(self) -> None: ...
+
+
+class ChannelFull(QueueFull):
+    """One channel has used up its share. Others may still have room."""
+
+    channel = ""
+
+
+class Unusable(QueueUnavailable):
+    """Trying again cannot help until someone changes a setting."""
+
+
+def is_postgres(url: str) -> bool:
+    return url.lower().startswith(("postgresql://", "postgres://"))
+
+
+def channel_full(channel: str) -> ChannelFull:
+    destination = StreamName.parse(channel).destination
+    error = ChannelFull(f"the queue has no room for {destination}: `pgsluice status` shows what holds it")
+    error.channel = channel
+    return error
+
+
+def link_factory(url: str, name: str, runtime: Runtime, timeout: float) -> Callable[[], Link]:
+    """Checks the URL, and opens nothing."""
+    if is_postgres(url):
+        from pgsluice.queues.postgres import PostgresLink, connection_options
+
+        options = connection_options(url)
+        return lambda: PostgresLink(options, name, runtime)
+
+    from pgsluice.queues.redis_address import RedisAddress
+    from pgsluice.queues.redis_link import RedisLink
+
+    address = RedisAddress.parse(url)
+    return lambda: RedisLink(address, name, runtime, timeout)

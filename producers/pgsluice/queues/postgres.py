@@ -1,0 +1,152 @@
+"""Appends to the queue inside the database, through the functions that `pgsluice serve` creates there."""
+
+import selectors
+import time
+from typing import Any
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+from psycopg.errors import InsufficientPrivilege, InvalidSchemaName, UndefinedFunction
+from psycopg.pq import TransactionStatus
+from psycopg.rows import tuple_row
+
+from pgsluice.errors import InvalidSetting, OutcomeUnknown, QueueUnavailable, SluiceError
+from pgsluice.message import Verdict
+from pgsluice.names import quote_identifier
+from pgsluice.outbox import Send
+from pgsluice.outcomes import Progress, Span
+from pgsluice.queues import Unusable, channel_full
+from pgsluice.runtime import Runtime
+
+# Without these, a connection whose peer has vanished looks alive for hours.
+CONNECTION_DEFAULTS = {
+    "connect_timeout": "5",
+    "keepalives_idle": "5",
+    "keepalives_interval": "2",
+    "keepalives_count": "3",
+    "tcp_user_timeout": "15000",
+    "target_session_attrs": "read-write",
+    "fallback_application_name": "pgsluice",
+}
+# Weighing the queue reads a sample of it, so a producer does that only this often, or after using this
+# share of the room that it saw.
+WEIGH_SECONDS = 1.0
+ROOM_SHARE = 16
+
+
+def connection_options(url: str) -> dict[str, Any]:
+    try:
+        return CONNECTION_DEFAULTS | conninfo_to_dict(url.strip()) | {"client_encoding": "UTF8"}
+    except psycopg.Error:
+        # libpq's own message can quote the password.
+        raise InvalidSetting(
+            "the PostgreSQL URL is malformed: use postgresql://user:password@host/database, percent-encoded"
+        ) from None
+
+
+class Appender:
+    """Runs the queue's functions on any psycopg connection, whatever factories it was set up with."""
+
+    def __init__(self, name: str, runtime: Runtime) -> None:
+        self._schema, self._runtime = quote_identifier(name), runtime
+        self._allowance, self._weighed_at = 0, 0.0
+
+    def check_connection(self, connection: object) -> None:
+        kind = psycopg.Connection if self._runtime.blocking else psycopg.AsyncConnection
+        if not isinstance(connection, kind):
+            raise InvalidSetting(f"using() takes a psycopg.{kind.__name__}, not {type(connection).__name__}")
+
+    def in_transaction(self, connection: Any) -> bool:
+        return connection.info.transaction_status in (TransactionStatus.INTRANS, TransactionStatus.INERROR)
+
+    async def append(self, connection: Any, send: Send) -> int | None:
+        """Returns the id of the transaction, or subtransaction, that holds the messages."""
+        self._allowance -= sum(len(message.body) for message in send.messages)
+        weigh = self._allowance < 0 or time.monotonic() - self._weighed_at > WEIGH_SECONDS
+        columns = zip(*((m.channel, m.first, m.rows, m.width, m.body) for m in send.messages), strict=True)
+        full, room, transaction_id = await self.call(
+            connection,
+            "append(%s, %s, %s, %s, %b::text[], %b::bigint[], %b::int[], %b::int[], %b::bytea[])",
+            [send.producer, send.previous, send.idle, weigh, *map(list, columns)],
+        )
+        if full:
+            raise channel_full(full)
+        if room is not None:
+            self._allowance, self._weighed_at = room // ROOM_SHARE, time.monotonic()
+        return None if transaction_id is None else int(transaction_id)
+
+    async def call(self, connection: Any, function: str, values: list[Any]) -> Any:
+        kind: Any = psycopg.Cursor if self._runtime.blocking else psycopg.AsyncCursor
+        cursor, result = kind(connection, row_factory=tuple_row), self._runtime.result
+        try:
+            await result(cursor.execute(f"select * from {self._schema}.{function}", values, prepare=False))
+            return await result(cursor.fetchone())
+        except (InvalidSchemaName, UndefinedFunction):
+            raise Unusable(
+                f"there is no queue in the schema {self._schema}: run `pgsluice serve` once to create it"
+            ) from None
+        except InsufficientPrivilege:
+            raise Unusable(
+                f"this role may not use the queue: grant it USAGE on the schema {self._schema}, "
+                "and EXECUTE on its functions append and progress"
+            ) from None
+        except psycopg.Error as error:
+            # Only an error that left the connection open shows that nothing was committed.
+            kind = OutcomeUnknown if connection.broken else QueueUnavailable
+            raise kind(f"PostgreSQL did not take the write: {_first_line(error)}") from error
+
+
+class PostgresLink:
+    def __init__(self, options: dict[str, Any], name: str, runtime: Runtime) -> None:
+        self._options, self._runtime = options, runtime
+        self._appender = Appender(name, runtime)
+        self._connection: Any = None
+
+    async def append(self, send: Send) -> None:
+        await self._open()
+        try:
+            await self._appender.append(self._connection, send)
+        except QueueUnavailable:
+            await self.close()  # The server may have become a standby.
+            raise
+
+    async def progress(self, span: Span) -> Progress:
+        await self._open()
+        try:
+            sent, pending, forgotten, transaction, *verdict = await self._appender.call(
+                self._connection, "progress(%s, %s, %s, %s, %s)", list(span)
+            )
+        except SluiceError as error:
+            await self.close()
+            raise QueueUnavailable(str(error)) from None
+        return Progress(
+            sent, pending, forgotten, None if verdict[0] is None else Verdict(*verdict), transaction
+        )
+
+    async def close(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection is not None:
+            await self._runtime.result(connection.close())
+
+    async def _open(self) -> None:
+        if self._connection is not None and is_ready(self._connection):
+            return
+        await self.close()
+        kind: Any = psycopg.Connection if self._runtime.blocking else psycopg.AsyncConnection
+        try:
+            self._connection = await self._runtime.result(kind.connect(autocommit=True, **self._options))
+        except psycopg.Error as error:
+            raise QueueUnavailable(f"PostgreSQL cannot be reached: {_first_line(error)}") from None
+
+
+def is_ready(connection: psycopg.BaseConnection[Any]) -> bool:
+    """An idle connection with something to read has been told goodbye."""
+    if connection.closed or connection.pgconn.transaction_status != TransactionStatus.IDLE:
+        return False
+    with selectors.DefaultSelector() as selector:
+        selector.register(connection.fileno(), selectors.EVENT_READ)
+        return not selector.select(0)
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0]

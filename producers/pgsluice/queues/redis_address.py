@@ -1,0 +1,88 @@
+"""What a Redis queue URL says. No I/O."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+from redis.connection import parse_url
+
+from pgsluice.errors import InvalidSetting
+
+Node = tuple[str, int]
+
+_OPTIONS = re.compile(
+    r"db|path|username|password|client_name|socket_timeout|socket_connect_timeout|socket_keepalive|ssl_\w+"
+)
+
+
+@dataclass(frozen=True, repr=False)
+class RedisAddress:
+    nodes: tuple[Node, ...]
+    """Where to start looking for the primary. Empty for a Unix socket."""
+    tls: bool
+    options: dict[str, Any]
+    """Arguments for redis-py's connection."""
+    sentinel_service: str | None
+    sentinel_options: dict[str, Any]
+    replicas: int
+    check_durability: bool
+
+    @classmethod
+    def parse(cls, url: str) -> "RedisAddress":
+        try:
+            return cls._parse(url.strip())
+        except ValueError as error:
+            # The URL is left out of the message, and the cause too, since they may hold a password.
+            reason = (
+                error if isinstance(error, InvalidSetting) else "it is malformed; percent-encode a password"
+            )
+            raise InvalidSetting(f"the queue URL cannot be used: {reason}") from None
+
+    @classmethod
+    def _parse(cls, url: str) -> "RedisAddress":
+        if not (
+            match := re.match(r"(?i)(rediss?|unix)(\+sentinel)?://([^/?#]*@)?([^/?#]*)([^?#]*)(.*)", url)
+        ):
+            raise InvalidSetting(
+                "it must start with redis://, rediss://, redis+sentinel://, unix:// or postgresql://"
+            )
+        scheme, sentinel, credentials, hosts, path, query = (part or "" for part in match.groups())
+        scheme, service = scheme.lower(), None
+        if sentinel:
+            service, _, path = path[1:].partition("/")
+            if not service:
+                raise InvalidSetting("name the service, as in redis+sentinel://host:26379/mymaster")
+        if scheme != "unix" and not re.fullmatch(r"/?\d*", path):
+            raise InvalidSetting("its path must be a database number, as in redis://localhost:6379/0")
+        options = parse_url(f"{scheme}://{credentials}/{path.lstrip('/')}{query}")  # type: ignore[no-untyped-call]
+        options.pop("connection_class", None)
+        replicas, durability = int(options.pop("replicas", 0)), options.pop("durability", None)
+        sentinel_options = {
+            name: options.pop(f"sentinel_{name}")
+            for name in ("username", "password")
+            if f"sentinel_{name}" in options
+        }
+        if unknown := [name for name in options if not _OPTIONS.fullmatch(name)]:
+            raise InvalidSetting(f"it has the unknown option {unknown[0]!r}")
+        if durability not in (None, "unchecked") or replicas < 0:
+            raise InvalidSetting('`durability` can only be "unchecked", and `replicas` cannot be negative')
+        if scheme != "rediss" and any(name.startswith("ssl_") for name in options):
+            raise InvalidSetting("ssl_ options need rediss://")
+        nodes = (
+            ()
+            if scheme == "unix"
+            else tuple(_node(host, 26379 if sentinel else 6379) for host in hosts.split(","))
+        )
+        service = service and unquote(service)
+        return cls(
+            nodes, scheme == "rediss", options, service, sentinel_options, replicas, durability is None
+        )
+
+    def __str__(self) -> str:
+        return ",".join(f"{host}:{port}" for host, port in self.nodes) or self.options["path"]
+
+
+def _node(text: str, default_port: int) -> Node:
+    parts = urlsplit(f"//{text}")
+    return parts.hostname or "localhost", parts.port or default_port

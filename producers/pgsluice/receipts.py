@@ -1,0 +1,44 @@
+"""What a write method returns: which writes it stands for, and how to wait for them."""
+
+from pgsluice.drafts import Draft
+from pgsluice.errors import SluiceError
+from pgsluice.outcomes import Span
+from pgsluice.sender import Port
+
+Piece = tuple[Draft, int, int]
+"""A draft, the offset of the receipt's first write in it, and how many it has there."""
+
+
+class BaseReceipt:
+    __slots__ = ("_pieces", "_port")
+
+    def __init__(self, port: Port, *pieces: Piece) -> None:
+        self._port: Port | None = port
+        self._pieces = pieces
+
+    @property
+    def rows(self) -> int:
+        """How many writes this receipt stands for."""
+        return sum(count for _, _, count in self._pieces)
+
+    async def _wait(self, timeout: float | None) -> None:
+        if self._port is not None:
+            await self._port.wait(self._spans(), timeout)
+            self._port = None  # Committed for good, whatever the queue forgets later.
+
+    def _spans(self) -> list[Span]:
+        spans: list[Span] = []
+        for draft, offset, count in self._pieces:
+            if (origin := draft.origin) is None:
+                raise SluiceError("this write has not been accepted: wait for it after its buffered() block")
+            first = draft.first + offset
+            span = Span(origin.producer, draft.channel, first, first + count - 1, origin.transaction_id)
+            if (
+                spans
+                and spans[-1]._replace(first=first, last=span.last) == span
+                and spans[-1].last + 1 == first
+            ):
+                spans[-1] = spans[-1]._replace(last=span.last)
+            else:
+                spans.append(span)
+        return spans

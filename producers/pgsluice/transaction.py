@@ -1,0 +1,107 @@
+"""Collects the writes of `with db.transaction()` into one message. No I/O."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Generic, NoReturn, TypeVar
+
+from pgsluice.drafts import Draft, RowSplitter
+from pgsluice.errors import InvalidWrite
+from pgsluice.layout import Layout
+from pgsluice.message import MAX_MESSAGE_BYTES, Priority
+from pgsluice.methods import LayoutFor, Methods, Rows
+from pgsluice.names import Name, Target, channel_of, check_identifier
+from pgsluice.values import Reference
+
+AnyReceipt = TypeVar("AnyReceipt")
+
+# A transaction's stream is named after its tables.
+MAX_TABLES = 256
+
+
+class StandIn:
+    """A value that the database has yet to generate. It can only be a whole value of a later write."""
+
+    __slots__ = ("_reference", "_transaction")
+
+    def __init__(self, transaction: object, reference: Reference) -> None:
+        self._transaction, self._reference = transaction, reference
+
+    def _within(self, transaction: object) -> Reference:
+        if transaction is not self._transaction:
+            self._refuse()
+        return self._reference
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise InvalidWrite(
+            f"{self._reference.column!r} is not known until the transaction commits: "
+            "pass it, unchanged, as a value of a later write in the same transaction"
+        )
+
+    __str__ = __repr__ = __format__ = __bool__ = __int__ = __index__ = __float__ = __hash__ = _refuse
+    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _refuse
+
+
+class FutureRow:
+    """The row that a write in a transaction will leave. `row["id"]` stands in for one of its values."""
+
+    __slots__ = ("_transaction", "_write")
+    __iter__ = None  # Otherwise `__getitem__` would make it look iterable.
+
+    def __init__(self, transaction: object, write: int | None) -> None:
+        self._transaction, self._write = transaction, write
+
+    def __getitem__(self, column: str) -> Any:
+        check_identifier(column, "the column name")
+        if self._write is None:
+            raise InvalidWrite("a *_many call has no one row to take a value from: use insert")
+        return StandIn(self._transaction, Reference(self._write, column))
+
+
+class Transaction(Methods[FutureRow], Generic[AnyReceipt]):
+    """Table writes that commit together and in order, or not at all."""
+
+    def __init__(self, priority: Priority, idempotency_key: str | None) -> None:
+        self._draft = Draft("", priority, idempotency_key, atomic=True)
+        self._tables: set[Name] = set()
+        self._open = True
+        self._receipt: AnyReceipt | None = None
+
+    @property
+    def receipt(self) -> AnyReceipt:
+        if self._receipt is None:
+            raise InvalidWrite("a transaction has a receipt only after its block has ended without an error")
+        return self._receipt
+
+    def _one(self, layout: Layout, values: Sequence[Any], priority: Priority, key: str | None) -> FutureRow:
+        if priority != "normal" or key is not None:
+            raise InvalidWrite("pass priority and idempotency_key to transaction(), not to its writes")
+        if layout.shape.operation == "call":
+            raise InvalidWrite("a call is a transaction of its own: send it after the block")
+        if StandIn in set(map(type, values)):
+            values = [value._within(self) if isinstance(value, StandIn) else value for value in values]
+        self._add(layout, layout.encode(values))
+        return FutureRow(self, self._draft.rows - 1)
+
+    def _many(self, table: Target, layout_for: LayoutFor, rows: Rows, priority: Priority) -> FutureRow:
+        splitter = RowSplitter(table, layout_for, rows)
+        if not isinstance(rows, Iterable):
+            raise InvalidWrite(f"{table}: nothing is awaited in a transaction, so pass an ordinary iterable")
+        for row in rows:
+            self._one(*splitter.split(row), priority, None)
+        return FutureRow(self, None)
+
+    def _add(self, layout: Layout, row: bytes) -> None:
+        table = layout.shape.table
+        if not self._open:
+            raise InvalidWrite("this transaction's block has ended: start another")
+        if self._draft.size + len(row) > MAX_MESSAGE_BYTES:
+            raise InvalidWrite(f"{table}: the transaction is over {MAX_MESSAGE_BYTES >> 20} MiB: split it")
+        if len(self._tables) == MAX_TABLES and table not in self._tables:
+            raise InvalidWrite(f"{table}: the transaction writes more than {MAX_TABLES} tables: split it")
+        self._tables.add(table)
+        self._draft.add(layout, row)
+
+    def _close(self) -> Draft:
+        self._open = False
+        self._draft.channel = channel_of("row", self._tables)
+        return self._draft
