@@ -77,6 +77,14 @@ def parse_target(target: object) -> Name:
     return Name(parts[0] if len(parts) == 2 else None, parts[-1])
 
 
+def parse_destination(text: str) -> Name:
+    """The reverse of `str(name)`: a part that holds a dot, comma or quote is in double quotes."""
+    part = r'"(?:[^"]|"")+"|[^."]+'
+    if not (match := re.fullmatch(rf"(?:({part})\.)?({part})", text)):
+        raise InvalidWrite(f'{text!r} is not a name: use name, schema.name or "odd.name"')
+    return parse_target([p[1:-1].replace('""', '"') if p[0] == '"' else p for p in match.groups() if p])
+
+
 def check_identifier(name: object, role: str) -> None:
     if not isinstance(name, str) or not name:
         raise InvalidWrite(f"{role} {name!r} must be a string that is not empty")

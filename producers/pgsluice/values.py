@@ -57,6 +57,8 @@ def encode_row(values: Sequence[Any]) -> bytes:
 
 
 def _to_wire(value: Any, depth: int) -> object:
+    if depth and type(value) is datetime:
+        return _iso(Code.DATETIME, value)  # A list may become JSON, which shows the offset.
     if convert := _CONVERTERS.get(type(value)):
         return convert(value)
     if isinstance(value, list):

@@ -28,13 +28,12 @@ FRESH_SECONDS = 0.001
 
 
 class Script:
-    """A Lua file, with the shared `keys.lua` put after its first line of flags."""
+    """A Lua file, with `keys.lua` and any other shared files put after its first line of flags."""
 
-    def __init__(self, package: str, filename: str) -> None:
+    def __init__(self, package: str, filename: str, *shared: str) -> None:
         flags, _, code = files(package).joinpath(filename).read_text("utf-8").partition("\n")
-        self.source = "\n".join(
-            [flags, files("pgsluice.queues").joinpath("keys.lua").read_text("utf-8"), code]
-        )
+        preludes = [files(__package__).joinpath("keys.lua"), *map(files(package).joinpath, shared)]
+        self.source = "\n".join([flags, *(prelude.read_text("utf-8") for prelude in preludes), code])
         self.sha = hashlib.sha1(self.source.encode(), usedforsecurity=False).hexdigest()
 
 

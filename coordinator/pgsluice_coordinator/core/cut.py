@@ -1,0 +1,177 @@
+"""Cuts one batch: a channel's oldest writes, with the older writes that they need, in the order accepted.
+
+Only waiting for what is needed would make interleaved streams commit one row at a time. A batch always takes
+a stream's oldest entries, so what is applied is a prefix of every stream.
+"""
+
+import heapq
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+
+from pgsluice.message import MAX_BOUND_VALUES
+from pgsluice_coordinator.core.backlog import Backlog, Channel, Stream
+from pgsluice_coordinator.core.sizing import MAX_BATCH_BYTES, Costs, Size
+from pgsluice_writer.batch import Entry, Part
+
+
+@dataclass
+class Batch:
+    lead: Channel
+    parts: list[Part] = field(default_factory=list)
+    by_stream: dict[Stream, list[Part]] = field(default_factory=dict)
+    rows: Counter[str] = field(default_factory=Counter)
+    """By kind of work."""
+    limit: str = "depth"
+    """What ended it: a Size's limit, "bytes", "order", or "depth" when it took all there was."""
+
+
+@dataclass
+class Wait:
+    unread: list[Stream]
+    """Reading these may let it go on."""
+    blocker: Channel | None
+
+
+def cut(backlog: Backlog, lead: Channel, owners: set[str], costs: Costs, now: float) -> Batch | Wait:
+    """`owners` are the producers whose bulk writes it may take. It takes them from the streams' windows."""
+    walk = _Walk(backlog, lead, owners, costs, now)
+    walk.run()
+    return walk.batch if walk.batch.parts else Wait(walk.unread, walk.blocker)
+
+
+def take_one(stream: Stream) -> Batch:
+    """A call is a batch by itself."""
+    entry = stream.window.popleft()
+    part = Part(entry, entry.done, entry.rows)
+    stream.window_rows, stream.window_bytes = (
+        stream.window_rows - entry.rows + entry.done,
+        stream.window_bytes - entry.size,
+    )
+    entry.done = entry.rows
+    return Batch(stream.channel, [part], {stream: [part]}, Counter({entry.work: part.stop - part.start}))
+
+
+def oldest_call(backlog: Backlog, owner: str | None) -> Stream | None:
+    calls = [stream for stream in backlog.by_owner.get(owner or "", ()) if stream.channel.name.kind == "call"]
+    return min(calls, key=lambda stream: stream.oldest_unfinished, default=None)
+
+
+class _Walk:
+    def __init__(self, backlog: Backlog, lead: Channel, owners: set[str], costs: Costs, now: float) -> None:
+        self._backlog, self._lead, self._owners, self._costs, self._now = backlog, lead, owners, costs, now
+        self.batch = Batch(lead)
+        self.unread: list[Stream] = []
+        self.blocker: Channel | None = None
+        self._left: set[Channel] = set()
+        """Those with older writes left behind, which everyone must wait for."""
+        self._left_by: dict[str | None, set[Channel]] = {}
+        """Those that only their producer must wait for: its bulk writes, and what is stuck behind them."""
+        self._parked: set[str | None] = set()
+        self._sizes: dict[tuple[str, int], Size] = {}
+        self._time_left, self._values_left, self._bytes_left = 1.0, MAX_BOUND_VALUES, float(MAX_BATCH_BYTES)
+
+    def run(self) -> None:
+        streams = [
+            stream for channel in self._backlog.needed_by(self._lead) for stream in channel.streams.values()
+        ]
+        heap = [(floor, stream.name, stream) for stream in streams if (floor := stream.floor) < math.inf]
+        heapq.heapify(heap)
+        leading = {stream for _, _, stream in heap if stream.channel is self._lead and self._may_take(stream)}
+        while leading and self.batch.limit in ("depth", "order"):
+            _, name, stream = heapq.heappop(heap)
+            if self._is_open(stream) and self._take(stream, heap[0][0] if heap else math.inf):
+                if (floor := stream.floor) < math.inf:
+                    heapq.heappush(heap, (floor, name, stream))
+                    continue
+            else:
+                self._leave(stream)
+                if stream in leading and self.batch.limit == "depth":
+                    self.batch.limit = "order"
+            leading.discard(stream)
+
+    def _may_take(self, stream: Stream) -> bool:
+        # Row writes that anyone may be waiting for stay out of the bulk lane.
+        return stream.owner in self._owners or (
+            stream.channel.name.kind == "row" and self._lead.name.kind == "row"
+        )
+
+    def _is_open(self, stream: Stream) -> bool:
+        channel = stream.channel
+        if (
+            not self._may_take(stream)
+            or stream.stale
+            or channel.paused
+            or channel.pace.held_until > self._now
+        ):
+            return False
+        if self._left or self._left_by:
+            left = (*self._left, *self._left_by.get(stream.owner, ()))
+            if older := next((other for other in left if channel.follows(other)), None):
+                self.blocker = self.blocker or older
+                return False
+        if not stream.window and not stream.obstacle:
+            self.unread.append(stream)
+        return bool(stream.window)
+
+    def _leave(self, stream: Stream) -> None:
+        if stream.channel.name.kind == "bulk":
+            self._left_by.setdefault(stream.owner, set()).add(stream.channel)
+        elif stream.owner in self._left_by:
+            self._left_by[stream.owner].add(stream.channel)
+            self._parked.add(stream.owner)
+        else:
+            self._left.add(stream.channel)
+
+    def _take(self, stream: Stream, until: float) -> bool:
+        """Take its entries up to a position. False if the first of them cannot go."""
+        window, batch, parked = stream.window, self.batch, self._parked
+        if stream.channel.name.kind == "bulk" and (call := oldest_call(self._backlog, stream.owner)):
+            if call.oldest_unfinished < window[0].position:
+                self.blocker = self.blocker or call.channel
+                return False
+            until = min(until, call.oldest_unfinished)
+        taken: list[Part] = []
+        rows = size = 0
+        while window and (entry := window[0]).position <= until and not (parked and entry.producer in parked):
+            count = self._room_for(entry, bool(taken or batch.parts))
+            if count or entry.done == entry.rows:
+                taken.append(Part(entry, entry.done, entry.done + count))
+                entry.done, rows = entry.done + count, rows + count
+                batch.rows[entry.work] += count
+            if entry.done < entry.rows:
+                break
+            size += window.popleft().size
+        stream.window_rows, stream.window_bytes = stream.window_rows - rows, stream.window_bytes - size
+        if taken:
+            batch.parts += taken
+            batch.by_stream.setdefault(stream, []).extend(taken)
+        return bool(taken)
+
+    def _room_for(self, entry: Entry, has_company: bool) -> int:
+        """How many of its rows fit. A batch's first write always does, so that nothing is too large to go."""
+        wanted, width = entry.rows - entry.done, entry.width or 1
+        if (size := self._sizes.get((entry.work, width))) is None:
+            size = self._sizes[entry.work, width] = self._costs.size(entry.work, width)
+        share, row_bytes = 1 / size.rows, entry.size / entry.rows or 1
+        count = wanted
+        if (
+            wanted * share > self._time_left
+            or wanted * width > self._values_left
+            or entry.size > self._bytes_left
+        ):
+            count, limit = min(
+                (int(self._time_left * size.rows + 1e-6), size.limit),
+                (self._values_left // width, "width"),
+                (int(self._bytes_left / row_bytes), "bytes"),
+                key=lambda fit: fit[0],
+            )
+            if count >= wanted or not wanted:
+                count = wanted
+            else:
+                self.batch.limit = limit
+                count = (0 if has_company else wanted) if entry.whole else max(count, not has_company)
+        self._time_left -= count * share
+        self._values_left -= count * width
+        self._bytes_left -= count * row_bytes
+        return count

@@ -1,0 +1,137 @@
+"""How many workers a lane has: up with demand at once, down slowly, and no more than add throughput."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pgsluice_coordinator.settings import Bounds
+
+# Bursts come in trains, and a connection costs more to open than to keep for a few seconds.
+CALM_SECONDS, STEP_DOWN_SECONDS = 5.0, 1.0
+# A slow database also grows the queue, so a saturated pool tries another size and keeps the better one.
+# A burst that is over sooner than the first trial never pays for one.
+FIRST_TRIAL_SECONDS, MEASURE_SECONDS = 8.0, 2.5
+FIRST_REST_SECONDS, MAX_REST_SECONDS = 30.0, 480.0
+TRIAL_STEP = 0.75
+# Shares of the change that perfect scaling would bring. The gap between them keeps noise from oscillating.
+KEEP_FEWER_BELOW, KEEP_MORE_ABOVE = 1 / 3, 1 / 2
+# What a trial found is dropped once the lane has not been saturated for this long.
+FORGET_SECONDS = 60.0
+RETRY_CONNECTIONS_SECONDS = 10.0
+
+
+class Decision(NamedTuple):
+    workers: int
+    reason: str
+
+
+@dataclass
+class _Measure:
+    """Throughput by Little's law. Counting rows in a window would swing with each convoy of commits."""
+
+    since: float
+    rows: float = 0.0
+    seconds: float = 0.0
+    batches: int = 0
+
+    @property
+    def rate(self) -> float:
+        return self.rows / self.seconds
+
+
+class Scaler:
+    def __init__(self) -> None:
+        self.decision = Decision(0, "starting")
+        self.cap = 1
+        """The most workers that it would allow now."""
+        self._bounds: Bounds | None = None
+        self._calm_since = self._saturated_at = -math.inf
+        self._connections, self._refused_at = 0, -math.inf
+        self._restart_trials(0.0)
+
+    def observe(self, rows: int, company: int, started: float, now: float) -> None:
+        """A full batch has committed, which ran as one of `company`."""
+        if started >= self._measure.since:
+            self._measure.rows += rows * company
+            self._measure.seconds += now - started
+            self._measure.batches += 1
+
+    def refused(self, connections: int, now: float) -> None:
+        self._connections, self._refused_at = max(1, connections), now
+
+    def decide(self, demand: int, calls: int, bounds: Bounds, now: float) -> Decision:
+        """`demand` counts batches that are running or waiting; `calls`, the workers that calls are holding."""
+        if bounds != self._bounds or now - self._saturated_at > FORGET_SECONDS:
+            self._bounds = bounds
+            self._restart_trials(now)
+        self._run_trials(demand, bounds, now)
+        self.cap, why = self._cap(calls, bounds, now)
+        workers, wanted = self.decision.workers, min(max(demand, bounds.min), self.cap)
+        if wanted >= workers:
+            self._calm_since = now
+        if wanted > workers:
+            reason = f"{demand} batches to run" if demand > bounds.min else f"the minimum is {bounds.min}"
+            self.decision = Decision(wanted, reason + (f"; {why}" if demand > self.cap else ""))
+        elif workers > self.cap:
+            self.decision = Decision(self.cap, why)
+        elif now - self._calm_since >= CALM_SECONDS:
+            self._calm_since = now - CALM_SECONDS + STEP_DOWN_SECONDS
+            self.decision = Decision(workers - 1, "the backlog has drained")
+        return self.decision
+
+    def _cap(self, calls: int, bounds: Bounds, now: float) -> tuple[int, str]:
+        caps = [(bounds.max, f"the maximum is {bounds.max}")]
+        if self._ceiling is not None:
+            caps.append((max(self._ceiling, calls + 1), self._finding))
+        if now - self._refused_at < RETRY_CONNECTIONS_SECONDS:
+            caps.append((self._connections, "the database has no free connection"))
+        return min(caps, key=lambda cap: cap[0])
+
+    def _restart_trials(self, now: float) -> None:
+        self._ceiling: int | None = None
+        self._finding = ""
+        self._before: tuple[int, float] | None = None
+        """During a trial, the size and throughput that it is compared with."""
+        self._downward, self._rest = True, FIRST_REST_SECONDS
+        self._next_trial, self._measure = now + FIRST_TRIAL_SECONDS, _Measure(now)
+
+    def _run_trials(self, demand: int, bounds: Bounds, now: float) -> None:
+        workers, measure = self.decision.workers, self._measure
+        if demand < self.cap or workers < self.cap:
+            if demand < self.cap:
+                self._measure, self._next_trial = (
+                    _Measure(now),
+                    max(self._next_trial, now + FIRST_TRIAL_SECONDS),
+                )
+                if self._before:
+                    self._ceiling, self._before = max(self._before[0], workers), None
+            return
+        self._saturated_at = now
+        if now - measure.since < MEASURE_SECONDS or measure.batches < 2 * workers:
+            return
+        self._measure = _Measure(now)
+        if self._before:
+            self._judge(workers, measure.rate, bounds, now)
+        elif now >= self._next_trial and not self._try(workers, measure.rate, bounds):
+            self._downward = not self._downward
+            self._try(workers, measure.rate, bounds)
+
+    def _try(self, workers: int, rate: float, bounds: Bounds) -> bool:
+        size = int(workers * TRIAL_STEP) if self._downward else math.ceil(workers / TRIAL_STEP)
+        size = min(max(size, bounds.min, 2), bounds.max)  # The second worker is there for small tables.
+        if size != workers:
+            self._ceiling, self._before = size, (workers, rate)
+            self._finding = f"trying {size} workers against {workers}"
+        return size != workers
+
+    def _judge(self, workers: int, rate: float, bounds: Bounds, now: float) -> None:
+        assert self._before is not None
+        (before, rate_before), self._before = self._before, None
+        share = (rate / rate_before - 1) / (workers / before - 1) if workers != before else 1.0
+        fewer, more = sorted((workers, before))
+        helps = share > (KEEP_FEWER_BELOW if self._downward else KEEP_MORE_ABOVE)
+        self._ceiling = more if helps else fewer
+        self._finding = f"{more} workers were {'faster' if helps else 'no faster'} than {fewer}"
+        if self._ceiling != workers or not self._try(workers, rate, bounds):
+            self._downward, self._next_trial = not self._downward, now + self._rest
+            self._rest = min(self._rest * 2, MAX_REST_SECONDS)

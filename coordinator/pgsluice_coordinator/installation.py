@@ -1,0 +1,50 @@
+"""Which database, queue and name a command works on."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+from psycopg import AsyncConnection
+
+from pgsluice.names import installation_name
+from pgsluice.queues import is_postgres
+from pgsluice.queues.postgres import connection_options
+from pgsluice.queues.redis_address import RedisAddress
+from pgsluice_writer.ledger.records import Ledger
+from pgsluice_writer.ledger.schema import own_sql
+from pgsluice_writer.session import connect
+
+
+@dataclass(frozen=True, repr=False)
+class Installation:
+    name: str
+    database_url: str
+    """Empty where libpq's own variables say it all."""
+    queue_url: str
+    redis: RedisAddress | None
+    """None for the queue inside the database."""
+
+    @classmethod
+    def of(cls, database_url: str | None, queue_url: str | None, name: str | None = None) -> Self:
+        """Either URL alone means a queue inside that database. Raises InvalidSetting."""
+        in_database = not queue_url or is_postgres(queue_url)
+        database_url = database_url or (queue_url if in_database else "") or ""
+        connection_options(database_url)
+        redis = None if in_database or not queue_url else RedisAddress.parse(queue_url)
+        return cls(installation_name(name), database_url, queue_url or database_url, redis)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return connection_options(self.database_url)
+
+    @property
+    def ledger(self) -> Ledger:
+        return Ledger(self.name, queue_in_database=self.redis is None)
+
+    async def connect(self, **overrides: Any) -> AsyncConnection[Any]:
+        """In autocommit mode. Raises Setback."""
+        return await connect(self.options | overrides)
+
+    async def fetch(self, connection: AsyncConnection[Any], sql: str, *values: Any) -> list[Any]:
+        """Run `sql`, in which {schema} is this installation's."""
+        cursor = await connection.execute(own_sql(sql, self.name), values or None, binary=True)
+        return await cursor.fetchall() if cursor.description else []

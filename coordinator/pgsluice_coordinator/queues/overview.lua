@@ -1,0 +1,3 @@
+#!lua flags=no-writes
+-- Returns {now, the queue hash}.
+return {now(), redis.call('HGETALL', QUEUE)}

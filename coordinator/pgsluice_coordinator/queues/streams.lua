@@ -1,0 +1,25 @@
+-- Shared by the service's scripts.
+local function position_of(entry) return tonumber(string.match(entry[1], '^%d+')) end
+
+local function load_stream(name)
+  local packed = redis.call('HGET', QUEUE, 'stream:' .. name)
+  return packed and cmsgpack.unpack(packed) or {0, 0, 0, 0, 0, 0, 0}
+end
+
+-- Never by more than the stream is known to hold, so that a stray entry cannot skew the totals.
+local function free_bytes(name, state, bytes)
+  bytes = math.min(bytes, state[ADDED] - state[REMOVED])
+  if bytes <= 0 then return end
+  state[REMOVED] = state[REMOVED] + bytes
+  local channel_field = 'bytes:' .. string.match(name, '^[^@]*')
+  if redis.call('HINCRBY', QUEUE, channel_field, int(-bytes)) <= 0 then redis.call('HDEL', QUEUE, channel_field) end
+  redis.call('HINCRBY', QUEUE, 'bytes', int(-bytes))
+  if string.sub(name, 1, 4) ~= 'row:' then redis.call('HINCRBY', QUEUE, 'bulk_bytes', int(-bytes)) end
+end
+
+local function drop_stream(name, state)
+  free_bytes(name, state, math.huge)
+  redis.call('DEL', PREFIX .. 'stream:' .. name, PREFIX .. 'fences:' .. name)
+  redis.call('HDEL', QUEUE, 'stream:' .. name)
+  redis.call('ZREM', PREFIX .. 'active', name)
+end

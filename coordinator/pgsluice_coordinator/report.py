@@ -1,0 +1,114 @@
+"""What the service says about itself: to `status` through the database, and to metrics through an observer."""
+
+import time
+from dataclasses import dataclass
+
+import msgspec
+
+from pgsluice.names import Lane
+from pgsluice_coordinator.core.backlog import Channel
+from pgsluice_coordinator.core.scheduler import Scheduler
+from pgsluice_writer.batch import Outcome
+from pgsluice_writer.faults import Cause
+
+# The report is rewritten twice a second, so it names only the deepest channels.
+MAX_CHANNELS = 1000
+
+
+class LaneReport(msgspec.Struct):
+    workers: int
+    """Connected."""
+    wanted: int
+    busy: int
+    demand: int
+    reason: str
+    """For the last change of `wanted`."""
+
+
+class ChannelReport(msgspec.Struct):
+    depth: int
+    oldest_seconds: float
+    batch_rows: int
+    size_limit: str
+    """What bounds `batch_rows`: width, time or growth."""
+    trigger: str | None
+    limit: str | None
+    """Why its last batch went, and what ended it."""
+    rate: float
+    batches: int
+    """In flight."""
+    held: str | None
+
+
+class Report(msgspec.Struct):
+    leader: bool = False
+    trouble: str | None = None
+    """Why it is doing no work."""
+    settings_version: int = 0
+    """In force: no batch is in flight that this version would have paused."""
+    only_held: bool = False
+    losses: int = 0
+    lanes: dict[Lane, LaneReport] = {}
+    channels: dict[str, ChannelReport] = {}
+
+
+@dataclass
+class BatchReport:
+    lane: Lane
+    destination: str
+    exists: bool
+    """Whether the destination is a real table or function, and so fit for a label."""
+    rows: int
+    """Committed, failed or deduplicated."""
+    trigger: str
+    limit: str
+    seconds: float
+    latencies: list[float]
+    """From acceptance to commit, for an even sample of its messages."""
+    outcome: Outcome
+
+
+class Observer:
+    """Called from the service's loop, so it must be quick."""
+
+    def batch(self, report: BatchReport) -> None:
+        """A batch has committed."""
+
+    def retry(self, cause: Cause) -> None:
+        """A batch, or the whole service, will try again."""
+
+    def resize(self, lane: Lane, workers: int, reason: str) -> None:
+        """A pool's wanted size has changed."""
+
+
+def held_reason(channel: Channel) -> str | None:
+    pace = channel.pace
+    obstacle = next((s.obstacle for s in channel.streams.values() if s.obstacle and not s.window), None)
+    if channel.paused:
+        return "paused"
+    if pace.setback and channel.streams:
+        return pace.setback.reason
+    return obstacle or (
+        f"waiting for older writes to {pace.waits_for}" if pace.waits_for and channel.streams else None
+    )
+
+
+def channel_reports(scheduler: Scheduler, queue_now: float) -> dict[str, ChannelReport]:
+    backlog, now = scheduler.backlog, time.monotonic()
+    lately = [channel for channel in backlog.resting.values() if channel.pace.rate(now) >= 0.5]
+    reports = {}
+    for channel in [*sorted(backlog.channels.values(), key=lambda each: -each.depth), *lately][:MAX_CHANNELS]:
+        pace, size = channel.pace, scheduler.size(channel)
+        oldest = min((stream.oldest_accepted_at for stream in channel.streams.values()), default=queue_now)
+        reports[channel.name.channel] = ChannelReport(
+            depth=channel.depth,
+            oldest_seconds=max(0.0, queue_now - oldest),
+            batch_rows=1 if channel.name.kind == "call" else size.rows,
+            size_limit=size.limit,
+            trigger=pace.trigger,
+            limit=pace.limit,
+            rate=pace.rate(now),
+            batches=pace.flying,
+            held=held_reason(channel),
+        )
+    return reports

@@ -1,0 +1,49 @@
+"""What operators can set. A batch size is not among it. No I/O."""
+
+import msgspec
+
+from pgsluice.errors import InvalidSetting, InvalidWrite
+from pgsluice.names import Lane, parse_destination
+
+# Far beyond what one database gains from, and what one process can feed.
+MAX_WORKERS = 256
+MIN_QUEUE_BYTES = 1 << 20
+
+
+class Bounds(msgspec.Struct, frozen=True):
+    min: int
+    max: int
+
+
+class Settings(msgspec.Struct, frozen=True):
+    preset: str = "normal"
+    row: Bounds = Bounds(1, 8)
+    bulk: Bounds = Bounds(1, 4)
+    wait_for_partial_batches: bool = True
+    queue_bytes: int | None = None
+    """None for the queue's own default."""
+    paused: tuple[str, ...] = ()
+    paused_all: bool = False
+
+    def bounds(self, lane: Lane) -> Bounds:
+        return self.row if lane == "row" else self.bulk
+
+    def check(self) -> None:
+        for lane, bounds in [("row", self.row), ("bulk", self.bulk)]:
+            if bounds.min < 1:
+                raise InvalidSetting(
+                    f"the {lane} lane needs at least 1 worker; to stop writes, use `pgsluice pause`"
+                )
+            if bounds.min > bounds.max:
+                raise InvalidSetting(f"the {lane} lane's min ({bounds.min}) is above its max ({bounds.max})")
+            if bounds.max > MAX_WORKERS:
+                raise InvalidSetting(
+                    f"the {lane} lane's max ({bounds.max}) is above the limit of {MAX_WORKERS}"
+                )
+        if self.queue_bytes is not None and not MIN_QUEUE_BYTES <= self.queue_bytes < 1 << 50:
+            raise InvalidSetting(f"queue_bytes must be at least {MIN_QUEUE_BYTES}, and below a petabyte")
+        for destination in self.paused:
+            try:
+                parse_destination(destination)
+            except InvalidWrite as error:
+                raise InvalidSetting(f"paused: {error}") from None

@@ -1,0 +1,105 @@
+"""How a database's tables are joined: by inheritance, views and rules, and foreign keys. No I/O."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+
+import msgspec
+
+
+class ForeignKey(msgspec.Struct, array_like=True):
+    child: int
+    parent: int
+    on_delete: str
+    referencing: list[str]
+    referenced: list[str]
+
+
+class Edges(msgspec.Struct):
+    """As graph.sql returns them."""
+
+    inherits: list[tuple[int, int]]
+    rewrites: list[tuple[int, int]]
+    foreign_keys: list[ForeignKey]
+    triggered: list[int]
+
+
+def closure(starts: Iterable[int], edges: Mapping[int, set[int]]) -> frozenset[int]:
+    """Everything one or more steps away."""
+    found: set[int] = set()
+    frontier = list(starts)
+    while frontier:
+        fresh = edges.get(frontier.pop(), set()) - found
+        found |= fresh
+        frontier += fresh
+    return frozenset(found)
+
+
+def _groups(pairs: Iterable[tuple[int, int]]) -> dict[int, frozenset[int]]:
+    neighbours = _index(edge for one, other in pairs for edge in ((one, other), (other, one)))
+    groups: dict[int, frozenset[int]] = {}
+    for node in neighbours:
+        if node not in groups:
+            group = closure([node], neighbours)
+            groups |= dict.fromkeys(group, group)
+    return groups
+
+
+def _index(pairs: Iterable[tuple[int, int]]) -> dict[int, set[int]]:
+    index = defaultdict(set)
+    for key, value in pairs:
+        index[key].add(value)
+    return dict(index)
+
+
+class Graph:
+    """Relations go by their OIDs, and a family by the lowest OID in it."""
+
+    def __init__(self, edges: Edges) -> None:
+        self._kin = _groups(edges.inherits)
+        self._roots = {member: min(group) for group in set(self._kin.values()) for member in group}
+        self._heirs = _index((parent, child) for child, parent in edges.inherits)
+        self._below = _index([*edges.rewrites, *((parent, child) for child, parent in edges.inherits)])
+        links = [(self.family(key.child), self.family(key.parent)) for key in edges.foreign_keys]
+        self._parents, self._children = _index(links), _index((parent, child) for child, parent in links)
+        self._components = _groups(links)
+        self._triggered = {self.family(relation) for relation in edges.triggered}
+        self.keys_from: dict[int, list[ForeignKey]] = defaultdict(list)
+        self.keys_to: dict[int, list[ForeignKey]] = defaultdict(list)
+        for key, (child, parent) in zip(edges.foreign_keys, links, strict=True):
+            self.keys_from[child].append(key)
+            self.keys_to[parent].append(key)
+
+    def family(self, relation: int) -> int:
+        return self._roots.get(relation, relation)
+
+    def has_heirs(self, relation: int) -> bool:
+        return relation in self._heirs
+
+    def members(self, relation: int) -> frozenset[int]:
+        """The relation, and all that a write to it can land in: partitions, heirs and a view's tables."""
+        return closure([relation], self._below) | {relation}
+
+    def families(self, relations: Iterable[int]) -> frozenset[int]:
+        return frozenset(self.family(member) for relation in relations for member in self.members(relation))
+
+    def ancestors(self, families: Iterable[int]) -> frozenset[int]:
+        return closure(families, self._parents)
+
+    def descendants(self, families: Iterable[int]) -> frozenset[int]:
+        return closure(families, self._children)
+
+    def component(self, family: int) -> frozenset[int]:
+        return self._components.get(family, frozenset([family]))
+
+    def any_triggered(self, families: Iterable[int]) -> bool:
+        return not self._triggered.isdisjoint(families)
+
+    def deletes_commute(self, family: int) -> bool:
+        """Not if one delete can remove what would have blocked another, or a trigger can watch the cascade."""
+        descendants = self.descendants([family])
+        if family in descendants:
+            return False
+        if all(key.on_delete in "ar" for key in self.keys_to[family]):
+            return True
+        actions = {key.on_delete for parent in (family, *descendants) for key in self.keys_to[parent]}
+        return actions == {"c"} and not self.any_triggered(descendants)

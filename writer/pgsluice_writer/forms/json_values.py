@@ -1,0 +1,44 @@
+"""A list is an array or JSON, and only its column can say which."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from pgsluice.errors import InvalidWrite
+from pgsluice.json_text import to_json
+from pgsluice.values import Typed
+from pgsluice_writer import oids
+from pgsluice_writer.catalog.model import Column
+from pgsluice_writer.row_names import Row
+
+
+def with_json(columns: Sequence[Column], rows: list[Row]) -> list[Row]:
+    """The rows, with each list for a json column as JSON."""
+    for at, column in enumerate(columns):
+        if column.type in oids.JSONS and any(type(row[at]) in (list, dict) for row in rows):
+            rows = [(*row[:at], as_json(row[at]), *row[at + 1 :]) for row in rows]
+    return rows
+
+
+def as_json(value: Any) -> Any:
+    if type(value) not in (list, dict):
+        return value
+    try:
+        return Typed(oids.JSONB, to_json(_inline(value)))
+    except (InvalidWrite, RecursionError, ValueError):
+        return value  # The server will refuse it as an array.
+
+
+def holds_json(value: object) -> bool:
+    return type(value) is list and any(type(item) is Typed and item.oid == oids.JSONB for item in value)
+
+
+def _inline(value: Any) -> Any:
+    if type(value) is list:
+        return [_inline(item) for item in value]
+    if type(value) is Typed:
+        return (
+            msgspec.Raw(value.text) if value.oid in (*oids.JSONS, oids.NUMERIC, oids.FLOAT4) else value.text
+        )
+    return value

@@ -1,0 +1,1 @@
+"""The service's own tables, and what a batch records in them beside its rows."""

@@ -1,0 +1,14 @@
+"""The built-in types that the writer treats specially. Their OIDs are the same in every PostgreSQL."""
+
+BOOL, BYTEA = 16, 17
+INT8, INT2, INT4 = 20, 21, 23
+TEXT, BPCHAR, VARCHAR = 25, 1042, 1043
+JSON, JSONB = 114, 3802
+FLOAT4, FLOAT8, NUMERIC = 700, 701, 1700
+DATE, TIME, TIMESTAMP, TIMESTAMPTZ, INTERVAL = 1082, 1083, 1114, 1184, 1186
+UUID = 2950
+
+INTEGERS = {INT2: 1 << 15, INT4: 1 << 31, INT8: 1 << 63}
+"""Each with the first value that it cannot hold."""
+TEXTS = frozenset({TEXT, BPCHAR, VARCHAR})
+JSONS = frozenset({JSON, JSONB})

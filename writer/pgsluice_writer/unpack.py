@@ -1,0 +1,115 @@
+"""Turns a batch's parts into runs of rows, bound to their tables. No I/O."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
+
+import msgspec
+
+from pgsluice.message import Shape
+from pgsluice.names import Name
+from pgsluice.values import Reference
+from pgsluice_writer.batch import Entry, Part
+from pgsluice_writer.catalog.model import Table
+from pgsluice_writer.faults import Fault, Refused
+from pgsluice_writer.plan import Awaited, Returned, Run
+from pgsluice_writer.reading import UNREADABLE, rows_of
+from pgsluice_writer.row_names import Row
+from pgsluice_writer.template import bind
+
+Tables = Mapping[Name, Table]
+
+
+class Unit(msgspec.Struct):
+    """What succeeds or fails as one: a write, or a transaction."""
+
+    part: Part
+    runs: list[Run]
+    """Empty if it is unreadable."""
+    digest: str | None = None
+    fault: Fault | None = None
+
+
+def runs_of(parts: Iterable[Part], tables: Tables) -> list[Run]:
+    """Raises Refused if any part is unreadable."""
+    runs: list[Run] = []
+    open_shape = None
+    for part in parts:
+        entry = part.entry
+        if entry.whole:
+            runs += _transaction(entry, tables)
+            open_shape = None
+            continue
+        shape, [rows] = entry.runs[0][0], rows_of(entry)
+        if part.stop - part.start < entry.rows:
+            rows = rows[part.start : part.stop]
+        if shape is open_shape:
+            runs[-1].rows += rows
+        else:
+            runs.append(Run(bind(shape, tables[shape.table]), rows))
+            open_shape = shape
+    return runs
+
+
+def units_of(parts: Iterable[Part], tables: Tables) -> Iterator[Unit]:
+    for part in parts:
+        entry, digest = part.entry, digest_of(part.entry, tables)
+        try:
+            runs = runs_of([part], tables)
+        except Refused as refused:
+            yield Unit(part, [], fault=refused.fault)
+            continue
+        fault = next((run.template.refusal for run in runs if run.template.refusal), None)
+        if entry.rows == 1 or entry.whole:
+            yield Unit(part, runs, digest, fault)
+        else:
+            for at, row in enumerate(runs[0].rows, part.start):
+                yield Unit(Part(entry, at, at + 1), [Run(runs[0].template, [row])], None, fault)
+
+
+def digest_of(entry: Entry, tables: Tables) -> str | None:
+    if entry.key is None:
+        return None
+    operation = "transaction" if entry.atomic else entry.runs[0][0].operation
+    return key_digest(entry.key, operation, {tables[shape.table].name for shape, _ in entry.runs})
+
+
+def key_digest(key: str, operation: str, destination: set[Name]) -> str:
+    """An idempotency key counts within one operation on one destination, however that was spelled."""
+    scoped = msgspec.msgpack.encode([operation, sorted(name.sql for name in destination), key])
+    return hashlib.blake2b(scoped, digest_size=16).hexdigest()
+
+
+def _transaction(entry: Entry, tables: Tables) -> list[Run]:
+    shaped = [(shape, rows) for (shape, _), rows in zip(entry.runs, rows_of(entry), strict=True)]
+    if Reference in map(type, chain.from_iterable(row for _, rows in shaped for row in rows)):
+        runs = _with_references([(shape, row) for shape, rows in shaped for row in rows], tables)
+    else:
+        runs = [Run(bind(shape, tables[shape.table]), rows, continues=True) for shape, rows in shaped]
+    runs[0].continues = False
+    return runs
+
+
+def _with_references(writes: list[tuple[Shape, Row]], tables: Tables) -> list[Run]:
+    runs: list[Run] = []
+    for shape, row in writes:
+        values = tuple([_awaited(value, runs) if type(value) is Reference else value for value in row])
+        sources = [value.source for value in values if type(value) is Awaited]
+        runs.append(Run(bind(shape, tables[shape.table]), [values], continues=True, awaits=sources))
+    return runs
+
+
+def _awaited(reference: Reference, earlier: list[Run]) -> Awaited:
+    if not 0 <= reference.write < len(earlier):
+        raise Refused(Fault(UNREADABLE, "a value refers to a write that does not come before it"))
+    run = earlier[reference.write]
+    table = run.template.shape.table
+    if (
+        fault := run.template.refusal
+        or bind(Shape("insert", table, (reference.column,)), run.template.table).refusal
+    ):
+        raise Refused(fault)
+    run.returned = run.returned or Returned()
+    if reference.column not in run.returned.columns:
+        run.returned.columns += (reference.column,)
+    return Awaited(run.returned, reference.column)
