@@ -2,7 +2,7 @@
 
 import typer
 
-from pgsluice_ops.commands import dev, serve, status
+from pgsluice_ops.commands import bench, dev, fit, serve, status
 
 # Typer's own tracebacks can show local variables, and a URL among them may hold a password.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -16,6 +16,8 @@ def pgsluice() -> None:
 app.command()(dev.dev)
 app.command()(serve.serve)
 app.command()(status.status)
+app.command()(bench.bench)
+app.command()(fit.fit)
 
 
 def main() -> None:

@@ -1,0 +1,86 @@
+"""A place for one run: a schema for its tables, and an installation of its own."""
+
+import secrets
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from pgsluice import Producer
+from pgsluice_benchmarks.errors import WrongResult
+from pgsluice_benchmarks.servers import Connection, Queue, Servers
+
+PREFIX = "pgsluice_bench_"
+
+
+@dataclass(frozen=True)
+class Address:
+    """All that another process needs to write to a scratch installation."""
+
+    database_url: str
+    queue_url: str
+    name: str
+    schema: str
+
+    def producer(self) -> Producer:
+        return Producer(self.queue_url, name=self.name)
+
+
+@dataclass(frozen=True)
+class Scratch:
+    servers: Servers
+    queue: Queue
+    address: Address
+    connection: Connection
+
+    @property
+    def schema(self) -> str:
+        """Made here, from letters and digits, so it is safe in SQL unquoted."""
+        return self.address.schema
+
+    def row(self, query: str) -> tuple[Any, ...]:
+        [row] = self.connection.execute(query)
+        return row
+
+    def settle(self) -> None:
+        """Start a timed run with no pages left to write from the set-up."""
+        if self.servers.private:
+            self.connection.execute("checkpoint")
+
+    def expect(self, what: str, query: str, expected: tuple[int, ...]) -> None:
+        found = tuple(int(value or 0) for value in self.row(query))
+        if found != expected:
+            raise WrongResult(f"wrong result for {what}: expected {expected}, found {found}")
+
+    def expect_failed(self, count: int) -> None:
+        self.expect("failed writes", f"select count(*) from {self.address.name}.failed", (count,))
+
+
+@contextmanager
+def scratch_space(servers: Servers, queue: Queue = "postgres") -> Iterator[Scratch]:
+    """Everything that the block creates carries one random name, and only that is removed."""
+    name = PREFIX + secrets.token_hex(6)
+    address = Address(servers.database_url, servers.queue_url(queue), name, schema=f"{name}_data")
+    with ExitStack() as stack:
+        stack.callback(_drop_schemas, servers, address)
+        if queue == "redis":
+            stack.callback(_delete_keys, servers, name)
+        connection = stack.enter_context(servers.connect())
+        connection.execute(f"create schema {address.schema}")
+        yield Scratch(servers, queue, address, connection)
+
+
+def _drop_schemas(servers: Servers, address: Address) -> None:
+    # A new connection, since Ctrl-C may have left the run's own in the middle of a statement.
+    with servers.connect() as connection:
+        # One transaction for a thousand tables could run the server out of locks.
+        tables = connection.execute("select tablename from pg_tables where schemaname = %s", [address.schema])
+        for (table,) in tables.fetchall():
+            connection.execute(f"drop table {address.schema}.{table} cascade")
+        connection.execute(f"drop schema if exists {address.schema}, {address.name} cascade")
+
+
+def _delete_keys(servers: Servers, name: str) -> None:
+    with servers.connect_to_redis() as client:
+        for key in client.scan_iter(match=f"*{name}*", count=1000):
+            client.delete(key)

@@ -1,0 +1,156 @@
+"""The speed suite: pgsluice beside what one would use instead."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from pgsluice_benchmarks import baselines
+from pgsluice_benchmarks.bench import Bench, Case
+from pgsluice_benchmarks.calls import producer_calls
+from pgsluice_benchmarks.figures import Baseline, Reading, Target
+from pgsluice_benchmarks.measure import direct_rate, drain_rate, end_to_end_rate
+from pgsluice_benchmarks.peers.race import race
+from pgsluice_benchmarks.servers import QUEUE_NAMES, Queue
+from pgsluice_benchmarks.workloads.counters import Counters
+from pgsluice_benchmarks.workloads.orders import Orders
+from pgsluice_benchmarks.workloads.readings import Readings
+
+MILLION = 1_000_000
+HALF_OF_REDIS = Target(0.5)
+PEER_TARGET = Target(3)
+# A statement a write is so slow that this many take half a second, and its rate does not depend on the count.
+STATEMENTS = 4_000
+# End to end, single calls wait for the queue's disk, so a tenth of the backlog takes as long as all of it.
+SINGLE_CALL_SHARE = 10
+
+
+@dataclass(frozen=True)
+class Rival:
+    name: str
+    direct: baselines.Direct
+    count: int | None = None
+
+
+@dataclass(frozen=True)
+class Drain:
+    """One row of the table. Sizes are chosen to drain in a second or two on two cores."""
+
+    work: str
+    workload: Readings | Orders | Counters
+    rival: Rival
+    target: Target | None = None
+    unit: str = "writes/s"
+    # With both queues, the PostgreSQL queue runs only the rows that set one of these.
+    queues_target: Target | None = None
+    compare_queues: bool = False
+    race_peers: bool = False
+
+    def __call__(self, bench: Bench) -> Iterator[Reading]:
+        workload = replace(self.workload, count=bench.scaled(self.workload.count))
+        if isinstance(workload, Readings) and workload.table_rows:
+            workload = replace(workload, table_rows=bench.scaled(workload.table_rows))
+        rivals_share = replace(workload, count=bench.scaled(self.rival.count or self.workload.count))
+        rival = Baseline(self.rival.name, direct_rate(bench, rivals_share, self.rival.direct))
+        if "redis" not in bench.queues:
+            yield self._measure(bench, "postgres", workload, rival, None)
+            return
+        on_redis = self._measure(bench, "redis", workload, rival, self.target)
+        yield on_redis
+        if self.race_peers and bench.peers and isinstance(workload, Readings):
+            # A target that holds against each peer holds against the faster one.
+            for peer in race(bench, bench.peers, workload):
+                yield Reading(
+                    f"{self.work}, beside {peer.name}", on_redis.value, self.unit, peer, PEER_TARGET
+                )
+        if "postgres" in bench.queues and (self.compare_queues or self.queues_target):
+            redis = Baseline("the Redis queue", on_redis.value)
+            yield self._measure(bench, "postgres", workload, redis, self.queues_target)
+
+    def _measure(
+        self,
+        bench: Bench,
+        queue: Queue,
+        workload: Readings | Orders | Counters,
+        baseline: Baseline,
+        target: Target | None,
+    ) -> Reading:
+        work = self.work if queue == "redis" else f"{self.work}, {QUEUE_NAMES[queue]}"
+        rate = drain_rate(bench, queue, workload)
+        if workload.style == "single":
+            workload = replace(workload, count=workload.count // SINGLE_CALL_SHARE)
+        return Reading(work, rate, self.unit, baseline, target, end_to_end_rate(bench, queue, workload))
+
+
+def _statements(direct: baselines.Direct, count: int = STATEMENTS) -> Rival:
+    return Rival("one autocommit statement a write", direct, count)
+
+
+DRAINS = {
+    "insert-many": Drain(
+        "Drain insert_many",
+        Readings("insert", "many", MILLION),
+        Rival("binary COPY", baselines.binary_copy),
+        Target(0.7),
+        queues_target=HALF_OF_REDIS,
+    ),
+    "buffered-upserts": Drain(
+        "Drain buffered upserts",
+        Readings("upsert", "buffered", 300_000, table_rows=MILLION),
+        Rival("binary unnest", baselines.unnest_upserts),
+        Target(1.3),
+        queues_target=HALF_OF_REDIS,
+    ),
+    "buffered-updates": Drain(
+        "Drain buffered updates",
+        Readings("update", "buffered", 250_000, table_rows=MILLION),
+        Rival("binary unnest", baselines.unnest_updates),
+        Target(1.3),
+        queues_target=HALF_OF_REDIS,
+    ),
+    "single-inserts": Drain(
+        "Drain inserts sent one call each",
+        Readings("insert", "single", 80_000),
+        _statements(baselines.single_inserts),
+        compare_queues=True,
+        race_peers=True,
+    ),
+    "single-upserts": Drain(
+        "Drain upserts sent one call each",
+        Readings("upsert", "single", 80_000, table_rows=MILLION),
+        _statements(baselines.single_upserts),
+        Target(12),
+        compare_queues=True,
+        race_peers=True,
+    ),
+    "orders": Drain(
+        "Drain an order and three items in a transaction, then an update",
+        Orders(10_000),
+        Rival("the same statements, run directly", baselines.single_orders, 1_000),
+        Target(4),
+        unit="orders/s",
+    ),
+    "counters": Drain(
+        "Drain buffered increments of ten hot counters",
+        Counters("buffered", 500_000),
+        _statements(baselines.single_increments),
+        Target(50),
+    ),
+    "single-counters": Drain(
+        "Drain increments of ten hot counters, sent one call each",
+        Counters("single", 50_000),
+        _statements(baselines.single_increments),
+    ),
+    "bad-rows-1": Drain(
+        "Drain buffered inserts with 1% bad rows",
+        Readings("insert", "buffered", 30_000, bad_share=0.01),
+        _statements(baselines.single_inserts),
+        Target(2),
+    ),
+    "bad-rows-5": Drain(
+        "Drain buffered inserts with 5% bad rows",
+        Readings("insert", "buffered", 15_000, bad_share=0.05),
+        _statements(baselines.single_inserts),
+        Target(1),
+    ),
+}
+
+CASES = [*(Case(name, drain) for name, drain in DRAINS.items()), Case("producer-calls", producer_calls)]
