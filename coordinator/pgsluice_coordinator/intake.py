@@ -82,7 +82,7 @@ class Intake:
             self._backlog.set_reach(channel, reach)
             channel.removes = self._any_removes(channel, channel.shapes)
             by_name = channel.name.kind == "call" and any(
-                _may_be(name, channel.name.names[0]) for name in paused
+                may_be_one_function(name, channel.name.names[0]) for name in paused
             )
             channel.paused = settings.paused_all or by_name or not reach.tables.isdisjoint(paused_tables)
 
@@ -135,5 +135,5 @@ def _open(stream: Stream, chunk: Chunk) -> Chunk:
     return chunk
 
 
-def _may_be(one: Name, other: Name) -> bool:
+def may_be_one_function(one: Name, other: Name) -> bool:
     return one.name == other.name and (one.schema == other.schema or None in (one.schema, other.schema))

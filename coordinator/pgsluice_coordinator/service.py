@@ -14,6 +14,7 @@ from psycopg import AsyncConnection
 from pgsluice_coordinator.housekeeping import keep_purging, keep_vacuuming
 from pgsluice_coordinator.installation import Installation
 from pgsluice_coordinator.lease import BEAT_SECONDS, LEASE_SECONDS, Lease, running_processes
+from pgsluice_coordinator.queues import Source
 from pgsluice_coordinator.queues.choose import source_of
 from pgsluice_coordinator.report import Observer, Report
 from pgsluice_coordinator.term import Shared, Term
@@ -175,9 +176,8 @@ class Service:
         return None
 
     async def _lead(self) -> None:
-        installation = self._installation
-        async with self._connection() as database, anyio.create_task_group() as group:
-            source = source_of(installation, database)
+        async with self._connection() as database:
+            source = source_of(self._installation, database)
             try:
                 with anyio.move_on_after(LEASE_SECONDS) as scope:
                     await source.attach(self._adopt)
@@ -185,17 +185,21 @@ class Service:
                     raise Setback(Cause.CONNECTION, "the database or the queue stopped answering")
                 self._adopt = False
                 self._clear_trouble("term")
-                self._term = term = Term(self._shared, source, database, group)
-                group.start_soon(term.listen)
-                group.start_soon(keep_purging, installation)
-                if installation.redis is None:
-                    group.start_soon(keep_vacuuming, installation, lambda: term.batches_committed)
-                await term.run(self._until_empty)
-                self.drained, self.report = not self._until_empty or term.is_drained, term.report()
+                await self._run_term(source, database)
             finally:
-                group.cancel_scope.cancel()
                 with anyio.CancelScope(shield=True):
                     await source.close()
+
+    async def _run_term(self, source: Source, database: AsyncConnection[Any]) -> None:
+        async with anyio.create_task_group() as group:
+            self._term = term = Term(self._shared, source, database, group)
+            group.start_soon(term.listen)
+            group.start_soon(keep_purging, self._installation)
+            if self._installation.redis is None:
+                group.start_soon(keep_vacuuming, self._installation, lambda: term.batches_committed)
+            await term.run(self._until_empty)
+            self.drained, self.report = not self._until_empty or term.is_drained, term.report()
+            group.cancel_scope.cancel()
 
     @contextlib.asynccontextmanager
     async def _connection(self) -> AsyncIterator[AsyncConnection[Any]]:

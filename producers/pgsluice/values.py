@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
-from enum import IntEnum
 from functools import partial
 from typing import Any
 from uuid import UUID
@@ -17,7 +16,7 @@ from pgsluice.json_text import check_nesting, to_json
 JSONB_OID = 3802
 
 
-class Code(IntEnum):
+class Code:
     """MessagePack extension types. Left to itself, msgspec would turn most of these into strings."""
 
     DECIMAL = 1
@@ -93,11 +92,11 @@ def _through_psycopg(value: Any) -> object:
     return _PLAIN_TYPES[dumper.oid](text) if dumper.oid in _PLAIN_TYPES else Typed(dumper.oid, text)
 
 
-def _extension(code: Code, value: object) -> Ext:
+def _extension(code: int, value: object) -> Ext:
     return Ext(code, encode(value))
 
 
-def _iso(code: Code, value: date | time) -> Ext:
+def _iso(code: int, value: date | time) -> Ext:
     return Ext(code, value.isoformat().encode())
 
 

@@ -68,6 +68,10 @@ def rows_of(entry: Entry) -> list[list[tuple[Any, ...]]]:
     return runs
 
 
+def count_rows(body: bytes) -> int:
+    return sum(len(_decode_items(run.rows)) for run in _decode_body(body).runs)
+
+
 def encoded_rows(raw: msgspec.Raw) -> list[msgspec.Raw]:
     return _decode_items(raw)
 

@@ -52,6 +52,9 @@ class Source(Protocol):
     async def survey(self, also: Collection[str] = ()) -> Survey:
         """Whatever is older than a message that it shows, it or an earlier survey shows too."""
 
+    async def peek(self, leader_runs: bool) -> list[StreamState]:
+        """Instead of `survey`, for a tool that must not disturb the service: all streams, as they are now."""
+
     async def read(self, reads: Sequence[Read]) -> list[Chunk]: ...
 
     async def recall(self, entries: Sequence[Entry]) -> list[tuple[str, Verdict]]:

@@ -97,6 +97,11 @@ class PostgresSource:
             streams, time.monotonic() + self._clock_offset, self._position - before == PLACE_MESSAGES
         )
 
+    async def peek(self, leader_runs: bool) -> list[StreamState]:
+        while not leader_runs and (await self.survey()).more:
+            pass
+        return [StreamState(*row) for row in await self._fetch(_ALL, 1 << 62)]
+
     async def read(self, reads: Sequence[Read]) -> list[Chunk]:
         columns = zip(*((read.stream, read.after, read.last, read.most_bytes) for read in reads), strict=True)
         found: list[list[Entry]] = [[] for _ in reads]

@@ -14,7 +14,7 @@ from pgsluice.queues.redis_address import RedisAddress
 from pgsluice.queues.redis_connection import RedisConnection, Script
 from pgsluice.queues.redis_link import default_queue_bytes, durability_problem, too_old
 from pgsluice.runtime import Asyncio
-from pgsluice_coordinator.core.backlog import Chunk, Read
+from pgsluice_coordinator.core.backlog import Chunk, Read, StreamState
 from pgsluice_coordinator.installation import Installation
 from pgsluice_coordinator.queues import Overview, Settled, Survey
 from pgsluice_coordinator.queues import redis_entries as stored
@@ -100,6 +100,9 @@ class RedisSource:
         self._position, self._last_ring = position, ring
         streams = list(map(stored.stream_state, flat[::3], flat[1::3], flat[2::3]))
         return Survey(streams, now / stored.POSITIONS_A_SECOND, losses=losses)
+
+    async def peek(self, leader_runs: bool) -> list[StreamState]:
+        return (await self.survey()).streams
 
     async def read(self, reads: Sequence[Read]) -> list[Chunk]:
         ends = {read: read.last for read in reads}
