@@ -14,6 +14,7 @@ from pgsluice_benchmarks.measure import drain_rate, hire_producers, installation
 from pgsluice_benchmarks.report import Sample
 from pgsluice_benchmarks.scratch import Scratch
 from pgsluice_benchmarks.service import Service, running_service
+from pgsluice_benchmarks.waiting import when
 from pgsluice_benchmarks.workloads.readings import Readings
 
 # A trigger that sleeps stands for a database with cores to spare: its workers do not compete for this host.
@@ -21,7 +22,7 @@ SLEEP_SECONDS = 0.002
 WORKERS = 8
 # Both runs take about five seconds, so that the time spent learning the batch size weighs the same.
 WRITES_PER_WORKER = 2_400
-BURST_WRITES = 30_000
+BURST_WRITES = 24_000
 SAMPLE_SECONDS = 0.1
 # Some idle time before the burst, and after the pool has shrunk, for the plot.
 MARGIN_SECONDS = 1.0
@@ -48,7 +49,7 @@ def burst(bench: Bench) -> Iterator[Reading]:
         running_service(scratch) as service,
         hire_producers(bench, scratch, workload, in_memory=True) as producers,
     ):
-        service.wait_until_serving()
+        when(lambda: row_workers(scratch), service.check_alive)
         least, most = astuple(row_bounds(scratch.address.database_url, scratch.address.name))
         recorder = _Recorder(scratch, service)
         recorder.record_for(MARGIN_SECONDS, accepted=0)

@@ -1,0 +1,137 @@
+"""The Python on a write's path, stage by stage, for one full batch. Run `pytest benchmarks`."""
+
+import tempfile
+
+import anyio
+import psycopg
+import pytest
+
+from pgsluice.drafts import Draft, number
+from pgsluice.layout import layout_of
+from pgsluice.message import batch_limit
+from pgsluice.names import parse_target
+from pgsluice_benchmarks.workloads.readings import COLUMNS, Readings
+from pgsluice_coordinator.core.backlog import Backlog, StreamState
+from pgsluice_coordinator.core.cut import cut
+from pgsluice_coordinator.core.sizing import Costs
+from pgsluice_ops.servers import PrivatePostgres
+from pgsluice_writer.batch import Entry, Part
+from pgsluice_writer.catalog.load import load_tables
+from pgsluice_writer.forms.arrays import unnest_command
+from pgsluice_writer.forms.binary_copy import copy_data
+from pgsluice_writer.forms.fit import by_column
+from pgsluice_writer.ledger.schema import migrate
+from pgsluice_writer.plan import plan
+from pgsluice_writer.reading import open_body
+from pgsluice_writer.unpack import runs_of
+
+WIDTH = 5
+ROWS = batch_limit(WIDTH)
+TABLE = parse_target("readings")
+# This batch, and an earlier one that is still uncommitted.
+WRITES = list(Readings("upsert", "buffered", 2 * ROWS, table_rows=1_000_000).writes())
+EARLIER, BATCH = WRITES[:ROWS], WRITES[ROWS:]
+
+each_message_size = pytest.mark.parametrize("rows_a_message", [1, 4096])
+
+
+@pytest.fixture(scope="module")
+def database_url():
+    with tempfile.TemporaryDirectory(prefix="pgsluice-") as folder, PrivatePostgres(folder) as server:
+        yield server.url
+
+
+@pytest.fixture(scope="module")
+def tables(database_url):
+    """The table as the service would see it. The server is needed for nothing that is timed."""
+
+    async def load():
+        async with await psycopg.AsyncConnection.connect(database_url, autocommit=True) as connection:
+            await connection.execute(f"create table readings ({COLUMNS}, primary key (id))")
+            await migrate(connection, "pgsluice")
+            return await load_tables(connection, "pgsluice", [TABLE])
+
+    return anyio.run(load)
+
+
+def encode(rows, rows_a_message, operation="upsert"):
+    layout = layout_of("row", operation, "readings", tuple(rows[0]))
+    messages = []
+    for start in range(0, len(rows), rows_a_message):
+        draft = Draft(layout.channel, "normal", None)
+        for row in rows[start : start + rows_a_message]:
+            draft.add(layout, layout.encode(tuple(row.values())))
+        messages += number([draft], start + 1)
+    return messages
+
+
+def opened(messages):
+    entries = [
+        Entry("producer", m.first, m.rows, m.width, m.body, position, channel=m.channel, size=len(m.body))
+        for position, m in enumerate(messages, 1)
+    ]
+    for entry in entries:
+        open_body(entry)
+    return entries
+
+
+def decode(messages, tables):
+    return runs_of([Part(entry, 0, entry.rows) for entry in opened(messages)], tables)
+
+
+@pytest.mark.benchmark(group="encode")
+@each_message_size
+def test_encode(benchmark, rows_a_message):
+    assert sum(message.rows for message in benchmark(encode, BATCH, rows_a_message)) == ROWS
+
+
+@pytest.mark.benchmark(group="decode")
+@each_message_size
+def test_decode(benchmark, tables, rows_a_message):
+    [run] = benchmark(decode, encode(BATCH, rows_a_message), tables)
+    assert run.rows == [tuple(row.values()) for row in BATCH]
+
+
+@pytest.mark.benchmark(group="cut")
+@each_message_size
+def test_cut(benchmark, tables, rows_a_message):
+    messages = encode(WRITES, rows_a_message)
+
+    def full_window():
+        """A cut takes what it cuts, so each round needs its own."""
+        entries, backlog, costs, name = opened(messages), Backlog(), Costs(), messages[0].channel
+        state = StreamState(name, len(WRITES), sum(e.size for e in entries), 1, len(entries), WIDTH, 0)
+        backlog.update([state], [], now=0, replayed=False)
+        backlog.set_reach(backlog.channels[name], tables[TABLE].reach)
+        backlog.streams[name].extend(entries, through=len(entries))
+        costs.learn({entries[0].work: ROWS}, work_seconds=0.1, fixed_seconds=0.001)
+        return (backlog, backlog.channels[name], set(), costs, 1.0), {}
+
+    batch = benchmark.pedantic(cut, setup=full_window, rounds=20)
+    assert sum(part.stop - part.start for part in batch.parts) == ROWS
+
+
+@pytest.mark.benchmark(group="plan")
+@pytest.mark.parametrize("beside_another_batch", [False, True])
+def test_plan(benchmark, tables, beside_another_batch):
+    busy = [plan(decode(encode(EARLIER, ROWS), tables)).touched] if beside_another_batch else []
+    planned = benchmark(plan, decode(encode(BATCH, ROWS), tables), busy)
+    assert sum(len(step.rows) for step in planned.early + planned.late) == ROWS
+    assert bool(planned.late) == beside_another_batch
+
+
+@pytest.mark.benchmark(group="render")
+def test_render_unnest(benchmark, tables):
+    [run] = decode(encode(BATCH, ROWS), tables)
+    command = benchmark(
+        lambda: unnest_command(run.template, by_column(run.template.columns, run.rows), False)
+    )
+    assert b"unnest" in command.sql
+
+
+@pytest.mark.benchmark(group="render")
+def test_render_copy(benchmark, tables, database_url):
+    [run] = decode(encode(BATCH, ROWS, "insert"), tables)
+    with psycopg.connect(database_url) as connection:
+        data = benchmark(lambda: copy_data(connection, by_column(run.template.columns, run.rows), run.rows))
+    assert bytes(data).count(b"reading ") == ROWS
