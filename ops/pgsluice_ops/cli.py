@@ -2,7 +2,7 @@
 
 import typer
 
-from pgsluice_ops.commands import bench, dev, fit, serve, status
+from pgsluice_ops.commands import bench, demo, dev, fit, serve, status
 
 # Typer's own tracebacks can show local variables, and a URL among them may hold a password.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -13,6 +13,7 @@ def pgsluice() -> None:
     """A self-tuning batched write service for PostgreSQL."""
 
 
+app.command()(demo.demo)
 app.command()(dev.dev)
 app.command()(serve.serve)
 app.command()(status.status)

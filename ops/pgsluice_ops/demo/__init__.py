@@ -1,0 +1,1 @@
+"""`pgsluice demo`: a shop's writes, sent through the service, checked and timed."""
