@@ -1,31 +1,74 @@
 """`pgsluice serve`: runs the service."""
 
-import logging
-import os
-import signal
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from pgsluice_ops.commands.options import on_target
+from pgsluice_ops.errors import CommandError, explained
 
-def serve(until_empty: bool = False, adopt_queue: bool = False) -> None:
-    """Run the service."""
-    import anyio
+if TYPE_CHECKING:
+    from pgsluice_ops.target import Target
 
-    from pgsluice_coordinator.installation import Installation
-    from pgsluice_coordinator.service import Service
 
-    logging.basicConfig(level=os.environ.get("PGSLUICE_LOG_LEVEL", "INFO"), format="%(asctime)s %(message)s")
-    installation = Installation.of(
-        os.environ.get("PGSLUICE_DATABASE_URL"), os.environ.get("PGSLUICE_QUEUE_URL")
-    )
+class LogLevel(StrEnum):
+    DEBUG = "debug"
+    INFO = "info"
+    WARNING = "warning"
+    ERROR = "error"
 
-    async def run() -> bool:
-        import asyncio
 
-        service = Service(installation, None, until_empty, adopt_queue)
-        for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, service.stop)
-        await service.run()
-        return service.drained
+class LogFormat(StrEnum):
+    TEXT = "text"
+    JSON = "json"
 
-    raise typer.Exit(0 if anyio.run(run) else 4)
+
+@on_target
+async def serve(
+    target: "Target",
+    until_empty: Annotated[
+        bool,
+        typer.Option("--until-empty", help="Exit when the queue is drained, or only held writes remain."),
+    ] = False,
+    adopt_queue: Annotated[
+        bool, typer.Option("--adopt-queue", help="Take over a Redis queue that fed another database.")
+    ] = False,
+    metrics_address: Annotated[
+        str | None,
+        typer.Option(
+            metavar="HOST:PORT",
+            envvar="PGSLUICE_METRICS_ADDRESS",
+            help="For /metrics, /livez and /readyz; off for none.",
+            show_default="127.0.0.1:9737",
+        ),
+    ] = None,
+    log_level: Annotated[
+        LogLevel,
+        typer.Option(
+            metavar="LEVEL",
+            envvar="PGSLUICE_LOG_LEVEL",
+            case_sensitive=False,
+            help="debug, info, warning or error.",
+        ),
+    ] = LogLevel.INFO,
+    log_format: Annotated[
+        LogFormat,
+        typer.Option(
+            metavar="FORMAT", envvar="PGSLUICE_LOG_FORMAT", case_sensitive=False, help="text or json."
+        ),
+    ] = LogFormat.TEXT,
+) -> None:
+    """Run the service. A second one stands by."""
+    import logging
+
+    from pgsluice_ops.serving import run_service
+    from pgsluice_ops.telemetry.logs import configure_logs
+
+    configure_logs(log_level, log_format == LogFormat.JSON)
+    try:
+        with explained():
+            await run_service(target, metrics_address, until_empty, adopt_queue)
+    except CommandError as error:
+        logging.getLogger("pgsluice").error("%s", error)
+        raise typer.Exit(error.code) from None

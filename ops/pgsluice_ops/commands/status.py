@@ -1,28 +1,63 @@
 """`pgsluice status`."""
 
-import os
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from pgsluice_ops.commands.options import AsJson, on_target
+from pgsluice_ops.terminal import console, say_json
 
-def status(json: bool = False) -> None:
-    """Show whether the service runs."""
+if TYPE_CHECKING:
+    from pgsluice_ops.target import Target
+
+WATCH_SECONDS = 1.0
+# What the screen needs besides its rows of destinations.
+OTHER_LINES, MIN_ROWS = 16, 5
+
+
+@on_target
+async def status(
+    target: "Target",
+    as_json: AsJson = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Refresh every second, until Ctrl-C.")] = False,
+) -> None:
+    """Show the workers, the backlog, and what is held and why."""
     import anyio
-    import msgspec
 
-    from pgsluice_coordinator.installation import Installation
-    from pgsluice_coordinator.lease import running_processes
-    from pgsluice_writer.ledger.schema import installed_version
+    if watch and not as_json and console().is_terminal:
+        await _watch_in_place(target)
+    await _print(target, as_json)
+    while watch:
+        await anyio.sleep(WATCH_SECONDS)
+        if not as_json:
+            typer.echo()
+        await _print(target, as_json)
 
-    installation = Installation.of(
-        os.environ.get("PGSLUICE_DATABASE_URL"), os.environ.get("PGSLUICE_QUEUE_URL")
-    )
 
-    async def look() -> dict[str, object]:
-        async with await installation.connect() as connection:
-            installed = await installed_version(connection, installation.name)
-            processes = await running_processes(installation, connection) if installed else []
-        leader = next((process for process in processes if process.leader), None)
-        return {"running": leader is not None, "lanes": leader and leader.report.lanes}
+async def _print(target: "Target", as_json: bool) -> None:
+    from pgsluice_ops.status.look import look
 
-    typer.echo(msgspec.json.encode(anyio.run(look)))
+    if as_json:
+        say_json(await look(target))
+        return
+    from pgsluice_ops.status.screen import screen
+
+    output = console()
+    output.print(screen(await look(target), _rows_that_fit(output.height) if output.is_terminal else None))
+
+
+async def _watch_in_place(target: "Target") -> None:
+    import anyio
+    from rich.live import Live
+
+    from pgsluice_ops.status.look import look
+    from pgsluice_ops.status.screen import screen
+
+    with Live(console=console(), auto_refresh=False) as live:
+        while True:
+            live.update(screen(await look(target), _rows_that_fit(live.console.height)), refresh=True)
+            await anyio.sleep(WATCH_SECONDS)
+
+
+def _rows_that_fit(height: int) -> int:
+    return max(MIN_ROWS, height - OTHER_LINES)

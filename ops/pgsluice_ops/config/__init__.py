@@ -1,0 +1,1 @@
+"""Presets, the configuration as a file, and its history."""

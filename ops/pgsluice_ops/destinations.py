@@ -1,0 +1,45 @@
+"""Which spellings name the same destination, by the rule that the service applies to a pause."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Self
+
+from pgsluice.names import Name, StreamName
+from pgsluice_coordinator.intake import may_be_one_function
+from pgsluice_ops.target import Connection, Target
+from pgsluice_writer.catalog.load import load_tables
+from pgsluice_writer.catalog.model import Table
+
+
+@dataclass
+class Spellings:
+    tables: dict[Name, Table]
+
+    @classmethod
+    async def load(
+        cls,
+        target: Target,
+        connection: Connection,
+        names: Collection[Name],
+        streams: Collection[StreamName] = (),
+    ) -> Self:
+        wanted = {*names, *(name for stream in streams for name in stream.names)}
+        return cls(await load_tables(connection, target.name, wanted))
+
+    def overlap(self, one: Name, other: Name) -> bool:
+        """Partitions and views count as their tables."""
+        first, second = self.tables[one], self.tables[other]
+        if first.exists and second.exists:
+            return not first.reach.tables.isdisjoint(second.reach.tables)
+        return self.same(one, other)
+
+    def same(self, one: Name, other: Name) -> bool:
+        first, second = self.tables[one], self.tables[other]
+        if first.exists or second.exists:
+            return first.name == second.name
+        return may_be_one_function(one, other)
+
+    def covers(self, name: Name, stream: StreamName) -> bool:
+        if stream.kind == "call":
+            return may_be_one_function(name, stream.names[0])
+        return any(self.tables[name].reach.tables & self.tables[each].reach.tables for each in stream.names)

@@ -1,0 +1,1 @@
+"""What `pgsluice status` and the metrics know of an installation."""

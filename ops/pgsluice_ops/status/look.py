@@ -1,0 +1,97 @@
+"""Asks both servers at once, changes nothing, and keeps whatever it learns before either fails."""
+
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+
+import anyio
+
+from pgsluice.names import StreamName, parse_destination
+from pgsluice_coordinator.history import current_settings
+from pgsluice_coordinator.lease import running_processes
+from pgsluice_coordinator.queues.choose import source_of
+from pgsluice_coordinator.report import Report
+from pgsluice_coordinator.settings import Settings
+from pgsluice_ops.destinations import Spellings
+from pgsluice_ops.errors import CommandError, explained
+from pgsluice_ops.status.model import Facts, Status, status_of
+from pgsluice_ops.target import ANSWER_SECONDS, Connection, Target, answering
+from pgsluice_ops.text import without_passwords
+from pgsluice_writer.faults import Cause
+
+# Below the client's own deadline, so that the server gives up a long count and the connection stays usable.
+COUNT_MILLISECONDS = int(ANSWER_SECONDS * 800)
+
+
+async def look(target: Target, last_report: Report | None = None) -> Status:
+    """`last_report` is from a leader that has just stopped, and still knew what held each destination."""
+    facts, queue_seen = Facts(last_report=last_report), anyio.Event()
+    async with anyio.create_task_group() as group:
+        group.start_soon(_ask_database, target, facts, queue_seen)
+        if target.redis:
+            with _noting(facts, "the queue"):
+                await _ask_queue(target, None, facts)
+        queue_seen.set()
+    return status_of(facts, target.name, "redis" if target.redis else "postgresql")
+
+
+async def _ask_database(target: Target, facts: Facts, queue_seen: anyio.Event) -> None:
+    with _noting(facts, "the database"):
+        async with target.reading() as (connection, installed):
+            if not installed:
+                facts.settings, facts.processes, facts.failed, facts.installed = Settings(), [], 0, False
+                return
+            async with answering("the database", Cause.CONNECTION):
+                facts.version, facts.settings = await current_settings(connection, target.name)
+                facts.processes = await running_processes(target, connection)
+            await _count(target, connection, facts)
+            await queue_seen.wait()
+            async with answering("the database", Cause.CONNECTION):
+                await _find_paused(target, connection, facts)
+
+
+async def _count(target: Target, connection: Connection, facts: Facts) -> None:
+    with _noting(facts, "the failed table"):
+        async with _bounded(connection):
+            [(facts.failed,)] = await target.fetch(connection, "select count(*) from {schema}.failed")
+    if not target.redis:
+        with _noting(facts, "the queue"):
+            async with _bounded(connection):
+                await target.check_queue(connection)
+                await _ask_queue(target, connection, facts)
+
+
+async def _ask_queue(target: Target, connection: Connection | None, facts: Facts) -> None:
+    source = source_of(target, connection)
+    try:
+        async with answering("the queue", Cause.QUEUE):
+            facts.overview = await source.overview()
+    finally:
+        await source.close()
+
+
+async def _find_paused(target: Target, connection: Connection, facts: Facts) -> None:
+    if facts.settings and facts.settings.paused and facts.overview:
+        names = [parse_destination(text) for text in facts.settings.paused]
+        streams = {StreamName.parse(state.name) for state in facts.overview.streams}
+        spellings = await Spellings.load(target, connection, names, streams)
+        facts.paused_channels = {
+            s.channel for s in streams if any(spellings.covers(name, s) for name in names)
+        }
+
+
+@asynccontextmanager
+async def _bounded(connection: Connection) -> AsyncIterator[None]:
+    async with answering("the database", Cause.CONNECTION), connection.transaction():
+        await connection.execute(
+            "select set_config('statement_timeout', %s, true)", [str(COUNT_MILLISECONDS)]
+        )
+        yield
+
+
+@contextmanager
+def _noting(facts: Facts, what: str) -> Iterator[None]:
+    try:
+        with explained():
+            yield
+    except CommandError as error:
+        facts.problems.append(without_passwords(f"cannot read {what}: {error}"))

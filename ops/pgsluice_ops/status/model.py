@@ -1,0 +1,169 @@
+"""`status --json`, and how it follows from what the servers said. None means "not known". No I/O."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import msgspec
+
+from pgsluice.message import batch_limit
+from pgsluice.names import Kind, Lane, StreamName
+from pgsluice_coordinator.core.backlog import StreamState
+from pgsluice_coordinator.lease import Process
+from pgsluice_coordinator.queues import Overview
+from pgsluice_coordinator.report import ChannelReport, Report
+from pgsluice_coordinator.settings import Settings
+
+LANES: tuple[Lane, ...] = ("row", "bulk")
+# Below a row a second, the time to drain would be a guess.
+MIN_RATE = 1.0
+
+
+@dataclass
+class Facts:
+    installed: bool = True
+    version: int = 0
+    settings: Settings | None = None
+    processes: list[Process] | None = None
+    failed: int | None = None
+    overview: Overview | None = None
+    last_report: Report | None = None
+    paused_channels: set[str] = field(default_factory=set)
+    problems: list[str] = field(default_factory=list)
+
+
+class LaneStatus(msgspec.Struct):
+    workers: int | None = None
+    min: int | None = None
+    max: int | None = None
+    wanted: int | None = None
+    busy: int | None = None
+    reason: str | None = None
+
+
+class QueueStatus(msgspec.Struct):
+    destination: str
+    lane: Lane
+    kind: Kind
+    depth: int
+    oldest_seconds: float
+    held: str | None = None
+    width: int | None = None
+    batch_limit: int | None = None
+    batch_rows: int | None = None
+    batch_rows_limited_by: str | None = None
+    rows_per_second: float | None = None
+    drain_seconds: float | None = None
+
+
+class ProcessStatus(msgspec.Struct):
+    leader: bool
+    host: str
+    pid: int
+    uptime_seconds: float
+    silent_seconds: float
+    trouble: str | None
+
+
+class Room(msgspec.Struct):
+    used_bytes: int
+    limit_bytes: int
+    losses: int
+
+
+class Status(msgspec.Struct, kw_only=True):
+    name: str
+    queue: str
+    installed: bool | None
+    running: bool | None
+    preset: str | None
+    config_version: int | None
+    wait_for_partial_batches: bool | None
+    paused: tuple[str, ...] | None
+    paused_all: bool | None
+    failed: int | None
+    processes: list[ProcessStatus]
+    lanes: dict[Lane, LaneStatus]
+    room: Room | None
+    queues: list[QueueStatus]
+    """Those with a backlog, the held ones first and then the deepest."""
+    keeping_up: list[QueueStatus]
+    """Those written lately, with nothing waiting."""
+    problems: list[str]
+
+
+def status_of(facts: Facts, name: str, queue: str) -> Status:
+    settings, overview, processes = facts.settings, facts.overview, facts.processes or []
+    report = next((process.report for process in processes if process.leader), None)
+    queues = _queues(facts, report or facts.last_report)
+    queues.sort(key=lambda each: (not each.held, -each.depth, each.destination, each.lane))
+    return Status(
+        name=name,
+        queue=queue,
+        installed=facts.installed if settings else None,
+        running=None if facts.processes is None else report is not None,
+        preset=settings.preset if settings else None,
+        config_version=facts.version if settings else None,
+        wait_for_partial_batches=settings.wait_for_partial_batches if settings else None,
+        paused=settings.paused if settings else None,
+        paused_all=settings.paused_all if settings else None,
+        failed=facts.failed,
+        processes=[
+            ProcessStatus(
+                p.leader, p.host, p.pid, p.uptime_seconds, max(0, p.silent_seconds), p.report.trouble
+            )
+            for p in sorted(processes, key=lambda process: not process.leader)
+        ],
+        lanes={lane: _lane(lane, facts, report) for lane in LANES},
+        room=Room(overview.used_bytes, overview.limit_bytes, overview.losses) if overview else None,
+        queues=[each for each in queues if each.depth],
+        keeping_up=[each for each in queues if not each.depth and each.rows_per_second],
+        problems=facts.problems,
+    )
+
+
+def _lane(lane: Lane, facts: Facts, report: Report | None) -> LaneStatus:
+    result = LaneStatus() if facts.processes is None else LaneStatus(workers=0, wanted=0, busy=0)
+    if facts.settings:
+        result.min, result.max = msgspec.structs.astuple(facts.settings.bounds(lane))
+    if pool := report.lanes.get(lane) if report else None:
+        result.workers, result.wanted, result.busy, result.reason = (
+            pool.workers,
+            pool.wanted,
+            pool.busy,
+            pool.reason,
+        )
+    return result
+
+
+def _queues(facts: Facts, report: Report | None) -> list[QueueStatus]:
+    reports, streams = report.channels if report else {}, defaultdict[str, list[StreamState]](list)
+    for state in facts.overview.streams if facts.overview else ():
+        streams[StreamName.parse(state.name).channel].append(state)
+    return [
+        _queue(StreamName.parse(channel), streams[channel], reports.get(channel), facts)
+        for channel in streams.keys() | reports.keys()
+    ]
+
+
+def _queue(
+    name: StreamName, streams: list[StreamState], report: ChannelReport | None, facts: Facts
+) -> QueueStatus:
+    result = QueueStatus(name.destination, name.lane, name.kind, 0, 0.0)
+    if facts.overview and streams:
+        result.depth = sum(stream.rows for stream in streams)
+        result.oldest_seconds = max(
+            0.0, facts.overview.now - min(stream.head_accepted_at for stream in streams)
+        )
+        result.width = max(stream.width for stream in streams)
+        result.batch_limit = batch_limit(result.width)
+    elif report and not facts.overview:
+        result.depth, result.oldest_seconds = report.depth, report.oldest_seconds
+    if report:
+        result.batch_rows, result.batch_rows_limited_by = report.batch_rows, report.size_limit
+        result.rows_per_second = report.rate
+        result.held = report.held
+    if name.channel in facts.paused_channels or (facts.settings and facts.settings.paused_all):
+        result.held = "paused"
+    if report and report.rate >= MIN_RATE and not result.held:
+        result.drain_seconds = result.depth / report.rate
+    return result

@@ -1,0 +1,88 @@
+"""The installation that a command works on, and the ways to connect to its database."""
+
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import anyio
+from psycopg import AsyncConnection
+
+from pgsluice.errors import InvalidSetting
+from pgsluice_coordinator.installation import Installation
+from pgsluice_coordinator.lease import Process, running_processes
+from pgsluice_writer.faults import Cause, Setback
+from pgsluice_writer.ledger.schema import VERSION, installed_version, migrate
+
+Connection = AsyncConnection[Any]
+
+# Someone is waiting at a terminal, and a healthy server in another region answers well within this.
+ANSWER_SECONDS = 3.0
+_LIBPQ_VARIABLES = {"PGHOST", "PGHOSTADDR", "PGPORT", "PGDATABASE", "PGUSER", "PGSERVICE"}
+
+
+@dataclass(frozen=True, repr=False)
+class Target(Installation):
+    queue_given: bool = True
+
+    @classmethod
+    def named(cls, database_url: str | None, queue_url: str | None, name: str | None) -> Self:
+        target = replace(cls.of(database_url, queue_url, name), queue_given=bool(queue_url))
+        if not target.database_url and not _LIBPQ_VARIABLES & os.environ.keys():
+            raise InvalidSetting("no database is given: set PGSLUICE_DATABASE_URL, or pass --database-url")
+        return target
+
+    @asynccontextmanager
+    async def reading(self) -> AsyncIterator[tuple[Connection, bool]]:
+        """Creates nothing. Also gives whether the installation's tables exist."""
+        async with _closing(await self._connect_even_if_read_only()) as connection:
+            async with answering("the database", Cause.CONNECTION):
+                version = await installed_version(connection, self.name)
+            if version > VERSION:
+                raise InvalidSetting(f"the schema {self.name} is from a newer pgsluice: upgrade this one")
+            yield connection, version > 0
+
+    @asynccontextmanager
+    async def changing(self) -> AsyncIterator[Connection]:
+        """Creates the installation's tables, if no service has."""
+        async with _closing(await self.connect()) as connection:
+            await migrate(connection, self.name)
+            yield connection
+
+    async def leader(self, connection: Connection) -> Process | None:
+        return next((each for each in await running_processes(self, connection) if each.leader), None)
+
+    async def check_queue(self, connection: Connection) -> None:
+        """A shell that lacks the queue's URL would see, and fill, a queue that no service reads."""
+        # Only batches from Redis leave marks.
+        if not self.queue_given and await self.fetch(connection, "select 1 from {schema}.marks limit 1"):
+            raise InvalidSetting(
+                "no queue is given, and this installation has used Redis: set PGSLUICE_QUEUE_URL as the service has it"
+            )
+
+    async def _connect_even_if_read_only(self) -> Connection:
+        async with answering("the database", Cause.CONNECTION):
+            try:
+                return await self.connect()
+            except Setback as setback:
+                if setback.cause != Cause.READ_ONLY:
+                    raise
+            return await self.connect(target_session_attrs="any")
+
+
+@asynccontextmanager
+async def answering(server: str, cause: Cause) -> AsyncIterator[None]:
+    with anyio.move_on_after(ANSWER_SECONDS) as scope:
+        yield
+    if scope.cancelled_caught:
+        raise Setback(cause, f"{server} did not answer within {ANSWER_SECONDS:.0f} s")
+
+
+@asynccontextmanager
+async def _closing(connection: Connection) -> AsyncIterator[Connection]:
+    # psycopg's own block would try to roll back, and wait on a server that hangs.
+    try:
+        yield connection
+    finally:
+        await connection.close()

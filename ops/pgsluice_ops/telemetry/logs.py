@@ -1,0 +1,34 @@
+"""The service's log, as text or JSON lines, on standard error."""
+
+import json
+import logging
+from datetime import UTC, datetime
+
+from pgsluice_ops.text import printable, without_passwords
+
+
+def configure_logs(level: str, as_json: bool) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(JsonFormatter() if as_json else TextFormatter())
+    # Libraries' own debugging lines can quote commands and their values.
+    logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+    logging.getLogger("pgsluice").setLevel(level.upper())
+
+
+class TextFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        # Further lines are indented, so that no name can pass for a record of its own.
+        message = "\n    ".join(map(printable, without_passwords(super().format(record)).split("\n")))
+        return f"{_time(record)} {record.levelname:<7} {message}"
+
+
+class JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        message = without_passwords(super().format(record))
+        return json.dumps({"time": _time(record), "level": record.levelname.lower(), "message": message})
+
+
+def _time(record: logging.LogRecord) -> str:
+    return (
+        datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+    )

@@ -1,0 +1,40 @@
+"""Text that is safe to show, and quantities as people read them. No I/O."""
+
+import re
+from datetime import UTC, datetime
+
+_URL_PASSWORD = re.compile(r"(://[^\s:/]*:)\S*@")
+_OPTION_PASSWORD = re.compile(r"(?i)(password=)(?:'(?:\\.|[^'])*'|[^\s&]*)")
+
+
+def printable(text: str) -> str:
+    """Producers choose names and values, so nothing in them may move the cursor, or start a line."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def without_passwords(text: str) -> str:
+    return _OPTION_PASSWORD.sub(r"\1***", _URL_PASSWORD.sub(r"\1***@", text))
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def duration(seconds: float) -> str:
+    for unit, size in [("d", 86_400), ("h", 3600), ("min", 60)]:
+        if seconds >= 2 * size:
+            return f"{seconds / size:,.0f} {unit}"
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.0f} ms"
+    return f"{seconds:.1f} s" if seconds < 9.95 else f"{seconds:.0f} s"
+
+
+def byte_size(count: int) -> str:
+    for unit, size in [("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)]:
+        if count >= size:
+            return f"{count / size:,.1f} {unit}"
+    return f"{count} B"
+
+
+def moment(time: datetime) -> str:
+    return f"{time.astimezone(UTC):%Y-%m-%d %H:%M:%S}Z"
