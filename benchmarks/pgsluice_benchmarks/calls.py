@@ -16,8 +16,8 @@ from pgsluice_benchmarks.service import running_service
 from pgsluice_benchmarks.waiting import when_flushed
 from pgsluice_benchmarks.workloads.readings import Readings, reading
 
-# Each takes about half a second.
-SINGLE_CALLS = 4_000
+# Each takes up to a second.
+SINGLE_CALLS = 6_000
 BUFFERED_CALLS = 150_000
 KINDS = (("One producer call", Target(0.6)), ("Buffered producer calls", Target(15)))
 

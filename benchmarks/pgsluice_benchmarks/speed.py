@@ -17,8 +17,8 @@ from pgsluice_benchmarks.workloads.readings import Readings
 MILLION = 1_000_000
 HALF_OF_REDIS = Target(0.5)
 PEER_TARGET = Target(3)
-# A statement a write is so slow that this many take half a second, and its rate does not depend on the count.
-STATEMENTS = 4_000
+# A statement a write is so slow that this many take a second, and its rate does not depend on the count.
+STATEMENTS = 10_000
 # End to end, single calls wait for the queue's disk, so a tenth of the backlog takes as long as all of it.
 SINGLE_CALL_SHARE = 10
 
@@ -124,7 +124,7 @@ DRAINS = {
     "orders": Drain(
         "Drain an order and three items in a transaction, then an update",
         Orders(10_000),
-        Rival("the same statements, run directly", baselines.single_orders, 1_000),
+        Rival("the same statements, run directly", baselines.single_orders, 2_000),
         Target(4),
         unit="orders/s",
     ),

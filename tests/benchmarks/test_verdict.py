@@ -84,6 +84,11 @@ def test_redis_is_not_advised_unless_it_meets_the_slo(redis):
     assert judged(trial("postgres", SLOW), redis).verdict == "NOT_PROVEN"
 
 
+def test_a_generous_p99_does_not_excuse_a_growing_backlog():
+    behind = replace(GOOD, lag_seconds=20, p99_ms=20_000, committed_per_second=600)
+    assert judged(trial("postgres", behind), slo=replace(SLO, p99_ms=60_000)).verdict == "NOT_PROVEN"
+
+
 def test_no_slo_or_no_run_proves_nothing():
     assert judged(trial("postgres"), slo=Slo()).verdict == "NOT_PROVEN"
     assert judged().verdict == "NOT_PROVEN"

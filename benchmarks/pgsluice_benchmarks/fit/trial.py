@@ -4,6 +4,7 @@ import math
 import time
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 
 from pgsluice_benchmarks.bench import Bench
 from pgsluice_benchmarks.configuration import install
@@ -23,6 +24,8 @@ WRITES_PER_PRODUCER = 500
 MAX_PRODUCERS = 32
 # The queries alone, and the load through the crash, need less time than a load that is judged.
 SHORT_SHARE = 0.25
+# So that writes are due both before the kill and after it.
+MIN_CRASH_SECONDS = 1.0
 
 
 def gather_evidence(bench: Bench, slo: Slo, seconds: float, producers: int | None) -> Evidence:
@@ -38,30 +41,25 @@ def gather_evidence(bench: Bench, slo: Slo, seconds: float, producers: int | Non
 
 def _trial(bench: Bench, queue: Queue, schedule: Schedule, peak: float | None) -> Trial:
     bench.progress.start(QUEUE_NAMES[queue], 4 if peak else 3)
-    with scratch_space(bench.servers, queue) as scratch:
+    short = replace(schedule, seconds=schedule.seconds * SHORT_SHARE)
+    with scratch_space(bench.servers, queue) as scratch, ExitStack() as stack:
         install(scratch)
         create_foreground(scratch)
-        with bench.crew.hire(run_queries, [(scratch.address,)]) as queries:
-            bench.progress.doing("the queries alone")
-            [alone] = queries.step(schedule.seconds * SHORT_SHARE)
-            bench.progress.advance()
-            with running_service(scratch) as service:
-                service.wait_until_serving()
-
-                def load(rate: float) -> Load:
-                    return _load(
-                        bench, scratch, service, replace(schedule, writes_per_second=rate), queries, alone
-                    )
-
-                stated, at_peak = load(schedule.writes_per_second), load(peak) if peak else None
-                crash = _crash(
-                    bench, scratch, service, replace(schedule, seconds=schedule.seconds * SHORT_SHARE)
-                )
+        queries = stack.enter_context(bench.crew.hire(run_queries, [(scratch.address,)]))
+        bench.progress.doing("the queries alone")
+        [alone] = queries.step(short.seconds)
+        bench.progress.advance()
+        service = stack.enter_context(running_service(scratch))
+        service.wait_until_serving()
+        load = partial(_load, bench, scratch, service, queries, alone)
+        stated = load(schedule)
+        at_peak = load(replace(schedule, writes_per_second=peak)) if peak else None
+        crash = _crash(bench, scratch, service, replace(short, seconds=max(short.seconds, MIN_CRASH_SECONDS)))
     return Trial(queue, stated, at_peak, crash)
 
 
 def _load(
-    bench: Bench, scratch: Scratch, service: Service, schedule: Schedule, queries: Team, alone: float
+    bench: Bench, scratch: Scratch, service: Service, queries: Team, alone: float, schedule: Schedule
 ) -> Load:
     bench.progress.doing(f"{schedule.writes_per_second:,.0f} writes a second")
     with steady_load(bench, scratch, schedule) as load:

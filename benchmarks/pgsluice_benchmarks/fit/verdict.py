@@ -11,7 +11,8 @@ Verdict = Literal["VERIFIED_POSTGRES_FIT", "PARTIAL", "KEEP_SPECIALIST", "NOT_PR
 
 # Below this, buffers and caches can hide a rate that cannot be sustained.
 MIN_SECONDS = 10
-# The last write is due at the very end of a load, and still needs its time to commit.
+# The last write is due at the very end of a load, and still needs its time to commit. Any longer shows
+# a backlog that was growing, which a generous p99 would hide only until the load had lasted longer.
 LAG_ALLOWANCE_SECONDS = 0.5
 NEVER_TESTED = (
     "your own tables, indexes and triggers: the load is single inserts into five columns with a primary key",
@@ -90,7 +91,9 @@ def judge(slo: Slo, evidence: Evidence) -> Judgement:
 
 def misses(slo: Slo, load: Load) -> list[str]:
     found = []
-    if not load.all_sent or load.lag_seconds > max(LAG_ALLOWANCE_SECONDS, (slo.p99_ms or 0) / 1000):
+    if not load.all_sent:
+        found.append(f"took only {number(load.committed_per_second)} a second (more --producers may help)")
+    elif load.lag_seconds > LAG_ALLOWANCE_SECONDS:
         found.append(f"committed only {number(load.committed_per_second)} a second")
     if slo.p99_ms is not None and load.p99_ms > slo.p99_ms:
         found.append(f"had a p99 of {number(load.p99_ms)} ms")

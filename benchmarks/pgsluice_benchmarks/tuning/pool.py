@@ -23,6 +23,8 @@ WORKERS = 8
 # Both runs take about five seconds, so that the time spent learning the batch size weighs the same.
 WRITES_PER_WORKER = 2_400
 BURST_WRITES = 24_000
+# Fewer would not make a full batch for each worker.
+MIN_BURST_WRITES = 4_000
 SAMPLE_SECONDS = 0.1
 # Some idle time before the burst, and after the pool has shrunk, for the plot.
 MARGIN_SECONDS = 1.0
@@ -43,7 +45,8 @@ def slow_trigger(bench: Bench) -> Iterator[Reading]:
 
 
 def burst(bench: Bench) -> Iterator[Reading]:
-    workload = Readings("insert", "buffered", bench.scaled(BURST_WRITES), trigger_sleep_seconds=SLEEP_SECONDS)
+    count = bench.scaled(BURST_WRITES, at_least=MIN_BURST_WRITES)
+    workload = Readings("insert", "buffered", count, trigger_sleep_seconds=SLEEP_SECONDS)
     with (
         installation(bench, bench.queue, workload) as scratch,
         running_service(scratch) as service,
@@ -67,7 +70,7 @@ def burst(bench: Bench) -> Iterator[Reading]:
     at_most = [sample.seconds for sample in bench.trace if sample.workers >= most]
     if not at_most:
         peak = max(sample.workers for sample in recorder.samples)
-        raise BenchError(f"the pool reached {peak} of {most} workers: if the burst was small, raise --scale")
+        raise BenchError(f"the pool reached {peak} of {most} workers: are there connections to spare?")
     yield Reading(f"Idle to {most} workers, after a burst", at_most[0], "s", target=Target(2, at_most=True))
 
 

@@ -101,5 +101,5 @@ def _idle_cpu(bench: Bench, service: Service, after: str) -> Reading:
     seconds, before = bench.scaled_seconds(IDLE_SECONDS), service.cpu_seconds()
     time.sleep(seconds)
     service.check_alive()
-    percent = 100 * (service.cpu_seconds() - before) / seconds
+    percent = round(100 * (service.cpu_seconds() - before) / seconds, 2)
     return Reading(f"The service, idle after {after}", percent, "% of a core", target=Target(2, at_most=True))
