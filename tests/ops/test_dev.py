@@ -7,6 +7,7 @@ import psycopg
 import pytest
 
 from pgsluice import Producer
+from pgsluice_ops.errors import ExitCode
 from support import COMMAND
 
 
@@ -34,7 +35,7 @@ def test_dev_serves_writes_stops_on_a_signal_and_keeps_its_data(tmp_path):
         db.insert("notes", {"body": "kept"}).wait(timeout=30)
 
         second = subprocess.run([*COMMAND, "dev"], cwd=tmp_path, capture_output=True, text=True, timeout=30)
-        assert second.returncode == 1
+        assert second.returncode == ExitCode.SERVER
         assert "in use by a running server" in second.stderr
 
         process.send_signal(signal.SIGINT)
@@ -51,6 +52,6 @@ def test_dev_serves_writes_stops_on_a_signal_and_keeps_its_data(tmp_path):
 def test_a_folder_that_cannot_be_used_gets_one_line(tmp_path):
     (tmp_path / "file").touch()
     done = subprocess.run([*COMMAND, "dev", "--folder", tmp_path / "file"], capture_output=True, text=True)
-    assert done.returncode == 1
+    assert done.returncode == ExitCode.MISTAKE
     [line] = done.stderr.splitlines()
     assert "--folder" in line

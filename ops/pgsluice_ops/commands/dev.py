@@ -6,20 +6,24 @@ from typing import Annotated
 
 import typer
 
+from pgsluice_ops.commands.options import InstallationName
+from pgsluice_ops.errors import CommandError, ExitCode, explained
+
 
 def dev(
     folder: Annotated[Path, typer.Option(help="Where the servers keep their data.")] = Path(".pgsluice"),
-    name: Annotated[
-        str, typer.Option(envvar="PGSLUICE_NAME", help="The installation's schema and key prefix.")
-    ] = "pgsluice",
+    name: InstallationName = "pgsluice",
     metrics_address: Annotated[
         str, typer.Option(envvar="PGSLUICE_METRICS_ADDRESS", help="host:port for metrics and probes, or off.")
     ] = "off",
 ) -> None:
     """Run a private PostgreSQL, a private Redis and the service until Ctrl-C. The data is kept."""
+    from pgsluice.names import installation_name
     from pgsluice_ops.servers import ServerError, private_servers
     from pgsluice_ops.servers.service import running_service
 
+    with explained():
+        name = installation_name(name)
     try:
         _create(folder)
         with (
@@ -37,9 +41,9 @@ def dev(
     except KeyboardInterrupt:
         typer.echo(f"# Stopped. The data stays in {folder}.")
     except ServerError as error:
-        raise SystemExit(f"error: {error}") from None
+        raise CommandError(str(error), ExitCode.SERVER) from None
     except OSError as error:
-        raise SystemExit(f"error: {error}. Choose a writable folder with --folder.") from None
+        raise CommandError(f"{error}; choose a writable folder with --folder") from None
 
 
 def _create(folder: Path) -> None:

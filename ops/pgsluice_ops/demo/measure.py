@@ -11,6 +11,7 @@ import psycopg
 
 from pgsluice import Producer, WaitTimeout
 from pgsluice_ops.demo.scenes import Row, Scene
+from pgsluice_ops.errors import CommandError, ExitCode
 
 # Plain statements take too long to run them all, so their rate comes from a scene's first second.
 SAMPLE_SECONDS = 1.0
@@ -18,8 +19,11 @@ SAMPLE_SECONDS = 1.0
 COMMIT_SECONDS = 60
 
 
-class DemoError(Exception):
+class DemoError(CommandError):
     """The demo did not go as it should."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, ExitCode.INCOMPLETE)
 
 
 def rate_through_service(
