@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Protocol
 
 from pgsluice_benchmarks.crew import Crew
-from pgsluice_benchmarks.errors import BenchError, Skipped
+from pgsluice_benchmarks.errors import BadInput, BenchError, Skipped
 from pgsluice_benchmarks.figures import Reading, summarise
 from pgsluice_benchmarks.report import Report, Sample
 from pgsluice_benchmarks.servers import Queue, Servers
@@ -59,7 +59,7 @@ def choose(cases: Sequence[Case], only: Sequence[str]) -> list[Case]:
     names = [case.name for case in cases]
     for name in only:
         if name not in names:
-            raise BenchError(f"this suite has no workload {name!r}: choose from {', '.join(names)}")
+            raise BadInput(f"this suite has no workload {name!r}: choose from {', '.join(names)}")
     return [case for case in cases if not only or case.name in only]
 
 

@@ -7,7 +7,7 @@ import anyio
 from msgspec.structs import replace
 from psycopg import AsyncConnection
 
-from pgsluice_benchmarks.errors import BenchError
+from pgsluice_benchmarks.errors import BadInput, BenchError
 from pgsluice_benchmarks.scratch import Scratch
 from pgsluice_coordinator.history import change_settings, current_settings
 from pgsluice_coordinator.installation import Installation
@@ -29,7 +29,7 @@ def install(scratch: Scratch, workers: int | None = None) -> None:
 
 def row_bounds(database_url: str, name: str) -> Bounds:
     if not _call(database_url, lambda connection: installed_version(connection, name)):
-        raise BenchError(
+        raise BadInput(
             f"this database has no installation {name!r}: run `pgsluice serve` once, or pass --name"
         )
     _, settings = _call(database_url, lambda connection: current_settings(connection, name))

@@ -5,6 +5,10 @@ class BenchError(Exception):
     """A run cannot go on. The message is one line, with the cause and the fix."""
 
 
+class BadInput(BenchError):
+    """An option, or the SLO's file, has to change."""
+
+
 class WrongResult(BenchError):
     """The tables do not hold what was sent, so the run's speed means nothing."""
 

@@ -11,7 +11,7 @@ from typing import Any, cast
 
 import redis
 
-from pgsluice_benchmarks.errors import BenchError
+from pgsluice_benchmarks.errors import BadInput
 from pgsluice_benchmarks.servers import ONE_REDIS, Servers
 
 
@@ -76,7 +76,7 @@ def _redis(servers: Servers) -> str:
     with servers.connect_to_redis() as client:
         info = cast(dict[str, Any], client.info())
         if info.get("cluster_enabled"):
-            raise BenchError(ONE_REDIS)
+            raise BadInput(ONE_REDIS)
         return f"Redis {info['redis_version']} ({_fsync(client) if info['aof_enabled'] else 'appendonly no'})"
 
 

@@ -8,7 +8,7 @@ from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure as Picture
 from matplotlib.ticker import MaxNLocator
 
-from pgsluice_benchmarks.errors import BenchError
+from pgsluice_benchmarks.errors import BadInput
 from pgsluice_benchmarks.figures import Figure
 from pgsluice_benchmarks.report import Report, Sample, number
 from pgsluice_benchmarks.sweep.knee import Step
@@ -20,7 +20,7 @@ WIDTH_INCHES = 9
 
 def check_format(path: Path) -> None:
     if path.suffix.lower().removeprefix(".") not in FigureCanvasBase.get_supported_filetypes():
-        raise BenchError(f"cannot draw {path.name!r}: end the name in .png, .svg or .pdf")
+        raise BadInput(f"cannot draw {path.name!r}: end the name in .png, .svg or .pdf")
 
 
 def draw(report: Report, path: Path) -> None:
@@ -33,7 +33,7 @@ def draw(report: Report, path: Path) -> None:
     elif ratios:
         _ratios(picture, ratios)
     else:
-        raise BenchError("nothing to plot: run a workload that has a baseline, or the burst")
+        raise BadInput("nothing to plot: run a workload that has a baseline, or the burst")
     picture.supxlabel(fill(str(report.hardware), 150), fontsize="x-small", color="dimgray")
     picture.savefig(path, dpi=120)
 

@@ -40,7 +40,7 @@ def table(report: Report) -> Table:
 def notes(report: Report) -> list[str]:
     lines = [f"The knee is at {report.knee} workers.", *caveats(report.sweep)] if report.sweep else []
     if report.scale != 1:
-        lines.append(f"Run at {report.scale:g} times the standard size, for which the targets are set.")
+        lines.append(f"This run was {report.scale:g} times the standard size.")
     lines += [f"Skipped {name}: {reason}." for name, reason in report.skipped.items()]
     return [*lines, f"On the {' and the '.join(QUEUE_NAMES[q] for q in report.queues)}. {report.hardware}"]
 

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,7 +65,8 @@ def scratch_space(servers: Servers, queue: Queue = "postgres") -> Iterator[Scrat
         stack.callback(_drop_schemas, servers, address)
         if queue == "redis":
             stack.callback(_delete_keys, servers, name)
-        connection = stack.enter_context(servers.connect())
+        # psycopg's own block would try to roll back a statement that Ctrl-C had cut short.
+        connection = stack.enter_context(closing(servers.connect()))
         connection.execute(f"create schema {address.schema}")
         yield Scratch(servers, queue, address, connection)
 

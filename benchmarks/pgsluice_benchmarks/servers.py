@@ -12,7 +12,7 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from pgsluice.queues.redis_address import RedisAddress
-from pgsluice_benchmarks.errors import BenchError
+from pgsluice_benchmarks.errors import BadInput
 
 Queue = Literal["redis", "postgres"]
 Connection = psycopg.Connection[TupleRow]
@@ -37,7 +37,7 @@ class Servers:
         if queue == "postgres":
             return self.database_url
         if self.redis_url is None:
-            raise BenchError("no Redis is given: pass --queue-url redis://HOST, or choose --queue postgres")
+            raise BadInput("no Redis is given: pass --queue-url redis://HOST, or choose --queue postgres")
         return self.redis_url
 
     def connect(self) -> Connection:
@@ -46,7 +46,7 @@ class Servers:
     def connect_to_redis(self) -> redis.Redis:
         address = RedisAddress.parse(self.queue_url("redis"))
         if address.sentinel_service or len(address.nodes) > 1:
-            raise BenchError(ONE_REDIS)
+            raise BadInput(ONE_REDIS)
         options: dict[str, Any] = {"socket_connect_timeout": CONNECT_TIMEOUT_SECONDS} | address.options
         # A command that was sent again would be timed as one, and written as two.
         once = Retry(NoBackoff(), 0)

@@ -99,14 +99,16 @@ def test_a_wrong_result_gives_no_figure(own_servers):
     ],
 )
 def test_bad_options_are_refused_before_anything_starts(arguments, message):
-    refusal = str(CliRunner().invoke(app, ["bench", *arguments]).exception)
+    result = CliRunner().invoke(app, ["bench", *arguments])
+    [refusal] = result.stderr.splitlines()
+    assert result.exit_code == 2
     assert message in refusal
     assert "cret" not in refusal
 
 
 def test_apply_needs_an_installation_before_the_sweep_begins(own_servers):
     arguments = ["bench", "sweep", "--apply", "--database-url", own_servers.database_url]
-    assert "no installation 'pgsluice'" in str(CliRunner().invoke(app, arguments).exception)
+    assert "no installation 'pgsluice'" in CliRunner().invoke(app, arguments).stderr
 
 
 def test_the_micro_benchmarks_still_run():

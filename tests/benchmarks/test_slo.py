@@ -2,7 +2,7 @@
 
 import pytest
 
-from pgsluice_benchmarks.errors import BenchError
+from pgsluice_benchmarks.errors import BadInput
 from pgsluice_benchmarks.fit.slo import Slo, read_slo
 
 TEXT = """# Café orders
@@ -51,14 +51,14 @@ def test_a_flag_overrides_the_file(file):
 )
 def test_a_bad_file_is_refused_by_name(file, content, message):
     file.write_bytes(content)
-    with pytest.raises(BenchError) as refusal:
+    with pytest.raises(BadInput) as refusal:
         read_slo(file, {})
     assert message in str(refusal.value)
     assert str(file) in str(refusal.value)
 
 
 def test_a_missing_file_and_a_bad_flag(file):
-    with pytest.raises(BenchError, match=r"cannot read .*slo\.toml"):
+    with pytest.raises(BadInput, match=r"cannot read .*slo\.toml"):
         read_slo(file, {})
-    with pytest.raises(BenchError, match="--p99-ms must be above 0"):
+    with pytest.raises(BadInput, match="--p99-ms must be above 0"):
         read_slo(None, {"p99_ms": -1})

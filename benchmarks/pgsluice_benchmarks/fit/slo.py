@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 
-from pgsluice_benchmarks.errors import BenchError
+from pgsluice_benchmarks.errors import BadInput
 
 
 @dataclass(frozen=True)
@@ -45,11 +45,11 @@ def _read(path: Path | None) -> dict[str, object]:
     try:
         table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
-        raise BenchError(f"cannot read {path}: {error.strerror}") from None
+        raise BadInput(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
-        raise BenchError(f"{path} is not UTF-8, as TOML must be: save it again with that encoding") from None
+        raise BadInput(f"{path} is not UTF-8, as TOML must be: save it again with that encoding") from None
     except tomllib.TOMLDecodeError as error:
-        raise BenchError(f"{path} is not TOML: {error}. Write lines such as `p99_ms = 100`") from None
+        raise BadInput(f"{path} is not TOML: {error}. Write lines such as `p99_ms = 100`") from None
     for key in table:
         if key not in KEYS:
             close = difflib.get_close_matches(key.lower(), KEYS, n=1)
@@ -58,15 +58,13 @@ def _read(path: Path | None) -> dict[str, object]:
                 if close
                 else f"the keys are {', '.join(KEYS)}, at the top level"
             )
-            raise BenchError(f"{path} has the unknown key {key!r}: {hint}")
+            raise BadInput(f"{path} has the unknown key {key!r}: {hint}")
     return table
 
 
 def _checked(key: str, value: object, source: str) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
-        raise BenchError(f"{source} must be a number, with no quotes or unit, not {value!r}")
+        raise BadInput(f"{source} must be a number, with no quotes or unit, not {value!r}")
     if value < 0 or (value == 0 and key not in MAY_BE_ZERO):
-        raise BenchError(
-            f"{source} must be {'0 or more' if key in MAY_BE_ZERO else 'above 0'}, not {value:g}"
-        )
+        raise BadInput(f"{source} must be {'0 or more' if key in MAY_BE_ZERO else 'above 0'}, not {value:g}")
     return value

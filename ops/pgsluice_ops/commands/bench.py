@@ -16,6 +16,8 @@ from pgsluice_ops.commands.measuring import (
     open_bench,
     own_urls,
 )
+from pgsluice_ops.errors import CommandError, ExitCode
+from pgsluice_ops.terminal import report_error
 
 if TYPE_CHECKING:
     from pgsluice_benchmarks.report import Report
@@ -95,7 +97,7 @@ def bench(
         if apply and urls and report.knee:
             _apply(urls.database, name, report.knee)
         _save(report, output, plot)
-    raise typer.Exit(1 if report.errors else 0)
+    raise typer.Exit(ExitCode.INCOMPLETE if report.errors else 0)
 
 
 SWEEP_OPTIONS = "--apply, --max-workers and --producers belong to `pgsluice bench sweep`"
@@ -105,7 +107,7 @@ PEERS_HOW = "create it, and install benchmarks/peers.txt there"
 
 def _refuse(condition: object, message: str) -> None:
     if condition:
-        raise SystemExit(f"error: {message}")
+        raise CommandError(message)
 
 
 def _check_files(output: Path | None, plot: Path | None) -> None:
@@ -117,7 +119,7 @@ def _check_files(output: Path | None, plot: Path | None) -> None:
         try:
             from pgsluice_benchmarks.plot import check_format
         except ModuleNotFoundError:
-            raise SystemExit("error: --plot needs matplotlib: install pgsluice's `plot` extra") from None
+            raise CommandError("--plot needs matplotlib: install pgsluice's `plot` extra") from None
         check_format(plot)
 
 
@@ -134,7 +136,7 @@ def _print(report: "Report", *, json: bool, markdown: bool) -> None:
             print_table(rows)
         typer.echo("\n".join(["", *text.notes(report)]))
     for workload, error in report.errors.items():
-        typer.echo(f"error: {workload}: {error}", err=True)
+        report_error(f"{workload}: {error}")
 
 
 def _save(report: "Report", output: Path | None, plot: Path | None) -> None:

@@ -15,6 +15,7 @@ from pgsluice_ops.commands.measuring import (
     open_bench,
     own_urls,
 )
+from pgsluice_ops.errors import CommandError
 
 if TYPE_CHECKING:
     from pgsluice_benchmarks.fit.slo import Slo
@@ -52,7 +53,7 @@ def fit(
     from pgsluice_benchmarks.hardware import describe
 
     if not (math.isfinite(seconds) and seconds > 0):
-        raise SystemExit("error: --seconds must be above 0")
+        raise CommandError("--seconds must be above 0")
     flags = (writes_per_second, p99_ms, headroom_percent, query_slowdown_percent)
     with one_line_errors():
         slo = read_slo(file, dict(zip(KEYS, flags, strict=True)))

@@ -13,6 +13,8 @@ from urllib.parse import quote
 
 import typer
 
+from pgsluice_ops.errors import CommandError, ExitCode, explained, first_line
+
 if TYPE_CHECKING:
     from pgsluice_benchmarks.bench import Bench
 
@@ -57,13 +59,13 @@ def own_urls(database_url: str | None, queue_url: str | None, own_servers: bool)
         queue_url = queue_url or os.environ.get("PGSLUICE_QUEUE_URL")
     if not own_servers and not database_url:
         if queue_url or database_url == "":
-            raise SystemExit("error: your own servers need a database: pass --database-url URL")
+            raise CommandError("your own servers need a database: pass --database-url URL")
         return None
     if not database_url and not {"PGHOST", "PGDATABASE", "PGSERVICE"} & os.environ.keys():
-        raise SystemExit("error: no database is given: pass --database-url, or set PGSLUICE_DATABASE_URL")
+        raise CommandError("no database is given: pass --database-url, or set PGSLUICE_DATABASE_URL")
     checked = Installation.of(database_url, queue_url, "pgsluice")
     if checked.database_url and not is_postgres(checked.database_url):
-        raise SystemExit("error: give the database as a URL: postgresql://user:password@host/database")
+        raise CommandError("give the database as a URL: postgresql://user:password@host/database")
     return Urls(checked.database_url.strip() or "postgresql://", checked.queue_url if checked.redis else None)
 
 
@@ -95,23 +97,24 @@ def one_line_errors() -> Iterator[None]:
     import psycopg
     import redis
 
-    from pgsluice import SluiceError
-    from pgsluice_benchmarks.errors import BenchError, one_line
+    from pgsluice_benchmarks.errors import BadInput, BenchError, one_line
     from pgsluice_ops.servers import ServerError
 
-    try:
-        yield
-    except KeyboardInterrupt:
-        typer.echo("Stopped.", err=True)
-        raise typer.Exit(130) from None
-    except (BenchError, ServerError, SluiceError, OSError) as error:
-        raise SystemExit(f"error: {one_line(error)}") from None
-    except psycopg.errors.InsufficientPrivilege as error:
-        raise SystemExit(f"error: {one_line(error)}: the role needs CREATE on the database") from None
-    except psycopg.Error as error:
-        raise SystemExit(f"error: PostgreSQL: {one_line(error)} (check the server, and its URL)") from None
-    except redis.RedisError as error:
-        raise SystemExit(f"error: Redis: {one_line(error)} (check the server, and its URL)") from None
+    with explained():
+        try:
+            yield
+        except KeyboardInterrupt:
+            typer.echo("Stopped.", err=True)
+            raise typer.Exit(128 + signal.SIGINT) from None
+        except BadInput as error:
+            raise CommandError(str(error)) from None
+        except (BenchError, ServerError, OSError) as error:
+            raise CommandError(one_line(error), ExitCode.INCOMPLETE) from None
+        except psycopg.errors.InsufficientPrivilege as error:
+            raise CommandError(f"{first_line(error)}: grant the role CREATE on the database") from None
+        except (psycopg.OperationalError, redis.RedisError) as error:
+            message = f"{first_line(error).rstrip('.')}; check that server, and its URL"
+            raise CommandError(message, ExitCode.SERVER) from None
 
 
 def as_json(result: object) -> str:
