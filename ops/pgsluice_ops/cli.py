@@ -10,7 +10,20 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from pgsluice_ops.commands import bench, demo, dev, fit, pause, scaling, schema, serve, status
+from pgsluice_ops.commands import (
+    bench,
+    config,
+    demo,
+    dev,
+    doctor,
+    failed,
+    fit,
+    pause,
+    scaling,
+    schema,
+    serve,
+    status,
+)
 from pgsluice_ops.errors import CommandError
 from pgsluice_ops.terminal import report_error
 
@@ -70,6 +83,9 @@ app.command()(scaling.preset)
 app.command()(pause.pause)
 app.command()(pause.resume)
 app.command()(pause.evict)
+app.add_typer(config.app, name="config")
+app.add_typer(failed.app, name="failed")
+app.command()(doctor.doctor)
 app.command()(schema.schema)
 app.command()(demo.demo)
 app.command()(dev.dev)

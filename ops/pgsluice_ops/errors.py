@@ -39,7 +39,7 @@ def explained() -> Iterator[None]:
         message = f"{error.reason.rstrip('.')}; check that server, and {variable}"
         raise CommandError(message, ExitCode.SERVER) from None
     except psycopg.Error as error:
-        fix = "use the service's role" if error.sqlstate == "42501" else "`pgsluice doctor` may say more"
+        fix = "use the service's role" if error.sqlstate == "42501" else "see the server's log"
         raise CommandError(f"the database failed: {first_line(error)}; {fix}", ExitCode.SERVER) from None
 
 

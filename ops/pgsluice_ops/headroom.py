@@ -32,6 +32,8 @@ class Headroom(NamedTuple):
     available: int
     """Those that are free, and those that the leader already has."""
     limit: str
+    least: int = STEADY_CONNECTIONS + 2
+    """For one worker in each lane."""
 
     @property
     def shortage(self) -> str | None:

@@ -23,6 +23,8 @@ FOLLOW_SECONDS = 2.0
 
 _FUNCTION = """select 1 from pg_proc p join pg_namespace n on n.oid = pronamespace
                where proname = %s and coalesce(nspname = %s::text, pg_function_is_visible(p.oid))"""
+_GONE = """select 1 from {schema}.written
+           where name = %s and schema = coalesce(%s, schema) and {schema}.find_relation(schema, name) is null"""
 
 
 async def pause(target: Target, name: Name | None, reason: str | None, timeout_seconds: float) -> None:
@@ -76,9 +78,10 @@ async def evict_backlog(target: Target, name: Name, first_only: bool, yes: bool,
         depths = await _depths(target, connection, name)
         if not (depth := sum(depths.values())):
             say(f"Nothing is queued for {name}.")
+            await _forget_if_gone(target, connection, name, yes, reason)
             return
         await _refuse_if_flowing(target, connection, name, depths)
-        what = f"the first write of {counted(depth, 'row')}" if first_only else counted(depth, "row")
+        what = "the oldest write" if first_only else counted(depth, "row")
         if not yes:
             confirm(f"Move {what} queued for {name} to the failed table?")
             await _refuse_if_flowing(target, connection, name, depths)
@@ -86,6 +89,17 @@ async def evict_backlog(target: Target, name: Name, first_only: bool, yes: bool,
         await record_action(connection, target.name, f"evict {name}: {what}", reason)
         moved = await _evict(target, connection, name, first_only)
     say(f"Moved {counted(moved, 'write')} to the failed table: see `pgsluice failed list --sqlstate SL100`.")
+
+
+async def _forget_if_gone(
+    target: Target, connection: Connection, name: Name, yes: bool, reason: str | None
+) -> None:
+    if await target.fetch(connection, _GONE, name.name, name.schema):
+        if not yes:
+            confirm(f"{name} no longer exists. Let later writes to it fail, instead of holding them?")
+        await record_action(connection, target.name, f"evict {name}: forget the missing table", reason)
+        await _evict(target, connection, name, first_only=False)
+        say(f"Later writes to {name} will fail while it is missing.")
 
 
 async def _evict(target: Target, connection: Connection, name: Name, first_only: bool) -> int:

@@ -1,6 +1,7 @@
 """The installation that a command works on, and the ways to connect to its database."""
 
 import os
+import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
@@ -31,6 +32,9 @@ class Target(Installation):
         target = replace(cls.of(database_url, queue_url, name), queue_given=bool(queue_url))
         if not target.database_url and not _LIBPQ_VARIABLES & os.environ.keys():
             raise InvalidSetting("no database is given: set PGSLUICE_DATABASE_URL, or pass --database-url")
+        # libpq would take the rest of such a password for the host, and repeat it in its errors.
+        if re.match(r"\w+://[^/?@]*(@[^/?]*|:[^/?@]*/[^?]*)@", target.database_url.strip()):
+            raise InvalidSetting("the PostgreSQL URL is ambiguous: percent-encode @ as %40, and / as %2F")
         return target
 
     @asynccontextmanager

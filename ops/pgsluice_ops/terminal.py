@@ -11,7 +11,7 @@ from pgsluice_ops.errors import CommandError, ExitCode
 from pgsluice_ops.text import printable, without_passwords
 
 if TYPE_CHECKING:
-    from rich.console import Console
+    from rich.console import Console, RenderableType
     from rich.table import Table
     from rich.text import Text
 
@@ -65,6 +65,14 @@ def console() -> "Console":
     if not screen.is_terminal:
         screen.width = PIPE_COLUMNS
     return screen
+
+
+def show(content: "RenderableType") -> None:
+    screen = console()
+    with screen.capture() as captured:
+        screen.print(content)
+    # Rich pads each line of a table to its width.
+    typer.echo("\n".join(line.rstrip() for line in captured.get().splitlines()), color=True)
 
 
 def styled(text: str, style: str = "") -> "Text":

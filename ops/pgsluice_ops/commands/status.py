@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from pgsluice_ops.commands.options import AsJson, on_target
-from pgsluice_ops.terminal import console, say_json
+from pgsluice_ops.terminal import console, say_json, show
 
 if TYPE_CHECKING:
     from pgsluice_ops.target import Target
@@ -43,7 +43,7 @@ async def _print(target: "Target", as_json: bool) -> None:
     from pgsluice_ops.status.screen import screen
 
     output = console()
-    output.print(screen(await look(target), _rows_that_fit(output.height) if output.is_terminal else None))
+    show(screen(await look(target), _rows_that_fit(output.height) if output.is_terminal else None))
 
 
 async def _watch_in_place(target: "Target") -> None:

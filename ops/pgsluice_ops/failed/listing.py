@@ -1,0 +1,91 @@
+"""Reads failed writes: grouped by cause, one a line, or in full."""
+
+import json
+from collections.abc import Iterator
+from datetime import datetime
+
+import msgspec
+
+from pgsluice_ops.failed.selection import Condition
+from pgsluice_ops.target import Connection, Target
+from pgsluice_ops.text import counted, moment
+
+# A list is for finding the cause. `failed show` has the whole message.
+MAX_MESSAGE_LENGTH = 300
+
+# The messages of these classes name a column or constraint. Others may quote a value, which is no part of the cause.
+_CAUSE = r"""case when left(sqlstate, 2) in ('23', '42', '44') then message
+             else regexp_replace(message, '".*"|\d+', '', 'g') end"""
+
+
+class Cause(msgspec.Struct):
+    destination: str
+    sqlstate: str
+    writes: int
+    first_id: int
+    last_id: int
+    first_failed_at: datetime
+    last_failed_at: datetime
+    operations: list[str]
+    message: str
+    """That of one of them."""
+
+
+class FailedWrite(msgspec.Struct):
+    id: int
+    destination: str
+    operation: str
+    sqlstate: str
+    message: str
+    detail: str | None
+    hint: str | None
+    accepted_at: datetime
+    failed_at: datetime
+    producer: str
+    payload: object
+
+
+async def causes(target: Target, connection: Connection, where: Condition) -> list[Cause]:
+    """The commonest first."""
+    sql = f"""select destination, sqlstate, count(*), min(id), max(id), min(failed_at), max(failed_at),
+                  array_agg(distinct operation), min(message)
+              from {{schema}}.failed where {where.sql} group by 1, 2, {_CAUSE} order by 3 desc, 4"""
+    return [Cause(*row) for row in await target.fetch(connection, sql, *where.values)]
+
+
+async def writes(
+    target: Target, connection: Connection, where: Condition, limit: int | None
+) -> list[FailedWrite]:
+    """The latest `limit`, oldest first."""
+    sql = f"""select {", ".join(FailedWrite.__struct_fields__)} from {{schema}}.failed
+              where {where.sql} order by id desc limit %s::int8"""
+    return [FailedWrite(*row) for row in reversed(await target.fetch(connection, sql, *where.values, limit))]
+
+
+def cause_lines(found: list[Cause], limit: int) -> Iterator[str]:
+    for cause in found[:limit]:
+        ids = f"id {cause.last_id}" if cause.writes == 1 else f"ids from {cause.first_id} to {cause.last_id}"
+        what = f"{counted(cause.writes, 'write')} ({', '.join(cause.operations)})"
+        yield f"{cause.destination}: {what}, SQLSTATE {cause.sqlstate}"
+        yield f"  {_shortened(cause.message)}"
+        yield f"  {ids}, last at {moment(cause.last_failed_at)}"
+    if rest := found[limit:]:
+        yield f"and {counted(len(rest), 'more cause')}, with {counted(sum(each.writes for each in rest), 'write')}"
+
+
+def write_line(write: FailedWrite) -> str:
+    what = f"{write.operation} {write.destination}"
+    return f"{write.id}  {moment(write.failed_at)}  {write.sqlstate}  {what}: {_shortened(write.message)}"
+
+
+def write_in_full(write: FailedWrite) -> Iterator[str]:
+    for key, value in msgspec.structs.asdict(write).items():
+        if key == "payload":
+            yield key
+            yield from (f"  {line}" for line in json.dumps(value, indent=2, ensure_ascii=False).split("\n"))
+        elif value is not None:
+            yield f"{key:<12} {moment(value) if isinstance(value, datetime) else value}"
+
+
+def _shortened(message: str) -> str:
+    return message if len(message) <= MAX_MESSAGE_LENGTH else f"{message[:MAX_MESSAGE_LENGTH]}..."

@@ -1,0 +1,108 @@
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from pgsluice_ops.errors import CommandError
+from pgsluice_ops.failed.selection import parse_time
+from support import QUEUES
+
+TABLES = "create table t (id int primary key, n int); create table u (id int)"
+
+
+@pytest.fixture
+def op(operate):
+    """Six failed writes, of three causes."""
+    op = operate(TABLES, queue="postgres")
+    db = op.stack.producer()
+    for text in ("one", "two", "\x1b[2J[red]\n"):
+        db.insert("t", {"id": text})
+    db.insert("public.t", {"id": 1, "gone": 1})
+    db.insert("u", {"gone": 1})
+    db.insert("u", {"gone": 2})
+    op.drain()
+    return op
+
+
+def count(op, *filters):
+    return sum(cause["writes"] for cause in op.json("failed", "list", *filters))
+
+
+def test_the_list_groups_by_cause_whatever_the_values(op):
+    causes = [(each["destination"], each["sqlstate"], each["writes"]) for each in op.json("failed", "list")]
+    assert causes == [("t", "22P02", 3), ("u", "42703", 2), ("public.t", "42703", 1)]
+    assert "and 2 more causes, with 3 writes" in op("failed", "list", "--limit", 1).stdout
+
+
+def test_filters_combine(op):
+    op.sql("update pgsluice.failed set failed_at = now() - interval '2 h' where destination = 'u'")
+    assert count(op, "--destination", "t") == 4
+    assert count(op, "--destination", "public.t", "--sqlstate", "42") == 1
+    assert count(op, "--sqlstate", "22p02") == 3
+    assert (count(op, "--since", "1h"), count(op, "--until", "1h")) == (4, 2)
+    assert "SQLSTATE" in op.refusal("failed", "list", "--sqlstate", "%")
+
+
+def test_values_cannot_reach_the_terminal_raw(op):
+    for command in (["list"], ["list", "--each"], ["show", "--all"], ["retry", "--all", "--dry-run"]):
+        assert op("failed", *command).stdout.replace("\n", "").isprintable()
+    assert r"\x1b[2J[red]\n" in op("failed", "show", "--all").stdout
+    payloads = [each["payload"] for each in op.json("failed", "show", "--sqlstate", "22")]
+    assert {"values": {"id": "\x1b[2J[red]\n"}} in payloads
+
+
+def test_discard_asks_first_and_is_audited(op):
+    assert "--all" in op.refusal("failed", "discard")
+    assert "id 99" in op.refusal("failed", "discard", 1, 99, "--yes")
+    assert "id" in op.refusal("failed", "discard", 10**30, "--yes")
+    assert "--yes" in op("failed", "discard", "--all", code=1).stderr
+    op("failed", "discard", "--all", input="n\n", code=1)
+    assert count(op) == 6
+    op("failed", "discard", "--destination", "u", "--reason", "junk", input="y\n")
+    [record] = op.json("config", "history")
+    assert (count(op), record["reason"]) == (4, "junk")
+    assert record["action"].startswith("failed discard: 2 writes")
+
+
+@pytest.mark.parametrize("queue", QUEUES)
+def test_a_retry_with_a_renamed_column_keeps_the_order_and_asks_first(operate, queue):
+    op = operate(TABLES + "; insert into t values (1, 0)", queue=queue)
+    db = op.stack.producer()
+    db.update("t", {"old": 10}, where={"id": 1})
+    with db.transaction() as tx:
+        tx.increment("t", {"old": 5}, where={"id": 1})
+    op.drain()
+    retry = ("failed", "retry", "--all", "--rename", "old=n")
+    assert "no" in op.refusal("failed", "retry", "--all", "--rename", "odl=n")
+    assert "OLD=NEW" in op.refusal("failed", "retry", "--all", "--rename", "old")
+    assert "Would queue 2 writes" in op(*retry, "--dry-run").stdout
+    assert "overwrite newer data" in op(*retry, input="n\n", code=1).stderr
+    assert (count(op), op.json("config", "history")) == (2, [])
+    op(*retry, input="y\n")
+    assert "No failed write" in op(*retry).stdout
+    op.drain()
+    assert op.sql("table t") == [(1, 15)]
+    assert "renaming old to n" in op.json("config", "history")[0]["action"]
+
+
+def test_a_write_that_cannot_be_read_stays_and_the_rest_go(op):
+    op.sql("update pgsluice.failed set body = 'junk' where id = 1")
+    assert "failed show 1" in op.refusal("failed", "retry", "--all", code=1)
+    assert op.sql("select id from pgsluice.failed") == [(1,)]
+
+
+def test_nothing_is_lost_when_the_queue_refuses_a_retry(operate):
+    op = operate(TABLES)
+    op.stack.producer().insert("t", {"id": "bad"})
+    op.drain()
+    op.stack.redis.client.config_set("appendonly", "no")
+    assert "appendonly" in op.refusal("failed", "retry", "--all", code=3)
+    assert count(op) == 1
+
+
+def test_times_are_ages_or_utc():
+    now = datetime(2030, 1, 2, tzinfo=UTC)
+    assert parse_time("1.5h", now) == now - timedelta(minutes=90)
+    assert parse_time("2030-01-02", now) == parse_time("2030-01-02 01:00+01:00", now) == now
+    for text in ("yesterday", "15", "9" * 30 + "d", "01/02/2030"):
+        with pytest.raises(CommandError, match="not a time"):
+            parse_time(text, now)
