@@ -73,12 +73,25 @@ def wait_for_replica(primary, replica):
         with suppress(redis.BusyLoadingError):
             info = replica.client.info()
             is_linked = info.get("master_link_status") == "up" and info["slave_repl_offset"] >= offset
-            return is_linked and not is_rewriting(info)
+            return is_linked and not _is_rewriting(info)
 
     eventually(has_caught_up, "the replica catches up")
 
 
-def is_rewriting(info):
+def wait_for_promotion(replica):
+    eventually(lambda: _role(replica) == "master", "the replica is promoted")
+
+
+def _role(node):
+    with suppress(redis.ConnectionError):  # A promotion disconnects clients.
+        return node.client.info("replication")["role"]
+
+
+def wait_for_rewrite(node):
+    eventually(lambda: not _is_rewriting(node.client.info()), "Redis has rewritten its append-only file")
+
+
+def _is_rewriting(info):
     return info["aof_rewrite_in_progress"] or info["aof_rewrite_scheduled"]
 
 

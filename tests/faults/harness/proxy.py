@@ -13,7 +13,7 @@ MARKER = "~write~"
 POSTGRES_COMMITTED = b"C\0\0\0\x0bCOMMIT\0"
 POSTGRES_IDLE = b"Z\0\0\0\x05I"
 CATCH_SECONDS = 60
-SO_ATTACH_FILTER, BPF_RETURN = 26, 0x06
+SO_ATTACH_FILTER, SO_DETACH_FILTER, BPF_RETURN = 26, 27, 0x06
 
 
 class Moment(Enum):
@@ -65,6 +65,8 @@ class Connection:
     def cut(self):
         for end in (self._client, self._server):
             with suppress(OSError):
+                if self._silent and sys.platform == "linux":
+                    end.setsockopt(socket.SOL_SOCKET, SO_DETACH_FILTER, 0)
                 end.shutdown(socket.SHUT_RDWR)
             end.close()
         self.proxy.connections.discard(self)

@@ -1,0 +1,45 @@
+"""Puts messages in the queue that no producer of this release would send. `redis` is None for PostgreSQL's."""
+
+import secrets
+
+import msgspec
+
+from pgsluice.message import VERSION
+from pgsluice.queues.redis_link import APPEND, DEFAULT_QUEUE_BYTES
+
+NEWER_BODY = msgspec.msgpack.encode([VERSION + 1, {"unheard of": True}])
+# The one byte that MessagePack never uses, so that random bytes after it cannot pass for a newer message.
+NOT_MESSAGEPACK = b"\xc1"
+
+
+def plant(sql, redis, table, body):
+    """Append as a producer in another language would, with a sound envelope."""
+    producer, channel = f"planted-{secrets.token_hex(4)}", f"row:{table}"
+    if redis:
+        arguments = (producer, 0, 0, DEFAULT_QUEUE_BYTES, channel, 1, 1, 1, body)
+        assert redis.client.eval(APPEND.source, 1, "{pgsluice}:queue", *arguments) is None
+    else:
+        append = "select pgsluice.append(%s, 0, false, false, %s, '{1}', '{1}', '{1}', %s)"
+        sql(append, [producer, [channel], [body]])
+
+
+def plant_stray(redis, table, junk):
+    """Write to the stream directly, with no envelope."""
+    redis.client.xadd(_stream(table), {"junk": junk})
+
+
+def count_queued(sql, redis, table):
+    if redis:
+        return redis.client.xlen(_stream(table))
+    return sql("select count(*) from pgsluice.queue where channel = %s", [f"row:{table}"])[0][0]
+
+
+def remove_queued(sql, redis, table):
+    if redis:
+        redis.client.delete(_stream(table))
+    else:
+        sql("delete from pgsluice.queue where channel = %s", [f"row:{table}"])
+
+
+def _stream(table):
+    return f"{{pgsluice}}:stream:row:{table}"
