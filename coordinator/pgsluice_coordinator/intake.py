@@ -12,7 +12,7 @@ from pgsluice_coordinator.core.backlog import Channel, Chunk, Stream
 from pgsluice_coordinator.core.reads import plan_reads, wants_more
 from pgsluice_coordinator.core.scheduler import Scheduler
 from pgsluice_coordinator.queues import Source, Survey
-from pgsluice_writer.catalog.load import load_tables
+from pgsluice_writer.catalog.load import are_current, load_tables
 from pgsluice_writer.catalog.model import Reach, Table
 from pgsluice_writer.reading import NewerFormat, open_body
 from pgsluice_writer.template import bind
@@ -28,6 +28,7 @@ class Intake:
         self._scheduler, self._backlog, self._source = scheduler, scheduler.backlog, source
         self._database, self._name = database, name
         self.tables: dict[Name, Table] = {}
+        self._checked: set[Channel] = set()
         self.latest: Survey | None = None
         self.surveyed_at = 0.0
         self.strays: set[str] = set()
@@ -58,6 +59,9 @@ class Intake:
         """All of them by default: what changes one table's foreign keys changes others' reach."""
         for name in list(self.tables) if names is None else names:
             self.tables.pop(name, None)
+        if names is None:
+            for flight in self._scheduler.flights.values():
+                flight.outdated = not flight.is_call
         self.reconsider()
 
     def reconsider(self) -> None:
@@ -68,13 +72,13 @@ class Intake:
         """Afterwards every channel has its reach, and knows whether it is paused."""
         if len(self.tables) > MAX_TABLES + 2 * len(self._backlog.channels):
             self.forget_tables()
-        channels = [channel for channel in self._backlog.channels.values() if channel.reach is None]
-        if not channels:
+        if all(channel.reach for channel in self._backlog.channels.values()):
             return
         settings = self._scheduler.settings
         paused = [parse_destination(text) for text in settings.paused]
-        names = {name for channel in channels if channel.name.kind != "call" for name in channel.name.names}
-        if unknown := names.union(paused) - self.tables.keys():
+        await self._check_cached(paused)
+        channels = [channel for channel in self._backlog.channels.values() if channel.reach is None]
+        if unknown := _table_names(channels).union(paused) - self.tables.keys():
             self.tables |= await load_tables(self._database, self._name, unknown)
         paused_tables = frozenset().union(*(self.tables[name].reach.tables for name in paused))
         for channel in channels:
@@ -85,6 +89,19 @@ class Intake:
                 may_be_one_function(name, channel.name.names[0]) for name in paused
             )
             channel.paused = settings.paused_all or by_name or not reach.tables.isdisjoint(paused_tables)
+
+    async def _check_cached(self, paused: list[Name]) -> None:
+        """A batch checks its own tables, but one that is out of date could let another's batch overtake it."""
+        channels = self._backlog.channels.values()
+        self._checked.intersection_update(channel for channel in channels if channel.reach)
+        if len(channels) == 1 and not paused:
+            return
+        any_new = not self.tables.keys() >= _table_names(channels)
+        names = _table_names(channel for channel in channels if any_new or channel not in self._checked)
+        cached = [self.tables[name] for name in names.union(paused) if name in self.tables]
+        if cached and not await are_current(self._database, self._name, cached):
+            self.forget_tables()
+        self._checked = set(channels)
 
     async def read(self, needed: Collection[Stream]) -> set[Channel]:
         """Returns the channels that it has read, and that have more to read."""
@@ -115,7 +132,7 @@ class Intake:
 
     def _reach_of(self, channel: Channel) -> Reach:
         reach = Reach()
-        for name in () if channel.name.kind == "call" else channel.name.names:
+        for name in _table_names([channel]):
             reach |= self.tables[name].reach
         return reach
 
@@ -123,6 +140,10 @@ class Intake:
         if not (channel.reach and channel.reach.descendants):
             return False
         return any(bind(shape, self.tables[shape.table]).removes for shape in shapes)
+
+
+def _table_names(channels: Iterable[Channel]) -> set[Name]:
+    return {name for channel in channels if channel.name.kind != "call" for name in channel.name.names}
 
 
 def _open(stream: Stream, chunk: Chunk) -> Chunk:

@@ -173,11 +173,9 @@ class Term:
         return min(self._dispatch.wake_at, intake.surveyed_at + SURVEY_SECONDS if more else math.inf)
 
     async def _survey(self) -> None:
-        before, self._news = self._intake.latest, False
+        self._news = False
         await self._intake.survey()
         self._surveyed.set()
-        if self._intake.latest and self._intake.latest.losses > (before.losses if before else 0):
-            log.error("the queue forgot writes that it had accepted: those that had not committed are lost")
 
     async def _follow_settings(self) -> None:
         version, settings = self._shared.settings

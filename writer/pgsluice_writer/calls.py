@@ -8,7 +8,7 @@ from pgsluice.values import Typed
 from pgsluice_writer import oids
 from pgsluice_writer.batch import Entry, Part
 from pgsluice_writer.catalog.describe import is_forbidden
-from pgsluice_writer.faults import Fault, Refused
+from pgsluice_writer.faults import Fault, Refused, setback_for
 from pgsluice_writer.forms.json_values import as_json, holds_json
 from pgsluice_writer.forms.reference import Binder
 from pgsluice_writer.ledger.failures import Failure
@@ -53,8 +53,7 @@ def is_call(entry: Entry) -> bool:
 
 async def commit_call(transactions: Transactions, part: Part) -> None:
     entry, binder, shape = part.entry, transactions.binder, part.entry.runs[0][0]
-    [reply] = await transactions.run_own([binder.bind(_CANDIDATES, shape.table)])
-    candidates = [msgspec.json.decode(document or b"", type=Candidate) for (document,) in reply.rows]
+    candidates = await _find(transactions, shape.table)
     name = Name(candidates[0].schema, shape.table.name) if candidates else shape.table
     digests = [] if entry.key is None else [key_digest(entry.key, "call", {name})]
     if await transactions.taken_keys(digests):
@@ -72,6 +71,16 @@ async def commit_call(transactions: Transactions, part: Part) -> None:
         await transactions.commit([part], failures=[Failure(part, fault)])
     else:
         await transactions.commit([part], digests=digests)
+
+
+async def _find(transactions: Transactions, function: Name) -> list[Candidate]:
+    try:
+        [reply] = await transactions.session.run([transactions.binder.bind(_CANDIDATES, function)])
+    except Refused as refused:
+        if setback := setback_for(refused.fault):
+            raise setback from None
+        return []  # The database's encoding cannot spell the name.
+    return [msgspec.json.decode(document or b"", type=Candidate) for (document,) in reply.rows]
 
 
 def _command(binder: Binder, shape: Shape, values: Row, candidates: list[Candidate]) -> Command:

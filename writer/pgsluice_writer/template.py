@@ -13,6 +13,7 @@ from pgsluice_writer.footprint import Footprint, conflicts
 Verb = Literal["insert", "upsert", "update", "delete"]
 Positions = tuple[int, ...]
 
+MAX_INDEX_COLUMNS = 32
 _VERBS: dict[str, Verb] = {
     "insert": "insert",
     "upsert": "upsert",
@@ -57,6 +58,17 @@ class Template:
     @property
     def privileges(self) -> frozenset[str]:
         return _PRIVILEGES[self.verb if self.changed or self.verb != "upsert" else "insert"]
+
+    @cached_property
+    def uses(self) -> frozenset[str | tuple[str, ...]]:
+        """What the ledger notes of it: its privileges, and the columns that it searches by, which may lack an index."""
+        compared = sorted(self.columns[at].name for at in self.matched)
+        is_keyed = any(
+            index.regular and set(compared).issuperset(index.columns) for index in self.table.unique
+        )
+        return self.privileges | (
+            set() if self.inserts or is_keyed else {tuple(compared[:MAX_INDEX_COLUMNS])}
+        )
 
     @cached_property
     def without_names(self) -> "Template":
@@ -122,9 +134,11 @@ class Template:
             self.removes and not (self.verb == "delete" and self.table.deletes_commute)
         ):
             return True
-        # UPDATE ... FROM takes rows in any order, and a unique index is checked after each.
-        unique = {name for index in self.table.unique for name in index.columns}
-        return self.verb == "update" and not self._altered.isdisjoint(unique)
+        # UPDATE ... FROM takes rows in any order, and a unique index is checked after each. A deferrable one is
+        # checked only when the statement ends, by when a later row may have made way.
+        if self.verb == "upsert":
+            return any(index.deferrable for index in self.table.unique)
+        return any(not self._altered.isdisjoint(index.columns) for index in self.table.unique)
 
     @cached_property
     def mergeable(self) -> bool:

@@ -115,7 +115,7 @@ class Transactions:
                 yield job.ledger.claim(parts)
             if digests:
                 yield job.ledger.claim_keys(digests)
-            yield from job.ledger.note_written(self.binder, templates)
+            yield from job.ledger.note_use(self.binder, templates)
             if failures:
                 yield from job.ledger.keep_failed(self.binder, map(describer.row, failures))
                 yield job.ledger.keep_verdicts(verdicts)
@@ -123,7 +123,7 @@ class Transactions:
 
         await self.run_own(commands())
         for template in templates:
-            template.table.used_privileges.update(template.privileges)
+            template.table.uses_on_record.update(template.uses)
         outcome.verdicts += verdicts
         for part, fault in failures:
             outcome.failed[fault.sqlstate] += part.stop - part.start

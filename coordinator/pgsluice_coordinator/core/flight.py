@@ -19,15 +19,18 @@ class Flight:
         self.channels = {stream.channel for stream in batch.by_stream}
         self.reach = reduce(or_, [channel.reach or Reach() for channel in self.channels])
         self.producers = {part.entry.producer for part in batch.parts}
+        self.outdated = False
+        """The catalog has changed since it was cut, so its reach cannot be trusted."""
         self.company = 1
-        """The lane's table batches when it started, itself included."""
+        """The most table batches that its lane has run at once beside it, itself included."""
         self.after: list[Flight] = []
         self.beside: list[Flight] = []
         """Other producers' bulk batches on its tables. It overtakes them unless they share a row."""
         removes = any(channel.removes for channel in self.channels)
         for other in () if self.is_call else others:
-            self.company += other.lane == self.lane and not other.is_call
-            if not self.channels.isdisjoint(other.channels) or self.reach.follows(other.reach, removes):
+            if other.outdated:
+                self.after.append(other)
+            elif not self.channels.isdisjoint(other.channels) or self.reach.follows(other.reach, removes):
                 (self.beside if self._overtakes(other) else self.after).append(other)
 
     def _overtakes(self, other: "Flight") -> bool:

@@ -20,6 +20,14 @@ FORGET_SECONDS = 60.0
 RETRY_CONNECTIONS_SECONDS = 10.0
 
 
+class Load(NamedTuple):
+    demand: int
+    """Batches that are running or waiting."""
+    busy: int
+    calls: int
+    """Workers that have a batch, and those among them that have a call."""
+
+
 class Decision(NamedTuple):
     workers: int
     reason: str
@@ -59,21 +67,23 @@ class Scaler:
     def refused(self, connections: int, now: float) -> None:
         self._connections, self._refused_at = max(1, connections), now
 
-    def decide(self, demand: int, calls: int, bounds: Bounds, now: float) -> Decision:
-        """`demand` counts batches that are running or waiting; `calls`, the workers that calls are holding."""
+    def decide(self, load: Load, bounds: Bounds, now: float) -> Decision:
+        demand, busy, calls = load
         if bounds != self._bounds or now - self._saturated_at > FORGET_SECONDS:
             self._bounds = bounds
             self._restart_trials(now)
         self._run_trials(demand, bounds, now)
         self.cap, why = self._cap(calls, bounds, now)
         workers, wanted = self.decision.workers, min(max(demand, bounds.min), self.cap)
-        if wanted >= workers:
+        # A steady load's demand wavers by one, which is no reason to close a connection and open it again.
+        if wanted + (wanted > bounds.min) >= workers:
             self._calm_since = now
         if wanted > workers:
             reason = f"{demand} batches to run" if demand > bounds.min else f"the minimum is {bounds.min}"
             self.decision = Decision(wanted, reason + (f"; {why}" if demand > self.cap else ""))
         elif workers > self.cap:
-            self.decision = Decision(self.cap, why)
+            # While batches end one by one, an idle worker stays for any small table.
+            self.decision = Decision(max(self.cap, min(workers, busy + 1, bounds.max)), why)
         elif now - self._calm_since >= CALM_SECONDS:
             self._calm_since = now - CALM_SECONDS + STEP_DOWN_SECONDS
             self.decision = Decision(workers - 1, "the backlog has drained")
@@ -96,8 +106,8 @@ class Scaler:
         self._next_trial, self._measure = now + FIRST_TRIAL_SECONDS, _Measure(now)
 
     def _run_trials(self, demand: int, bounds: Bounds, now: float) -> None:
-        workers, measure = self.decision.workers, self._measure
-        if demand < self.cap or workers < self.cap:
+        workers, measure = self.cap, self._measure
+        if demand < workers or self.decision.workers != workers:
             if demand < self.cap:
                 self._measure, self._next_trial = (
                     _Measure(now),

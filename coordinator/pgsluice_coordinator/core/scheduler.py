@@ -11,7 +11,7 @@ from pgsluice_coordinator.core.backlog import Backlog, Channel, Stream
 from pgsluice_coordinator.core.cut import Batch, Wait, cut, oldest_call, take_one
 from pgsluice_coordinator.core.flight import Flight
 from pgsluice_coordinator.core.pace import Trigger
-from pgsluice_coordinator.core.scaling import Decision, Scaler
+from pgsluice_coordinator.core.scaling import Decision, Load, Scaler
 from pgsluice_coordinator.core.sizing import MAX_BATCH_BYTES, Costs, Size
 from pgsluice_coordinator.settings import Settings
 from pgsluice_writer.batch import Outcome
@@ -46,8 +46,9 @@ class Scheduler:
 
     def scale(self, lane: Lane, now: float) -> Decision:
         self.demand[lane] = sum(self._demand_of(channel, now) for channel in self._channels(lane))
-        calls = sum(flight.is_call for flight in self.flights.values()) if lane == "bulk" else 0
-        return self.scalers[lane].decide(self.demand[lane], calls, self.settings.bounds(lane), now)
+        flying = [flight for flight in self.flights.values() if flight.lane == lane]
+        load = Load(self.demand[lane], len(flying), sum(flight.is_call for flight in flying))
+        return self.scalers[lane].decide(load, self.settings.bounds(lane), now)
 
     def dispatch(self, free: Mapping[Lane, int], filling: set[Channel], now: float) -> Dispatch:
         """`free` counts idle workers. Channels in `filling` are being read, and will soon have a fuller batch."""
@@ -125,10 +126,9 @@ class Scheduler:
             return pace.flying + (not channel.paused)
         if channel.name.kind == "call":
             return len(channel.streams)
-        waiting = sum(stream.waiting_rows for stream in channel.streams.values())
-        size = sum(stream.bytes for stream in channel.streams.values()) * waiting / max(1, channel.depth)
-        batches = math.ceil(max(waiting / self.size(channel).rows, size / MAX_BATCH_BYTES))
-        return int(max(pace.flying, min(pace.flying + batches, self._most_batches(channel, now))))
+        size = sum(stream.bytes for stream in channel.streams.values())
+        batches = math.ceil(max(1, channel.depth / self.size(channel).rows, size / MAX_BATCH_BYTES))
+        return int(max(pace.flying, min(batches, self._most_batches(channel, now))))
 
     def _most_batches(self, channel: Channel, now: float) -> float:
         # Until its size is known, batches go one at a time: that measures each undisturbed, and takes moments.
@@ -181,8 +181,10 @@ class Scheduler:
         lane, pace = channel.name.lane, channel.pace
         cap = self.scalers[lane].cap
         flying = [flight for flight in self.flights.values() if flight.lane == lane]
-        if cap == 1 or len(flying) < cap - 1:
+        if len(flying) < max(1, cap - 1):
             return False
+        if len(flying) >= cap and pace.flying:
+            return True
         if channel.name.kind == "call" or pace.strikes:
             return sum(flight.is_call or flight.batch.lead.pace.strikes > 0 for flight in flying) >= cap - 1
         others = [at for other, at in self._recent[lane].items() if other is not channel]
@@ -234,6 +236,11 @@ class Scheduler:
             return None
         flight = Flight(next(self._numbers), batch, trigger, self.flights.values(), now)
         self.flights[flight.number] = flight
+        company = [
+            other for other in self.flights.values() if other.lane == flight.lane and not other.is_call
+        ]
+        for other in company:
+            other.company = max(other.company, len(company))
         for stream, parts in batch.by_stream.items():
             stream.flying.append(parts[0].entry.position)
             stream.flying_rows += sum([part.stop - part.start for part in parts])

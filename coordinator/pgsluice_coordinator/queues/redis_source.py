@@ -94,9 +94,13 @@ class RedisSource:
 
     async def survey(self, also: Collection[str] = ()) -> Survey:
         names = [name.encode("latin-1") for name in also]
-        database, position, now, losses, ring, *flat = await self._run(SURVEY, self._position, *names)
+        database, position, now, losses, new_losses, ring, *flat = await self._run(
+            SURVEY, self._position, *names
+        )
         if database != self._identity or position < self._position:
             raise Setback(Cause.OVERTAKEN, "the queue was emptied, restored or adopted")
+        if new_losses:
+            log.error("the queue forgot writes that it had accepted: those that had not committed are lost")
         self._position, self._last_ring = position, ring
         streams = list(map(stored.stream_state, flat[::3], flat[1::3], flat[2::3]))
         return Survey(streams, now / stored.POSITIONS_A_SECOND, losses=losses)

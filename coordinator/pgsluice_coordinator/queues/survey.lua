@@ -1,11 +1,13 @@
 #!lua flags=allow-oom
 -- The streams that have grown since a position, and those named.
--- Returns {database, position, now, losses, bell, then name, last position, state for each stream}.
+-- Returns {database, position, now, losses, new losses, bell, then name, last position, state for each stream}.
 -- ARGV: since, then names.
-local totals = redis.call('HMGET', QUEUE, 'database', 'position', 'losses')
+local totals = redis.call('HMGET', QUEUE, 'database', 'position', 'losses', 'losses_reported')
 local position, named = tonumber(totals[2]) or 0, {}
+local losses, reported = tonumber(totals[3]) or 0, tonumber(totals[4]) or 0
 local bell = redis.call('XREVRANGE', PREFIX .. 'bell', '+', '-', 'COUNT', 1)[1]
-local reply = {totals[1], position, now(), tonumber(totals[3]) or 0, bell and bell[1] or '0'}
+local reply = {totals[1], position, now(), losses, losses - reported, bell and bell[1] or '0'}
+if losses ~= reported then redis.call('HSET', QUEUE, 'losses_reported', losses) end
 
 local function add(name, last, state)
   for _, value in ipairs({name, last, state}) do reply[#reply + 1] = value end

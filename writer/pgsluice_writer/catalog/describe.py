@@ -16,6 +16,7 @@ SCHEMA_NOTE = "Managed by pgsluice."
 class Index(msgspec.Struct):
     unique: bool
     primary: bool
+    deferrable: bool
     plain: bool
     regular: bool
     columns: tuple[str, ...]
@@ -69,7 +70,9 @@ def describe(relation: Relation, graph: Graph, vocabulary: Vocabulary) -> Table:
         name=Name(relation.schema, relation.name),
         reach=reach,
         columns={column.name: column for column in relation.columns},
-        unique=tuple(UniqueIndex(i.columns, i.regular, i.primary) for i in relation.indexes if i.unique),
+        unique=tuple(
+            UniqueIndex(i.columns, i.regular, i.primary, i.deferrable) for i in relation.indexes if i.unique
+        ),
         referencing=referencing,
         referenced=frozenset(name for key in graph.keys_to[family] for name in key.referenced),
         guarded=_guarded(relation, computed) | referencing,

@@ -1,19 +1,20 @@
 """Reads tables from the database's catalog, all in one snapshot, and without waiting for any lock."""
 
 import difflib
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from typing import Any
 
 import msgspec
 from psycopg import AsyncConnection, AsyncRawCursor
+from psycopg.errors import UntranslatableCharacter
 from psycopg.types.json import Jsonb
 
 from pgsluice.errors import InvalidWrite
 from pgsluice.names import Name, parse_target, quote_identifier
 from pgsluice_writer.catalog.describe import Relation, Vocabulary, describe
 from pgsluice_writer.catalog.graph import Edges, Graph
-from pgsluice_writer.catalog.model import Reach, Table
+from pgsluice_writer.catalog.model import Reach, Table, fingerprints
 from pgsluice_writer.resources import read_text
 
 _VOCABULARY = """
@@ -33,13 +34,19 @@ async def load_tables(
 ) -> dict[Name, Table]:
     """`schema` is the installation's."""
     tables = {name: _missing(name) for name in names}
-    legal = [name for name in tables if _is_legal(name)]
+    legal = [name for name in tables if await _is_legal(connection, name)]
     async with connection.transaction():
         reader = _Reader(connection, schema)
         await reader.fetch("set transaction isolation level repeatable read, read only")
         await reader.fetch("set local jit = off")
         tables |= await reader.read(legal)
     return tables
+
+
+async def are_current(connection: AsyncConnection[Any], schema: str, tables: Iterable[Table]) -> bool:
+    query = f"select {quote_identifier(schema)}.catalog_is_current(%s::jsonb)"
+    cursor = await connection.execute(query, [fingerprints(tables).decode()])
+    return await cursor.fetchall() == [(True,)]
 
 
 class _Reader:
@@ -80,7 +87,7 @@ class _Reader:
             name: replace(
                 table,
                 fingerprint=msgspec.json.encode(watch | {"print": fingerprint}),
-                used_privileges=set(used),
+                uses_on_record=set(used),
                 lost_privileges=frozenset(used) - frozenset(granted),
                 similar=None if table.exists else _similar(name, known),
             )
@@ -118,10 +125,12 @@ def _missing(name: Name) -> Table:
     return Table(name, Reach(tables=frozenset([name.name])), exists=False)
 
 
-def _is_legal(name: Name) -> bool:
+async def _is_legal(connection: AsyncConnection[Any], name: Name) -> bool:
     try:
         parse_target([part for part in name if part is not None])
-    except InvalidWrite:
+        if not name.sql.isascii():
+            await connection.execute("select %s", [name.sql])  # The database's encoding may lack a character.
+    except (InvalidWrite, UntranslatableCharacter):
         return False
     return True
 

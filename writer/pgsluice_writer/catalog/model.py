@@ -1,6 +1,6 @@
 """A table, as far as batching must know it. No I/O."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -41,6 +41,7 @@ class UniqueIndex(msgspec.Struct, frozen=True):
     regular: bool = True
     """Rows conflict exactly if they are equal in `columns`."""
     primary: bool = False
+    deferrable: bool = False
 
 
 @dataclass(frozen=True)
@@ -100,8 +101,8 @@ class Table:
     forbidden: bool = False
     lost_privileges: frozenset[str] = frozenset()
     """Those that an earlier write used, and that the service no longer has."""
-    used_privileges: set[str] = field(default_factory=set)
-    """Those on record as used. It grows as batches commit."""
+    uses_on_record: set[str | tuple[str, ...]] = field(default_factory=set)
+    """It grows as batches commit."""
     similar: str | None = None
     """For a missing table, one that may have been meant."""
     fingerprint: bytes = b"{}"
@@ -110,3 +111,7 @@ class Table:
     @property
     def primary_key(self) -> tuple[str, ...]:
         return next((index.columns for index in self.unique if index.primary), ())
+
+
+def fingerprints(tables: Iterable[Table]) -> bytes:
+    return b"[%b]" % b",".join(table.fingerprint for table in tables)

@@ -56,6 +56,7 @@ select json_build_object(
         select json_build_object(
             'unique', i.indisunique or i.indisexclusion,
             'primary', i.indisprimary and i.indrelid = c.oid,
+            'deferrable', not i.indimmediate,
             'plain', i.indexprs is null and i.indpred is null,
             'regular', i.indrelid = c.oid and i.indisvalid and not i.indisexclusion
                 and i.indexprs is null and i.indpred is null

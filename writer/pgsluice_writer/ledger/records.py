@@ -7,7 +7,7 @@ from typing import Any
 
 from pgsluice.message import Verdict
 from pgsluice_writer.batch import Part
-from pgsluice_writer.catalog.model import Table
+from pgsluice_writer.catalog.model import Table, fingerprints
 from pgsluice_writer.forms.arrays import array_literal
 from pgsluice_writer.forms.reference import Binder
 from pgsluice_writer.ledger.failures import FailedRow
@@ -55,8 +55,7 @@ class Ledger:
 
     def check_catalog(self, tables: Iterable[Table]) -> Command:
         """Fails with CATALOG_CHANGED. It runs after the writes, whose locks keep its answer true."""
-        fingerprints = b"[%b]" % b",".join(table.fingerprint for table in tables)
-        return Command(self._sql("select {schema}.check_catalog($1)"), [fingerprints])
+        return Command(self._sql("select {schema}.check_catalog($1)"), [fingerprints(tables)])
 
     def find_keys(self, digests: Collection[str]) -> Command:
         sql = "select replace(digest::text, '-', '') from {schema}.idempotency_keys where digest = any($1)"
@@ -66,17 +65,21 @@ class Ledger:
         sql = "insert into {schema}.idempotency_keys (digest) select unnest($1::uuid[])"
         return self._with_arrays(sql, [(digest,) for digest in sorted(digests)])
 
-    def note_written(self, binder: Binder, templates: Iterable[Template]) -> Iterator[Command]:
-        sql = self._sql(
+    def note_use(self, binder: Binder, templates: Iterable[Template]) -> Iterator[Command]:
+        """Records each privilege and search the first time that a table's writes use it."""
+        written = self._sql(
             "insert into {schema}.written values ($2, $1, $3, {schema}.find_relation(null, $2) is not null)"
             " on conflict do nothing"
         )
+        searched = self._sql("insert into {schema}.searches values ($1, $2, $3) on conflict do nothing")
         fresh = {
-            (*template.table.name, privilege)
-            for template in templates
-            for privilege in template.privileges - template.table.used_privileges
+            (*each.table.name, use) for each in templates for use in each.uses - each.table.uses_on_record
         }
-        return (binder.bind(sql, values) for values in sorted(fresh))
+        for schema, name, use in sorted(fresh, key=str):
+            is_privilege = isinstance(use, str)
+            yield binder.bind(
+                written if is_privilege else searched, [schema, name, use if is_privilege else list(use)]
+            )
 
     def keep_failed(self, binder: Binder, rows: Iterable[FailedRow]) -> Iterator[Command]:
         marks = ", ".join(f"${number}" for number in range(1, len(FailedRow._fields) + 1))

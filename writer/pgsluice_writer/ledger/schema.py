@@ -13,18 +13,22 @@ from pgsluice_writer.resources import read_text
 
 VERSION = 1
 
+# CREATE SCHEMA IF NOT EXISTS needs CREATE on the database even when a DBA has made the schema.
+_CREATE_SCHEMA = f"""do $$ begin if to_regnamespace('{{schema}}') is null then create schema {{schema}}; end if; end $$;
+comment on schema {{schema}} is '{SCHEMA_NOTE}';
+"""
+
 
 def own_sql(sql: str, name: str) -> str:
     """Fill in an installation's schema. Its name has been checked to need no escaping."""
     return sql.replace("{schema}", quote_identifier(name)).replace("{name}", name)
 
 
-def migration_sql(name: str, current: int = 0, create_schema: bool = True) -> str:
+def migration_sql(name: str, current: int = 0) -> str:
     """What takes the tables from format `current` to this release's. Run it in one transaction."""
     steps = [read_text(__package__, f"version_{version}.sql") for version in range(current + 1, VERSION + 1)]
     if current == 0:
-        creation = "create schema if not exists {schema};\n" if create_schema else ""
-        steps.insert(0, f"{creation}comment on schema {{schema}} is '{SCHEMA_NOTE}';\n")
+        steps.insert(0, _CREATE_SCHEMA)
     return own_sql("\n".join([*steps, f"update {{schema}}.installation set version = {VERSION};\n"]), name)
 
 
@@ -52,8 +56,8 @@ async def migrate(connection: AsyncConnection[Any], name: str) -> None:
                 "select pg_advisory_xact_lock(%s)", [zlib.crc32(f"pgsluice {name}".encode())]
             )
             if not _is_current(current := await installed_version(connection, name), name):
-                exists = await _check_schema(connection, name, current)
-                await connection.execute(migration_sql(name, current, not exists).encode())
+                await _check_schema(connection, name, current)
+                await connection.execute(migration_sql(name, current).encode())
     except InsufficientPrivilege:
         raise InvalidSetting(
             f"this role cannot create the tables in the schema {name}: grant it CREATE on the database, "
@@ -69,12 +73,7 @@ def _is_current(version: int, name: str) -> bool:
     return version == VERSION
 
 
-async def _check_schema(connection: AsyncConnection[Any], name: str, current: int) -> bool:
-    cursor = await connection.execute(
-        "select exists(select from pg_class where relnamespace = n.oid) from pg_namespace n where nspname = %s",
-        [name],
-    )
-    found = await cursor.fetchone()
-    if found and found[0] and current == 0:
+async def _check_schema(connection: AsyncConnection[Any], name: str, current: int) -> None:
+    query = "select from pg_class join pg_namespace n on n.oid = relnamespace where nspname = %s limit 1"
+    if current == 0 and (await connection.execute(query, [name])).rowcount:
         raise InvalidSetting(f"the schema {name} already holds other tables: choose another PGSLUICE_NAME")
-    return found is not None

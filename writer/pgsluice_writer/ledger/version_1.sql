@@ -65,6 +65,14 @@ create table {schema}.written (
     primary key (name, schema, privilege)
 );
 
+-- The columns that updates and deletes have found rows by, where no unique index covers them. For `doctor`.
+create table {schema}.searches (
+    schema text,
+    name text,
+    columns text[],
+    primary key (schema, name, columns)
+);
+
 -- Append-only. The newest row with settings is the configuration; rows without record other actions.
 create table {schema}.history (
     version integer primary key,
@@ -162,13 +170,17 @@ begin
             union all select xmin from pg_proc where oid = any(routines)) catalog(version)));
 end $$;
 
-create function {schema}.check_catalog(tables jsonb) returns void language plpgsql as $$
+create function {schema}.catalog_is_current(tables jsonb) returns boolean language plpgsql stable as $$
 begin
-    if exists(
+    return not exists(
         select from jsonb_to_recordset(tables)
             x(schema text, name text, relations oid[], neighbours oid[], routines oid[], print text)
-        where x.print <> {schema}.fingerprint(x.schema, x.name, x.relations, x.neighbours, x.routines))
-    then
+        where x.print <> {schema}.fingerprint(x.schema, x.name, x.relations, x.neighbours, x.routines));
+end $$;
+
+create function {schema}.check_catalog(tables jsonb) returns void language plpgsql as $$
+begin
+    if not {schema}.catalog_is_current(tables) then
         raise 'a table has changed' using errcode = 'SL001';
     end if;
 end $$;

@@ -1,0 +1,138 @@
+"""The pool and the batch size, under loads and databases that would take hours to try for real."""
+
+import math
+import statistics
+
+import pytest
+
+from pgsluice_coordinator.core import reads
+from pgsluice_coordinator.settings import Bounds, Settings
+from support.simulation import TICK, Database, Simulation
+
+SEEDS = [1, 2]
+WIDE = Settings(row=Bounds(1, 32))
+
+
+def steady(simulation, stream, rate, **options):
+    """`rate` is a function of the time, in rows a second."""
+    owed = [0.0]
+
+    def load(now):
+        owed[0] += rate(now) * TICK
+        simulation.send(stream, int(owed[0]), **options)
+        owed[0] %= 1
+
+    return load
+
+
+def endless(simulation, stream="row:t"):
+    def load(now):
+        if not simulation.trace.depth or simulation.trace.depth[-1] < 60_000:
+            simulation.send(stream, 20_000)
+
+    return load
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_burst_takes_the_pool_up_at_once_and_down_slowly(seed):
+    simulation = Simulation(Database(), seed=seed)
+    simulation.run(1)
+    simulation.send("row:t", 40_000)
+    trace = simulation.run(30)
+    assert trace.workers[int(3 / TICK)] == 8
+    assert trace.workers[trace.depth.index(0, int(2 / TICK))] == 8
+    assert trace.sizes(3) == [8, 7, 6, 5, 4, 3, 2, 1]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_step_is_absorbed_without_oscillation_or_overshoot(seed):
+    simulation = Simulation(Database(), WIDE, seed)
+    trace = simulation.run(120, steady(simulation, "row:t", lambda now: 200 if now < 10 else 4000))
+    assert max(trace.sizes(0, 10)) <= 2
+    assert 4 <= min(trace.sizes(20)) <= max(trace.sizes()) <= 8  # The load is four workers' worth.
+    assert trace.turns(20) <= 2
+    assert trace.waits["row:t"] < 2
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_pool_follows_a_daily_wave(seed):
+    simulation = Simulation(Database(), WIDE, seed)
+    trace = simulation.run(
+        400, steady(simulation, "row:t", lambda now: 3100 - 3000 * math.cos(now * math.tau / 200))
+    )
+    assert trace.workers[int(100 / TICK)] >= 6 and trace.workers[int(205 / TICK)] <= 2
+    assert max(trace.workers) <= 12
+    assert trace.turns() <= 16
+    assert trace.waits["row:t"] < 2
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize(("connections", "fewest", "most"), [(4, 4, 6), (24, 24, 32)])
+def test_workers_that_add_nothing_are_given_back(seed, connections, fewest, most):
+    simulation = Simulation(Database(connections=connections), WIDE, seed)
+    trace = simulation.run(300, endless(simulation))
+    settled = trace.workers[int(60 / TICK) :]
+    assert fewest <= statistics.mode(settled) <= most
+    assert settled.count(statistics.mode(settled)) > 0.9 * len(settled)
+    assert sum(rows for _, rows, _, _ in trace.batches) > 0.85 * 300 * connections * 1000
+
+
+def test_a_slow_link_makes_batches_larger():
+    def usual_size(link_seconds):
+        simulation = Simulation(Database(link_seconds=link_seconds))
+        return statistics.median(rows for _, rows, _, _ in simulation.run(20, endless(simulation)).batches)
+
+    assert 450 < usual_size(0.0002) < 550 < usual_size(0.05)
+
+
+@pytest.mark.parametrize("row_seconds", [1e-6, 1e-3, 0.03])
+def test_no_batch_passes_the_width_limit_or_holds_its_locks_for_long(row_seconds):
+    simulation = Simulation(Database(row_seconds=row_seconds))
+    batches = simulation.run(10, endless(simulation)).batches
+    assert max(seconds for _, _, seconds, _ in batches) < 1.1
+    assert max(rows for _, rows, _, _ in batches) <= 21_845
+    assert {limit for *_, limit in batches} >= {"width" if row_seconds < 1e-5 else "time"}
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_nothing_starves_behind_large_or_urgent_tables(seed):
+    simulation = Simulation(Database(connections=4), seed=seed)
+    for number in range(12):
+        simulation.send(f"row:large{number}", 100_000, "high")
+    trace = simulation.run(40, steady(simulation, "row:small", lambda now: 2, priority="low"))
+    assert trace.waits["row:small"] < 3
+    assert {name for name, *_ in trace.batches[-40:]} == {
+        "small",
+        *(f"large{number}" for number in range(12)),
+    }
+
+
+def test_a_small_table_finds_a_worker_free_beside_a_backlog():
+    simulation = Simulation(Database())
+    simulation.send("row:small", 1)
+    simulation.run(0.1)
+    simulation.send("row:large", 500_000)
+    assert simulation.run(30, steady(simulation, "row:small", lambda now: 5)).waits["row:small"] < 0.1
+
+
+def test_a_small_bulk_load_does_not_wait_for_another_producers_large_one():
+    simulation = Simulation(Database())
+    simulation.send("bulk:t@job", 1_000_000)
+    simulation.run(5)
+    simulation.send("bulk:t@web", 5)
+    simulation.run(1.5)
+    assert list(simulation.scheduler.backlog.streams) == ["bulk:t@job"]
+
+
+def test_steady_single_writes_share_commits():
+    simulation = Simulation(Database(row_seconds=1e-5))
+    trace = simulation.run(5, steady(simulation, "row:t", lambda now: 2000, per_message=1))
+    assert statistics.mean(rows for _, rows, _, _ in trace.batches) >= 20
+    assert trace.waits["row:t"] <= 0.1
+
+
+def test_the_window_does_not_grow_with_the_backlog():
+    simulation = Simulation(Database(row_seconds=1e-5))
+    for number in range(20):
+        simulation.send(f"row:t{number}", 500_000, per_message=5000)
+    assert simulation.run(5).window_bytes <= reads.WINDOW_BYTES + 2 * reads.ROUND_BYTES

@@ -1,0 +1,115 @@
+"""Every kind of table, and any legal name."""
+
+import pytest
+
+COLUMNS = "(id int primary key, n int default 7)"
+KINDS = {
+    "unlogged": f"create unlogged table t {COLUMNS}",
+    "partitioned, with a gap": f"""create table t {COLUMNS} partition by range (id);
+        create table t1 partition of t for values from (0) to (150);
+            create table t2 partition of t for values from (160) to (999)""",
+    "a trigger on one partition": f"""create table t {COLUMNS} partition by range (id); create table log (n bigint);
+        create table t1 partition of t default;
+        create function f() returns trigger language plpgsql as
+            'begin insert into log select count(*) from t; return null; end';
+        create trigger f after insert or update on t1 for each row execute function f()""",
+    "inherited": f"create table t {COLUMNS}; create table heir () inherits (t); insert into heir values (3, 3), (3, 4)",
+    "view with a check": f"create table b {COLUMNS}; create view t as select * from b where n < 250 with check option",
+    "view with a trigger": f"""create table b {COLUMNS}; create view t as select * from b;
+        create function f() returns trigger language plpgsql as
+            'begin insert into b values (-new.id, 0); return new; end';
+        create trigger f instead of insert on t for each row execute function f()""",
+    "rule": f"""create table t {COLUMNS}; create table log (n bigint);
+        create rule r as on insert to t do also insert into log select count(*) from t""",
+    "statement trigger": f"""create table t {COLUMNS}; create table log (n int);
+        create function f() returns trigger language plpgsql as 'begin insert into log values (1); return null; end';
+        create trigger f before insert or update or delete on t execute function f()""",
+    "trigger that skips rows": f"""create table t {COLUMNS};
+        create function f() returns trigger language plpgsql as
+            'begin return case when new.n % 2 = 0 then new end; end';
+        create trigger f before insert or update on t for each row execute function f()""",
+    "trigger that needs its own transaction": f"""create table t {COLUMNS};
+        create function f() returns trigger language plpgsql as
+            'begin if new.id < 4 then create temp table once (n int) on commit drop; end if; return new; end';
+        create trigger f before update on t for each row execute function f()""",
+    "default that reads the table": """create table t (id int primary key, n int, rank int);
+        create function f() returns int language sql stable as 'select count(*) from t';
+        alter table t alter rank set default f()""",
+    "always identity": "create table t (id int generated always as identity primary key, n int)",
+    "generated": "create table t (id int primary key, n int, half int generated always as (100 / (n - 5)) stored)",
+    "exclusion": "create table t (id int primary key, n int, exclude using gist (int4range(n, n + 2) with &&))",
+    "materialized view": "create materialized view t as select 1 id, 1 n",
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_of_table(twins, kind):
+    def writes(db):
+        db.insert_many("t", [{"id": n, "n": n} for n in range(260)])
+        db.update_many("t", [{"id": n % 9, "n": n} for n in range(20)], key="id")
+        db.upsert_many("t", [{"id": n * 30, "n": n} for n in range(12)], key="id")
+        db.delete_many("t", [{"id": n} for n in range(5, 15)])
+        db.insert("t", {"id": 900})
+
+    twins.check(KINDS[kind], writes)
+
+
+def test_a_partition_and_its_parent_are_one_table(twins):
+    def writes(db):
+        for n in range(20):
+            db.upsert("t" if n % 2 else "t1", {"id": 1, "n": n})
+
+    assert twins.check(KINDS["partitioned, with a gap"], writes) == []
+
+
+@pytest.mark.parametrize(
+    "name", ["a.b", 'q"', "%s%%", "$1", "a,b@c:{d}", "é😀", " ", "t", "u", "x" * 63, "a\nb", "hit"]
+)
+def test_any_legal_name(twins, name):
+    quoted = '"' + name.replace('"', '""') + '"'
+    table = ("public", name)
+
+    def writes(db):
+        db.insert_many(table, [{"id": n, name: n} for n in range(210)])
+        db.update_many(table, [{"id": n, name: -n} for n in range(9)])
+        db.upsert_many(table, [{"id": n, name: 1000} for n in range(5, 15)], if_newer=name)
+        db.delete_many(table, [{name: n} for n in range(20, 30)])
+        with db.transaction() as tx:
+            tx.insert(table, {"id": 500, name: tx.insert(table, {"id": 501, name: 3})[name]})
+
+    assert twins.check(f"create table {quoted} (id int primary key, {quoted} int)", writes) == []
+
+
+@pytest.mark.parametrize("on_conflict", [None, "ignore"])
+def test_rows_keyed_by_the_time_do_not_collide_in_a_batch(stack, on_conflict):
+    stack.sql("create table t (sensor int, at timestamptz default now(), primary key (sensor, at))")
+    stack.producer().insert_many("t", [{"sensor": 1}] * 20, on_conflict)
+    stack.drain()
+    assert stack.sql("select (select count(*) from t), count(*) from pgsluice.failed") == [(20, 0)]
+
+
+def test_a_trigger_added_while_running_sees_each_write(twins):
+    rows = [{"id": 1, "n": n} for n in range(10)]
+    twins.check(f"create table t {COLUMNS}", lambda db: db.upsert_many("t", rows))
+    twins.batched.execute("""create table log (n int);
+        create function f() returns trigger language plpgsql as
+            'begin insert into log values (new.n); return null; end';
+        create trigger f after update on t for each row execute function f()""")
+    twins.stack.producer().upsert_many("t", rows).wait(30)
+    assert twins.batched.execute("select array_agg(n) from log").fetchall() == [(list(range(10)),)]
+
+
+def test_row_level_security_applies_to_bulk_inserts(stack):
+    role = f"writer_{stack.database}"
+    stack.sql(f"""create role {role} login; grant create on database {stack.database} to {role};
+                  create table t (id int, tenant text); grant insert on t to {role};
+                  alter table t enable row level security; create policy mine on t with check (tenant = 'us')""")
+    stack.env["PGSLUICE_DATABASE_URL"] += ("&" if "?" in stack.database_url else "?") + f"user={role}"
+    stack.producer().insert_many(
+        "t", ({"id": n, "tenant": "them" if n == 900 else "us"} for n in range(1000))
+    )
+    stack.drain()
+    assert stack.sql("select tenant, count(*) from t group by 1") == [("us", 999)]
+    assert stack.sql("select sqlstate, payload -> 'values' ->> 'id' from pgsluice.failed") == [
+        ("42501", "900")
+    ]

@@ -1,0 +1,128 @@
+"""Promises 5 and 6 on real servers: what waits for what, and how large a batch is."""
+
+import signal
+
+import psycopg
+import pytest
+
+from pgsluice import WaitTimeout
+from pgsluice_coordinator import term
+from pgsluice_coordinator.core import sizing
+from pgsluice_coordinator.settings import Bounds
+from pgsluice_writer.faults import Cause
+from support import eventually
+from support.twins import configure, drain_here, serve_here
+
+# A row whose id is 0 waits until the test lets go of an advisory lock.
+GATED = """create table t (id int primary key, n int);
+           create function gate() returns trigger language plpgsql as
+               'begin if new.id = 0 then perform pg_advisory_xact_lock_shared(1); end if; return new; end';
+           create trigger gate before insert on t for each row execute function gate();"""
+WAITING = (
+    "select count(*) from pg_stat_activity where wait_event = 'advisory' and datname = current_database()"
+)
+
+
+@pytest.fixture
+def patient(monkeypatch):
+    monkeypatch.setattr(term, "LOCK_SECONDS", 60)
+    monkeypatch.setattr(term, "PATIENCE_SECONDS", 60)
+
+
+def test_a_row_write_passes_other_producers_bulk_work_and_what_waits_behind_it(any_stack, patient):
+    any_stack.sql(GATED + "create table other (id int)")
+    job, web = any_stack.producer(), any_stack.producer()
+    with serve_here(any_stack), psycopg.connect(any_stack.database_url) as gate:
+        gate.execute("select pg_advisory_xact_lock(1)")
+        job.insert_many("t", ({"id": key} for key in range(5000)))
+        own = job.update("t", {"n": 1}, where={"id": 4999})
+        eventually(lambda: any_stack.value(WAITING), "the bulk batch is stuck")
+        web.insert("t", {"id": -1}).wait(20)
+        job.insert("other", {"id": 1}).wait(20)
+        with pytest.raises(WaitTimeout):
+            own.wait(0)
+        gate.commit()
+        own.wait(20)
+    assert any_stack.sql("select id from t where n = 1") == [(4999,)]
+
+
+def test_a_locked_table_holds_only_what_depends_on_it(stack):
+    stack.sql("""create table top (id int primary key); create table middle (id int primary key, up int references top);
+                 create table bottom (up int references middle)""")
+    db = stack.producer()
+    with serve_here(stack) as seen, psycopg.connect(stack.database_url) as migration:
+        migration.execute("lock table middle")
+        db.insert("middle", {"id": 1})
+        child = db.insert("bottom", {"up": 1})
+        eventually(lambda: seen.retries[Cause.LOCKED], "the lock is noticed")
+        db.insert("top", {"id": 1}).wait(20)
+        migration.commit()
+        child.wait(20)
+
+
+def test_a_batch_is_as_large_as_its_payload_allows(stack, monkeypatch):
+    monkeypatch.setattr(sizing, "TARGET_SECONDS", 60)  # So that a busy machine does not set the size.
+    stack.sql(f"create table wide (id int primary key, {', '.join(f'c{n} int' for n in range(17))})")
+    db = stack.producer()
+    db.insert_many("wide", ({"id": key} | {f"c{n}": n for n in range(17)} for key in range(12_000)))
+    assert max(batch.rows for batch in drain_here(stack).batches) == 65_535 // 18
+    db.update_many("wide", ({"id": key, "c0": 1, "c1": 1} for key in range(70_000)))
+    seen = drain_here(stack)
+    assert max(batch.rows for batch in seen.batches) == 65_535 // 3
+    assert set(seen.forms) == {"unnest"}
+
+
+def test_huge_values_make_small_batches(stack):
+    stack.sql("create table t (blob bytea)")
+    db = stack.producer()
+    db.insert_many("t", ({"blob": bytes(1 << 20)} for _ in range(30)))
+    db.insert("t", {"blob": bytes(40 << 20)})
+    assert max(batch.rows for batch in drain_here(stack).batches) <= 4
+    assert stack.value("select sum(length(blob)) from t") == 70 << 20
+
+
+def test_a_batch_that_runs_far_too_long_is_retried_smaller(stack, monkeypatch):
+    monkeypatch.setattr(term, "PATIENCE_SECONDS", 0.3)
+    stack.sql("""create table t (n int); create function dawdle() returns trigger language plpgsql as
+                     'begin perform pg_sleep(0.02) where new.n between 300 and 360; return new; end';
+                 create trigger dawdle before insert on t for each row execute function dawdle()""")
+    stack.producer().insert_many("t", ({"n": n} for n in range(1000)))
+    assert drain_here(stack).retries[Cause.RESOURCES]
+    assert stack.sql("select count(*), count(distinct n) from t") == [(1000, 1000)]
+
+
+def test_one_table_uses_many_workers_and_keeps_each_rows_order(stack):
+    stack.sql("""create table t (id int primary key, n int); insert into t select generate_series(0, 4999), -1;
+                 create function rise() returns trigger language plpgsql as
+                     'begin perform pg_sleep(0.001); assert new.n > old.n; return new; end';
+                 create trigger rise before update on t for each row execute function rise()""")
+    with stack.producer().buffered() as buffer:
+        for n in range(6000):
+            buffer.update("t", {"n": n}, where={"id": n * n % 4999})
+    seen = drain_here(stack)
+    assert max(workers for lane, workers, _ in seen.sizes if lane == "row") >= 6
+    assert any(0 < batch.outcome.early_share < 1 for batch in seen.batches)
+    assert stack.value("select count(*) from pgsluice.failed") == 0
+
+
+def test_a_smaller_pool_closes_its_newest_connections(stack):
+    sessions = "select pid from pg_stat_activity where datname = current_database() and query = '' order by 1"
+    with serve_here(stack):
+        first = eventually(
+            lambda: len(found := stack.sql(sessions)) == 2 and found, "each lane has its worker"
+        )
+        configure(stack, row=Bounds(5, 5))
+        eventually(lambda: len(stack.sql(sessions)) == 6, "the pool grows")
+        configure(stack, row=Bounds(1, 1))
+        eventually(lambda: stack.sql(sessions) == first, "the oldest connections remain")
+
+
+def test_sigterm_finishes_the_batch_in_flight(stack):
+    stack.sql("create function f() returns void language sql as 'select pg_advisory_xact_lock_shared(1)'")
+    with psycopg.connect(stack.database_url) as gate:
+        gate.execute("select pg_advisory_xact_lock(1)")
+        receipt, service = stack.producer().call("f"), stack.serve(ready=False)
+        eventually(lambda: stack.value(WAITING), "the call runs")
+        service.send_signal(signal.SIGTERM)
+    assert service.wait(30) == 0
+    receipt.wait(0)

@@ -1,0 +1,99 @@
+"""What only the queue inside the database can do: join the application's own transaction."""
+
+import asyncio
+
+import psycopg
+import pytest
+from psycopg.rows import dict_row
+
+from pgsluice import AsyncProducer, InvalidSetting, Producer, QueueUnavailable, SluiceError, WriteFailed
+from pgsluice_coordinator import housekeeping
+from support import Stack, eventually, new_database
+from support.twins import drain_here, serve_here
+
+
+@pytest.fixture
+def stack(postgres):
+    with Stack(postgres, "create table t (n int)", queue="postgres") as installation:
+        yield installation
+
+
+def test_writes_commit_or_vanish_with_the_callers_transaction(stack):
+    db = stack.producer()
+    with psycopg.connect(
+        stack.database_url, row_factory=dict_row, cursor_factory=psycopg.ClientCursor
+    ) as connection:
+        mine = db.using(connection)
+        undone = mine.insert("t", {"n": 1})
+        connection.rollback()
+        kept = mine.insert_many("t", [{"n": 2}])
+        with connection.transaction(force_rollback=True):
+            undone_to_savepoint = mine.insert("t", {"n": 3})
+        with mine.transaction() as tx:
+            tx.update("t", {"n": 4}, where={"n": 2})
+        with pytest.raises(SluiceError, match="until your transaction commits"):
+            kept.wait()
+    drain_here(stack)
+    assert stack.sql("select n from t") == [(4,)]
+    kept.wait(5)
+    db.flush(5)
+    for receipt in (undone, undone_to_savepoint):
+        with pytest.raises(WriteFailed, match="rolled back"):
+            receipt.wait(5)
+
+
+def test_an_async_connection(stack):
+    async def write():
+        async with AsyncProducer(stack.queue_url) as db:
+            async with await psycopg.AsyncConnection.connect(stack.database_url) as connection:
+                receipt = await db.using(connection).insert("t", {"n": 1})
+            await receipt.wait(20)
+
+    with serve_here(stack):
+        asyncio.run(write())
+    assert stack.sql("select n from t") == [(1,)]
+
+
+def test_an_open_transaction_delays_nobody_and_is_not_skipped(stack):
+    db = stack.producer()
+    with serve_here(stack), psycopg.connect(stack.database_url) as connection:
+        slow = db.using(connection).insert("t", {"n": 1})
+        db.insert("t", {"n": 2}).wait(20)
+        db.flush(20)
+        assert stack.sql("select n from t") == [(2,)]
+        connection.commit()
+        slow.wait(20)
+    assert stack.sql("select n from t order by n") == [(1,), (2,)]
+
+
+def test_a_missed_notice_costs_only_time(stack):
+    with serve_here(stack):
+        eventually(lambda: stack.value("select last_value from pgsluice.asleep"), "the service sleeps")
+        stack.sql("select setval('pgsluice.asleep', 0)")  # Producers now send none.
+        stack.producer().insert("t", {"n": 1}).wait(20)
+
+
+def test_the_table_does_not_grow_under_steady_load(stack, monkeypatch):
+    monkeypatch.setattr(housekeeping, "VACUUM_SECONDS", 0.05)
+    db, sizes = stack.producer(), []
+    vacuums = "select vacuum_count from pg_stat_all_tables where relid = 'pgsluice.queue'::regclass"
+    with serve_here(stack):
+        for _ in range(5):
+            before = stack.value(vacuums)
+            db.insert_many("t", ({"n": 1} for _ in range(30_000))).wait(30)
+            eventually(lambda: stack.value(vacuums) > before, "the queue is vacuumed")  # noqa: B023
+            sizes.append(stack.value("select pg_total_relation_size('pgsluice.queue')"))
+    assert sizes[-1] < 2.5 * sizes[0]
+
+
+def test_mistakes_name_their_fix(postgres, stack):
+    elsewhere = postgres.url_for(new_database(postgres))
+    with pytest.raises(QueueUnavailable, match="run `pgsluice serve` once"), Producer(elsewhere) as db:
+        db.insert("t", {})
+    with pytest.raises(InvalidSetting, match="postgresql:// queue URL"):
+        Producer("redis://localhost").using(None)
+    with pytest.raises(InvalidSetting, match=r"psycopg\.Connection, not str"):
+        stack.producer().using("connection")
+    stack.queue_url = elsewhere
+    with pytest.raises(InvalidSetting, match="in the database that it writes"):
+        drain_here(stack)

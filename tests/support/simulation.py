@@ -1,0 +1,131 @@
+"""Drives the real scheduler on a virtual clock, against a model of a queue and a database.
+
+This tests decisions only. Everything that touches a server is tested on real ones.
+"""
+
+import random
+from collections import deque
+from dataclasses import dataclass, field
+
+from pgsluice.names import StreamName
+from pgsluice_coordinator.core.backlog import StreamState
+from pgsluice_coordinator.core.reads import plan_reads
+from pgsluice_coordinator.core.scheduler import LANES, Scheduler
+from pgsluice_coordinator.core.sizing import Costs
+from pgsluice_coordinator.settings import Settings
+from pgsluice_writer.batch import Entry, Outcome
+from pgsluice_writer.catalog.model import Reach
+
+TICK = 0.02
+ROW_BYTES = 20
+
+
+@dataclass
+class Database:
+    row_seconds: float = 0.001
+    connections: int = 1000
+    """More batches than this at once share the same speed."""
+    link_seconds: float = 0.0002
+    noise: float = 0.1
+
+
+@dataclass
+class Trace:
+    workers: list = field(default_factory=list)
+    """The row lane's, at each tick."""
+    depth: list = field(default_factory=list)
+    batches: list = field(default_factory=list)
+    """(destination, rows, seconds of work, limit)"""
+    waits: dict = field(default_factory=dict)
+    """By channel, the longest that any write waited."""
+    window_bytes: int = 0
+
+    def sizes(self, start=0.0, stop=None):
+        """The pool's successive sizes between two times."""
+        span = self.workers[int(start / TICK) : stop and int(stop / TICK)]
+        return [size for at, size in enumerate(span) if not at or size != span[at - 1]]
+
+    def turns(self, start=0.0, stop=None):
+        """How often the pool changed direction."""
+        sizes = self.sizes(start, stop)
+        return sum((b - a) * (c - b) < 0 for a, b, c in zip(sizes, sizes[1:], sizes[2:], strict=False))
+
+
+class Simulation:
+    def __init__(self, database, settings=None, seed=1):
+        self.scheduler, self.database, self.trace = Scheduler(Costs()), database, Trace()
+        self.scheduler.settings = settings or Settings()
+        self.now, self._random, self._position = 0.0, random.Random(seed), 0
+        self._unread, self._running, self._needed = {}, {}, set()
+
+    def send(self, stream, rows, priority="normal", per_message=1000):
+        while rows > 0:
+            count, self._position = min(rows, per_message), self._position + 1
+            entry = Entry("p", self._position * per_message, count, 3, b"", self._position, self.now)
+            entry.channel, entry.size, entry.priority = stream.partition("@")[0], count * ROW_BYTES, priority
+            entry.producer, entry.work = f"p{self._position}", entry.channel
+            self._unread.setdefault(stream, deque()).append(entry)
+            state = StreamState(stream, count, entry.size, entry.position, entry.position, 3, self.now, True)
+            self.scheduler.backlog.update([state], (), self.now, False)
+            rows -= count
+
+    def run(self, seconds, load=lambda now: None):
+        for _ in range(round(seconds / TICK)):
+            load(self.now)
+            self._advance()
+            self._turn()
+            self.now += TICK
+        return self.trace
+
+    def _turn(self):
+        scheduler, backlog, now = self.scheduler, self.scheduler.backlog, self.now
+        for channel in backlog.channels.values():
+            if channel.reach is None:
+                backlog.set_reach(channel, Reach(frozenset(StreamName.parse(channel.name.channel).names)))
+        for read in plan_reads(backlog, self._needed, scheduler.costs, now):
+            self._read(backlog.streams[read.stream], read)
+        workers = {lane: scheduler.scale(lane, now).workers for lane in LANES}
+        busy = {lane: sum(flight.lane == lane for flight in scheduler.flights.values()) for lane in LANES}
+        dispatch = scheduler.dispatch(
+            {lane: max(0, workers[lane] - busy[lane]) for lane in LANES}, set(), now
+        )
+        self._needed = dispatch.needed
+        for flight in dispatch.flights:
+            jitter = self._random.uniform(1 - self.database.noise, 1 + self.database.noise)
+            self._running[flight] = [
+                flight.rows * self.database.row_seconds * jitter,
+                0.0,
+                3 * self.database.link_seconds,
+            ]
+        self.trace.workers.append(workers["row"])
+        self.trace.depth.append(sum(stream.depth for stream in backlog.streams.values()))
+        self.trace.window_bytes = max(
+            self.trace.window_bytes, sum(s.window_bytes for s in backlog.streams.values())
+        )
+
+    def _read(self, stream, read):
+        unread, entries, size = self._unread[stream.name], [], 0
+        while unread and size < read.most_bytes:
+            entries.append(unread.popleft())
+            size += entries[-1].size
+        stream.extend(entries, entries[-1].position)
+        stream.channel.work, stream.channel.width = entries[0].work, 3
+
+    def _advance(self):
+        working = [state for state in self._running.values() if state[0] > 0]
+        speed = min(1, self.database.connections / max(1, len(working)))
+        for flight, state in list(self._running.items()):
+            spent = min(TICK, state[0] / speed)
+            state[:] = max(0, state[0] - TICK * speed), state[1] + spent, state[2] - (TICK - spent)
+            if state[0] <= 0 and state[2] <= 0 and not any(other in self._running for other in flight.after):
+                self._commit(flight, self._running.pop(flight)[1])
+
+    def _commit(self, flight, seconds):
+        self.trace.batches.append(
+            (flight.batch.lead.name.destination, flight.rows, seconds, flight.batch.limit)
+        )
+        for part in flight.batch.parts:
+            waits, entry = self.trace.waits, part.entry
+            waits[entry.channel] = max(waits.get(entry.channel, 0), self.now - entry.accepted_at)
+        outcome = Outcome(work_seconds=seconds, fixed_seconds=3 * self.database.link_seconds)
+        self.scheduler.settle(flight, outcome, self.now)
