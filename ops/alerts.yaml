@@ -1,5 +1,5 @@
 # Prometheus alert rules. Give each installation a scrape job of its own, named so that it starts with "pgsluice".
-# Every process reports the same backlog, hence `max`. docs/runbook.md has a section for each alert.
+# Several processes can report the same backlog, hence `max`. docs/runbook.md has a section for each alert.
 groups:
   - name: pgsluice
     rules:

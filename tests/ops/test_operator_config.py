@@ -69,7 +69,7 @@ def test_repeated_rollback_goes_further_back_and_leaves_pauses_alone(op):
 
 def test_history_says_who_what_and_why(op, monkeypatch):
     monkeypatch.setenv("SUDO_USER", "on-call")
-    op("bounds", "--max", 9, "--reason", "sale\x1b[2J")
+    op("bounds", "--max", 9, "--reason", "sale\x1b[2J\udcff")
     [record] = op.json("config", "history")
     assert (record["changed_by"], record["database_user"]) == ("on-call", "postgres")
     assert record["changes"] == ["preset: normal -> custom", "row.max: 8 -> 9"]

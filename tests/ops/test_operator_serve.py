@@ -61,7 +61,8 @@ def run(postgres):
         for receipt in last:
             with pytest.raises(WriteFailed):
                 receipt.wait(30)
-        eventually(lambda: "pgsluice_leader 1" in get(address, "/metrics")[1], "the report is in")
+        settled = {(("pgsluice_leader",), 1), (("pgsluice_failed_writes",), 2)}
+        eventually(lambda: settled <= samples(get(address, "/metrics")[1]).items(), "the gauges catch up")
         metrics = get(address, "/metrics")[1]
         service.send_signal(signal.SIGTERM)
         log = service.communicate(timeout=30)[1]
@@ -79,7 +80,6 @@ def test_rows_are_counted_by_their_fate(run):
         == found["pgsluice_queue_paused", "held", "row"]
         == 1
     )
-    assert found["pgsluice_failed_writes",] == 2
 
 
 def test_the_log_is_json_and_holds_no_value(run):

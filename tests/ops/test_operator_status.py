@@ -81,7 +81,9 @@ def test_the_settings_are_shown_while_redis_hangs(operate, silent_port):
 def test_a_read_only_database_can_still_be_looked_at(operate):
     op = operate(queue="postgres")
     op.sql(f"alter database {op.stack.database} set default_transaction_read_only = on")
-    assert op.json("status")["problems"] == []
+    status = op.json("status")
+    assert (status["running"], status["preset"], status["failed"]) == (None, "normal", 0)
+    assert "read-only" in status["problems"][0]
     assert "read-only" in op("doctor", code=1).stdout
     assert "read-only" in op.refusal("preset", "high-scale", code=3)
 

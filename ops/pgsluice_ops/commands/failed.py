@@ -17,7 +17,7 @@ app = typer.Typer(no_args_is_help=True, help="List, show, retry or discard faile
 DEFAULT_LINES = 20
 _PANEL = "Filters"
 
-Ids = Annotated[list[int] | None, typer.Argument(metavar="ID...", help="From `failed list`.")]
+Ids = Annotated[list[int] | None, typer.Argument(metavar="ID", help="From `failed list`.")]
 Everything = Annotated[bool, typer.Option("--all", help="Every failed write.")]
 Destination = Annotated[
     str | None, typer.Option(metavar="NAME", help="A table or function.", rich_help_panel=_PANEL)

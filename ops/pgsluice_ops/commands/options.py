@@ -7,12 +7,19 @@ from typing import Annotated, Any
 import typer
 
 from pgsluice_ops.errors import explained
+from pgsluice_ops.text import printable
 
 _PANEL = "Installation"
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
-Reason = Annotated[str | None, typer.Option(metavar="TEXT", help="Why, for `config history`.")]
+Reason = Annotated[
+    str | None,
+    # Bytes that are not text could not be stored.
+    typer.Option(
+        metavar="TEXT", help="Why, for `config history`.", callback=lambda text: text and printable(text)
+    ),
+]
 DatabaseUrl = Annotated[
     str | None,
     typer.Option(metavar="URL", envvar="PGSLUICE_DATABASE_URL", help="The database.", rich_help_panel=_PANEL),

@@ -25,7 +25,7 @@ _TYPES: dict[str, type] = {
     "bulk.min": int,
     "bulk.max": int,
 }
-_TYPE_WORDS = {str: "a name in quotes", bool: "true or false", int: "a whole number"}
+_TYPE_WORDS = {str: "a name in quotes", bool: "true or false, unquoted", int: "a whole number, unquoted"}
 
 
 def to_toml(settings: Settings) -> str:

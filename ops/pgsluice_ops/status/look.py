@@ -42,11 +42,20 @@ async def _ask_database(target: Target, facts: Facts, queue_seen: anyio.Event) -
                 return
             async with answering("the database", Cause.CONNECTION):
                 facts.version, facts.settings = await current_settings(connection, target.name)
-                facts.processes = await running_processes(target, connection)
+                if _is_read_only(connection):
+                    facts.problems.append(
+                        "the database is read-only, so writes wait, and no service can report"
+                    )
+                else:
+                    facts.processes = await running_processes(target, connection)
             await _count(target, connection, facts)
             await queue_seen.wait()
             async with answering("the database", Cause.CONNECTION):
                 await _find_paused(target, connection, facts)
+
+
+def _is_read_only(connection: Connection) -> bool:
+    return "on" in map(connection.info.parameter_status, ["default_transaction_read_only", "in_hot_standby"])
 
 
 async def _count(target: Target, connection: Connection, facts: Facts) -> None:

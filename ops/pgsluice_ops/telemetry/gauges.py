@@ -38,7 +38,11 @@ class Gauges(Collector):
         yield from self._of_process()
         with self._lock:
             status = self._look()
-            yield from [*_of_installation(status), *(self._of_backlog(status) if status.room else ())]
+            # A standby knows few destinations by name, and would repeat the leader's backlog as "(other)".
+            speaks = status.room and (self._service.report.leader or not status.running)
+            backlog = list(self._of_backlog(status)) if speaks else []
+        yield from _of_installation(status)
+        yield from backlog
 
     def _look(self) -> Status:
         if self._status is None or time.monotonic() >= self._fresh_until:
