@@ -211,7 +211,8 @@ class Service:
             await connection.close()
 
     def _current_report(self) -> Report:
-        report = self._term.report() if self._term else Report(leader=self._elected.is_set())
+        idle = Report(leader=self._elected.is_set(), settings_version=self._shared.settings[0])
+        report = self._term.report() if self._term else idle
         report.trouble = next(iter(self._troubles.values()), report.trouble)
         return report
 

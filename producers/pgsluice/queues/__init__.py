@@ -10,6 +10,10 @@ from pgsluice.outcomes import Progress, Span
 from pgsluice.runtime import Runtime
 
 
+# One attempt is cut short, so that a dead server leaves time within the timeout to find its successor.
+MIN_ATTEMPT_SECONDS, MAX_ATTEMPT_SECONDS = 1.0, 5.0
+
+
 class Link(Protocol):
     """One connection to a queue, opened when needed. It makes single attempts, and never retries."""
 
@@ -45,14 +49,15 @@ def channel_full(channel: str) -> ChannelFull:
 
 def link_factory(url: str, name: str, runtime: Runtime, timeout: float) -> Callable[[], Link]:
     """Checks the URL, and opens nothing."""
+    attempt_seconds = min(max(timeout, MIN_ATTEMPT_SECONDS), MAX_ATTEMPT_SECONDS)
     if is_postgres(url):
         from pgsluice.queues.postgres import PostgresLink, connection_options
 
-        options = connection_options(url)
-        return lambda: PostgresLink(options, name, runtime)
+        options = connection_options(url, attempt_seconds)
+        return lambda: PostgresLink(options, name, runtime, attempt_seconds)
 
     from pgsluice.queues.redis_address import RedisAddress
     from pgsluice.queues.redis_link import RedisLink
 
     address = RedisAddress.parse(url)
-    return lambda: RedisLink(address, name, runtime, timeout)
+    return lambda: RedisLink(address, name, runtime, attempt_seconds)

@@ -2,9 +2,10 @@
 
 import selectors
 import time
-from typing import Any
+from typing import Any, TypeVar
 
 import psycopg
+from psycopg.abc import PQGen
 from psycopg.conninfo import conninfo_to_dict
 from psycopg.errors import InsufficientPrivilege, InvalidSchemaName, UndefinedFunction
 from psycopg.pq import TransactionStatus
@@ -18,9 +19,10 @@ from pgsluice.outcomes import Progress, Span
 from pgsluice.queues import Unusable, channel_full
 from pgsluice.runtime import Runtime
 
+T = TypeVar("T")
+
 # Without these, a connection whose peer has vanished looks alive for hours.
 CONNECTION_DEFAULTS = {
-    "connect_timeout": "5",
     "keepalives_idle": "5",
     "keepalives_interval": "2",
     "keepalives_count": "3",
@@ -34,9 +36,10 @@ WEIGH_SECONDS = 1.0
 ROOM_SHARE = 16
 
 
-def connection_options(url: str) -> dict[str, Any]:
+def connection_options(url: str, connect_seconds: float = 5) -> dict[str, Any]:
+    defaults = CONNECTION_DEFAULTS | {"connect_timeout": round(connect_seconds)}
     try:
-        return CONNECTION_DEFAULTS | conninfo_to_dict(url.strip()) | {"client_encoding": "UTF8"}
+        return defaults | conninfo_to_dict(url.strip()) | {"client_encoding": "UTF8"}
     except psycopg.Error:
         # libpq's own message can quote the password.
         raise InvalidSetting(
@@ -91,14 +94,31 @@ class Appender:
                 "and EXECUTE on its functions append and progress"
             ) from None
         except psycopg.Error as error:
-            # Only an error that left the connection open shows that nothing was committed.
-            kind = OutcomeUnknown if connection.broken else QueueUnavailable
+            # Only the server's own refusal, on a connection that lives on, shows that nothing was committed.
+            unclear = connection.broken or connection.info.transaction_status == TransactionStatus.ACTIVE
+            kind = OutcomeUnknown if unclear else QueueUnavailable
             raise kind(f"PostgreSQL did not take the write: {_first_line(error)}") from error
 
 
+class _Connection(psycopg.Connection[Any]):
+    """psycopg has no timeout of its own for a server that has stopped answering."""
+
+    attempt_seconds: float
+
+    def wait(self, gen: PQGen[T], interval: float = 0.1, timeout: float | None = None) -> T:
+        return super().wait(gen, interval, self.attempt_seconds)
+
+
+class _AsyncConnection(psycopg.AsyncConnection[Any]):
+    attempt_seconds: float
+
+    async def wait(self, gen: PQGen[T], interval: float = 0.1, timeout: float | None = None) -> T:
+        return await super().wait(gen, interval, self.attempt_seconds)
+
+
 class PostgresLink:
-    def __init__(self, options: dict[str, Any], name: str, runtime: Runtime) -> None:
-        self._options, self._runtime = options, runtime
+    def __init__(self, options: dict[str, Any], name: str, runtime: Runtime, attempt_seconds: float) -> None:
+        self._options, self._runtime, self._attempt_seconds = options, runtime, attempt_seconds
         self._appender = Appender(name, runtime)
         self._connection: Any = None
 
@@ -132,9 +152,10 @@ class PostgresLink:
         if self._connection is not None and is_ready(self._connection):
             return
         await self.close()
-        kind: Any = psycopg.Connection if self._runtime.blocking else psycopg.AsyncConnection
+        kind: Any = _Connection if self._runtime.blocking else _AsyncConnection
         try:
             self._connection = await self._runtime.result(kind.connect(autocommit=True, **self._options))
+            self._connection.attempt_seconds = self._attempt_seconds
         except psycopg.Error as error:
             raise QueueUnavailable(f"PostgreSQL cannot be reached: {_first_line(error)}") from None
 
@@ -149,4 +170,4 @@ def is_ready(connection: psycopg.BaseConnection[Any]) -> bool:
 
 
 def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0]
+    return str(error).partition("\n")[0] or "it did not answer in time"

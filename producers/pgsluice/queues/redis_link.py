@@ -17,13 +17,11 @@ PROGRESS = Script(__package__, "progress.lua")
 
 # Tens of millions of ordinary rows, and a size that Redis can still save and replicate with ease.
 DEFAULT_QUEUE_BYTES = 2 << 30
-# One attempt may take this long, so that a dead node leaves time within the timeout to find its successor.
-ATTEMPT_SECONDS = (1.0, 5.0)
 
 
 class RedisLink:
-    def __init__(self, address: RedisAddress, name: str, runtime: Runtime, timeout: float) -> None:
-        self._attempt_seconds = min(max(timeout, ATTEMPT_SECONDS[0]), ATTEMPT_SECONDS[1])
+    def __init__(self, address: RedisAddress, name: str, runtime: Runtime, attempt_seconds: float) -> None:
+        self._attempt_seconds = attempt_seconds
         self._address = address
         self._redis = RedisConnection(address, name, runtime, self._attempt_seconds)
         self._checked: Info | None = None
