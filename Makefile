@@ -4,13 +4,17 @@ export PYTHON
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint servers
+.PHONY: demo test faults lint servers
 
 demo: $(VENV)/.installed servers
 	@$(BIN)/pgsluice demo
 
 test: $(VENV)/.installed-dev servers
 	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal -ra
+
+# A quarter of an hour of faults. For example: make faults ARGS="--queue postgres --minutes 5 --seed 2"
+faults: $(VENV)/.installed-dev servers
+	PYTHONPATH=tests $(BIN)/python -m faults.harness $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
