@@ -1,10 +1,12 @@
-"""Multi-host URLs and PgBouncer, as docs/availability.md describes them."""
+"""Multi-host URLs, PgBouncer and timeouts, as docs/availability.md describes them."""
 
 import psycopg
 import pytest
 
 from faults import topologies
 from faults.counting import LOG, assert_each_once, enqueue
+from faults.harness.proxy import Proxy
+from pgsluice import OutcomeUnknown
 from support import QUEUES, Stack, eventually
 
 
@@ -63,6 +65,14 @@ def test_pgbouncer_in_transaction_mode(postgres, queue):
         producer.flush(timeout=30, check=False)
         assert stack.sql("select total, count(*) from totals group by 1") == [(7, 508)]
         assert stack.status()["failed"] == 1
+
+
+def test_a_producer_gives_up_on_a_database_that_has_stopped_answering(postgres):
+    with Stack(postgres, LOG, queue="postgres") as stack, Proxy("postgres", postgres.port) as link:
+        producer = stack.producer(f"postgresql://postgres@127.0.0.1:{link.port}/{stack.database}", timeout=0)
+        producer.insert("log", {"n": 0})
+        with link.stalled(), pytest.raises(OutcomeUnknown):
+            producer.insert("log", {"n": 1})
 
 
 def open_server_connections(url, count):

@@ -33,5 +33,5 @@ def test_every_fault_loses_and_repeats_nothing(queue):
 def test_the_harness_fails_with_the_marks_switched_off():
     with World("redis", SEED, WRITES_PER_SECOND, sys.stderr) as world:
         world.sql(FORGET_MARKS)
-        report = run(world, [[process_faults.lost_commit_reply]] * 3)
+        report = run(world, [[process_faults.lost_commit_reply]] * 2)
     assert "duplicated" in report.verdict.broken_rules

@@ -6,7 +6,7 @@ import pytest
 
 from faults import topologies
 from faults.counting import LOG, assert_each_once, enqueue
-from pgsluice import QueueUnavailable
+from pgsluice import Producer, QueueUnavailable
 from support import Stack, free_port
 
 
@@ -47,10 +47,27 @@ def test_both_servers_take_only_tls(certificate):
             assert_each_once(stack, range(100))
 
 
-def test_a_producer_checks_the_certificate_and_the_host_name(certificate, stack):
+def test_sentinel_with_tls_and_passwords(certificate, postgres):
+    port, (crt, key) = free_port(), certificate
+    options = (*tls_options(port, certificate), "--user", "app", "on", ">data-password", "~*", "+@all")
+    with (
+        Stack(postgres, LOG, redis_options=options) as stack,
+        topologies.secured_sentinel(port, certificate, "sentinel-password") as sentinel_port,
+    ):
+        url = stack.env["PGSLUICE_QUEUE_URL"] = (
+            f"rediss+sentinel://app:data-password@127.0.0.1:{sentinel_port}/{topologies.SENTINEL_SERVICE}"
+            f"?sentinel_password=sentinel-password&ssl_ca_certs={crt}&ssl_certfile={crt}&ssl_keyfile={key}"
+        )
+        enqueue(stack.producer(url), range(100))
+        stack.drain()
+        assert_each_once(stack, range(100))
+
+
+def test_a_producer_checks_the_certificate_and_the_host_name(certificate):
     port, (crt, _) = free_port(), certificate
     with topologies.redis_node(*tls_options(port, certificate), "--tls-auth-clients", "no"):
-        stack.producer(f"rediss://127.0.0.1:{port}?ssl_ca_certs={crt}").insert("log", {"n": 1})
+        with Producer(f"rediss://127.0.0.1:{port}?ssl_ca_certs={crt}") as producer:
+            producer.insert("log", {"n": 1})
         for url in (f"rediss://127.0.0.1:{port}", f"rediss://localhost:{port}?ssl_ca_certs={crt}"):
-            with pytest.raises(QueueUnavailable, match="certificate"):
-                stack.producer(url, timeout=0).insert("log", {"n": 1})
+            with Producer(url, timeout=0) as producer, pytest.raises(QueueUnavailable, match="certificate"):
+                producer.insert("log", {"n": 1})

@@ -1,7 +1,6 @@
 """Groups of real servers on loopback: replicas, Sentinel, Cluster, TLS and PgBouncer."""
 
 import os
-import shutil
 import socket
 import subprocess
 import tempfile
@@ -96,25 +95,46 @@ def _is_rewriting(info):
 
 
 @contextmanager
+def secured_sentinel(primary_port, certificate, password):
+    """One Sentinel that takes only TLS, and asks for a password. Yields its port."""
+    port, (crt, key) = free_port(), certificate
+    settings = f"""
+        port 0
+        tls-port {port}
+        tls-cert-file {crt}
+        tls-key-file {key}
+        tls-ca-cert-file {crt}
+        tls-replication yes
+        requirepass {password}
+    """
+    with _sentinel(port, primary_port, settings):
+        yield port
+
+
+@contextmanager
 def sentinel(primary):
     """One Sentinel, its own quorum, which knows the primary's replica. Yields its port."""
     port = free_port()
-    with _folder() as folder, redis.Redis("127.0.0.1", port, retry=None) as client:
+    with _sentinel(port, primary.port, f"port {port}"), redis.Redis("127.0.0.1", port, retry=None) as client:
+        eventually(
+            lambda: any(r["master-link-status"] == "ok" for r in client.sentinel_slaves(SENTINEL_SERVICE)),
+            "the Sentinel knows the replica",
+        )
+        yield port
+
+
+@contextmanager
+def _sentinel(port, primary_port, settings):
+    with _folder() as folder:
         (folder / "sentinel.conf").write_text(f"""
             bind 127.0.0.1
-            port {port}
-            sentinel monitor {SENTINEL_SERVICE} 127.0.0.1 {primary.port} 1
+            {settings}
+            sentinel monitor {SENTINEL_SERVICE} 127.0.0.1 {primary_port} 1
             sentinel down-after-milliseconds {SENTINEL_SERVICE} {DOWN_AFTER_MILLISECONDS}
             sentinel failover-timeout {SENTINEL_SERVICE} 5000
         """)
         with _listening(port, [redis_program(), "sentinel.conf", "--sentinel"], cwd=folder):
-            eventually(
-                lambda: any(
-                    r["master-link-status"] == "ok" for r in client.sentinel_slaves(SENTINEL_SERVICE)
-                ),
-                "the Sentinel knows the replica",
-            )
-            yield port
+            yield
 
 
 @contextmanager
@@ -153,21 +173,18 @@ def _cluster(node, *words):
 
 
 @contextmanager
-def certificate(owner=None):
+def certificate():
     """A self-signed certificate for 127.0.0.1. Yields its path and its key's."""
     with _folder() as folder:
-        folder.chmod(0o755)
         request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1 -subj /CN=127.0.0.1"
         files = "-addext subjectAltName=IP:127.0.0.1 -out server.crt -keyout server.key"
         command = [require_program("openssl"), *request.split(), *files.split()]
         subprocess.run(command, cwd=folder, check=True, capture_output=True)
-        if owner is not None:
-            shutil.chown(folder / "server.key", owner)
         yield folder / "server.crt", folder / "server.key"
 
 
 @contextmanager
-def pgbouncer(postgres):
+def pgbouncer(postgres, pool_size=20):
     """PgBouncer in transaction mode. Yields its port."""
     port = free_port()
     with _folder() as folder:
@@ -177,7 +194,7 @@ def pgbouncer(postgres):
         (folder / "pgbouncer.ini").write_text(
             f"[databases]\n* = host=127.0.0.1 port={postgres.port} user=postgres\n"
             f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
-            "auth_type = any\npool_mode = transaction\n"
+            f"auth_type = any\npool_mode = transaction\ndefault_pool_size = {pool_size}\n"
             "server_round_robin = 1\nserver_reset_query_always = 1\n"
         )
         user = "nobody" if os.geteuid() == 0 else None  # It refuses to run as root.

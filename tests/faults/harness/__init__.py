@@ -1,4 +1,4 @@
 """Sends numbered writes through pgsluice while breaking things, then accounts for every one.
 
-`python -m faults.harness --help`, with `tests` on PYTHONPATH, describes the long mode.
+`make faults` runs the long mode, and `make faults ARGS=--help` lists its options.
 """
