@@ -14,7 +14,7 @@ from pgsluice_coordinator.core.scheduler import Scheduler
 from pgsluice_coordinator.queues import Source, Survey
 from pgsluice_writer.catalog.load import are_current, load_tables
 from pgsluice_writer.catalog.model import Reach, Table
-from pgsluice_writer.reading import NewerFormat, open_body
+from pgsluice_writer.reading import NewerFormat, open_bodies
 from pgsluice_writer.template import bind
 
 # Producers choose the names, so the cache needs a bound.
@@ -147,12 +147,11 @@ def _table_names(channels: Iterable[Channel]) -> set[Name]:
 
 
 def _open(stream: Stream, chunk: Chunk) -> Chunk:
-    for at, entry in enumerate(chunk.entries):
-        try:
-            open_body(entry)
-        except NewerFormat as error:
-            stream.obstacle = str(error)
-            return Chunk(chunk.entries[:at], entry.position - 1)
+    try:
+        open_bodies(chunk.entries)
+    except NewerFormat as error:
+        stream.obstacle = str(error)
+        return Chunk(chunk.entries[: error.index], chunk.entries[error.index].position - 1)
     return chunk
 
 

@@ -8,7 +8,7 @@ from pgsluice.enlisted import Enlisted
 from pgsluice.message import Priority
 from pgsluice.receipts import BaseReceipt
 from pgsluice.runtime import Asyncio
-from pgsluice.sender import DEFAULT_TIMEOUT_SECONDS, Sender
+from pgsluice.sender import DEFAULT_TIMEOUT_SECONDS, Backend, Sender
 from pgsluice.transaction import Transaction
 from pgsluice.writers import BaseBuffer, BaseWriter
 
@@ -17,8 +17,6 @@ if TYPE_CHECKING:
 
 
 class AsyncReceipt(BaseReceipt):
-    __slots__ = ()
-
     async def wait(self, timeout: float | None = None) -> None:
         """As `Receipt.wait`."""
         await self._wait(timeout)
@@ -75,6 +73,7 @@ class AsyncProducer(AsyncWriter):
         self, url: str | None = None, *, name: str | None = None, timeout: float = DEFAULT_TIMEOUT_SECONDS
     ) -> None:
         self._sender = Sender(Asyncio(), url, name, timeout)
+        self._backend: Backend = self._sender
         super().__init__(self._sender)
 
     def using(self, connection: "AsyncConnection[Any]") -> AsyncWriter:
@@ -83,11 +82,11 @@ class AsyncProducer(AsyncWriter):
 
     async def flush(self, timeout: float | None = None, *, check: bool = True) -> None:
         """As `Producer.flush`."""
-        await self._sender.flush(timeout, check)
+        await self._backend.flush(timeout, check)
 
     async def close(self) -> None:
         """As `Producer.close`."""
-        await self._sender.close()
+        await self._backend.close()
 
     async def __aenter__(self) -> Self:
         return self

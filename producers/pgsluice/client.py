@@ -8,7 +8,7 @@ from pgsluice.enlisted import Enlisted
 from pgsluice.message import Priority
 from pgsluice.receipts import BaseReceipt
 from pgsluice.runtime import Blocking, run_blocking
-from pgsluice.sender import DEFAULT_TIMEOUT_SECONDS, Sender
+from pgsluice.sender import DEFAULT_TIMEOUT_SECONDS, Backend, Sender
 from pgsluice.transaction import Transaction
 from pgsluice.writers import BaseBuffer, BaseWriter
 
@@ -17,8 +17,6 @@ if TYPE_CHECKING:
 
 
 class Receipt(BaseReceipt):
-    __slots__ = ()
-
     def wait(self, timeout: float | None = None) -> None:
         """Return once committed. Raises WriteFailed, WaitTimeout or OutcomeUnknown."""
         run_blocking(self._wait(timeout))
@@ -72,6 +70,7 @@ class Producer(Writer):
         self, url: str | None = None, *, name: str | None = None, timeout: float = DEFAULT_TIMEOUT_SECONDS
     ) -> None:
         self._sender = Sender(Blocking(), url, name, timeout)
+        self._backend: Backend = self._sender
         super().__init__(self._sender)
 
     def using(self, connection: "Connection[Any]") -> Writer:
@@ -80,11 +79,11 @@ class Producer(Writer):
 
     def flush(self, timeout: float | None = None, *, check: bool = True) -> None:
         """Wait for all of this producer's writes. With `check`, raise if any failed since the last flush."""
-        run_blocking(self._sender.flush(timeout, check))
+        run_blocking(self._backend.flush(timeout, check))
 
     def close(self) -> None:
         """Close the connection. Accepted writes commit regardless."""
-        run_blocking(self._sender.close())
+        run_blocking(self._backend.close())
 
     def __enter__(self) -> Self:
         return self

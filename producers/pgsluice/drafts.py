@@ -42,11 +42,9 @@ class Draft:
         self.rows += 1
         self.size += len(row)
 
-    def can_take(self, layout: Layout, priority: Priority) -> bool:
-        """Whether an ordinary write may share this draft's message."""
-        return (
-            self.runs[0][0] is layout and self.priority == priority and self.key is None and not self.atomic
-        )
+    def can_join(self, other: "Draft") -> bool:
+        ordinary = self.key is None and other.key is None and not (self.atomic or other.atomic)
+        return ordinary and self.runs[0][0] is other.runs[0][0] and self.priority == other.priority
 
     def accept(self, origin: "Origin") -> None:
         self.origin = origin
@@ -84,32 +82,22 @@ def number(drafts: Iterable[Draft], first: int) -> list[Message]:
     groups: list[list[Draft]] = []
     for draft in drafts:
         draft.first, first = first, first + draft.rows
-        ordinary = draft.key is None and not draft.atomic
-        if groups and ordinary and groups[-1][0].can_take(draft.runs[0][0], draft.priority):
+        if groups and draft.can_join(groups[-1][0]):
             groups[-1].append(draft)
         else:
             groups.append([draft])
-    return [_message(group) for group in groups]
+    return list(map(_message, groups))
 
 
 def _message(group: list[Draft]) -> Message:
     head, tail = group[0], group[-1]
-    runs = (
-        head.runs
-        if head is tail
-        else [(head.runs[0][0], [row for draft in group for row in draft.runs[0][1]])]
-    )
-    body = Body(
-        VERSION,
-        head.priority,
-        head.key,
-        head.atomic,
-        [Run(layout.encoded, join_rows(rows)) for layout, rows in runs],
-    )
-    width = max([layout.shape.width for layout, _ in runs])
-    return Message(
-        head.channel, head.first, tail.first + tail.rows - head.first, width, msgspec.msgpack.encode(body)
-    )
+    runs, width = [], 0
+    for layout, rows in head.runs:
+        joined = rows if head is tail else [row for draft in group for row in draft.runs[0][1]]
+        runs.append(Run(layout.encoded, join_rows(joined)))
+        width = max(width, layout.width)
+    body = msgspec.msgpack.encode(Body(VERSION, head.priority, head.key, head.atomic, runs))
+    return Message(head.channel, head.first, tail.first + tail.rows - head.first, width, body)
 
 
 def _check_key(key: object) -> None:

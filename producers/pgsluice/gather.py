@@ -1,7 +1,7 @@
 """Gathers many writes into each round trip, for buffers and `*_many` calls."""
 
-import os
 from collections.abc import AsyncIterable
+from os import getpid
 
 from pgsluice.drafts import SEND_BYTES, SEND_MESSAGES, SEND_ROWS, Draft, RowSplitter
 from pgsluice.errors import InvalidWrite, SluiceError
@@ -15,35 +15,37 @@ from pgsluice.sender import Port
 class Gatherer:
     def __init__(self, port: Port) -> None:
         self._port = port
-        self._pid = os.getpid()
+        self._pid = getpid()
         self._drafts: list[Draft] = []
         self._rows = self._size = self._accepted = 0
+        self._open: Layout | None = None
+        """The layout of the last draft, if more writes may join it."""
         self._stopped: BaseException | None = None
         self.full = False
 
     def add(self, layout: Layout, row: bytes, priority: Priority, key: str | None) -> Draft:
         """Returns the draft whose last write this is."""
-        if self._stopped or self._pid != os.getpid():
-            self._check_usable()
-        if key is None and self._drafts and (draft := self._drafts[-1]).can_take(layout, priority):
-            draft.runs[0][1].append(row)
-            draft.rows += 1
-            draft.size += len(row)
-            self._rows += 1
-            self._size += len(row)
-            self.full = self._rows >= SEND_ROWS or self._size >= SEND_BYTES
-        else:
-            draft = Draft(layout.channel, priority, key)
-            draft.add(layout, row)
-            self.add_draft(draft)
+        if layout is self._open and key is None and self._pid == getpid():
+            draft = self._drafts[-1]
+            if draft.priority == priority:
+                draft.runs[0][1].append(row)
+                draft.rows += 1
+                draft.size += (size := len(row))
+                self._rows += 1
+                self._size += size
+                self.full = self._size >= SEND_BYTES or self._rows >= SEND_ROWS
+                return draft
+        draft = Draft(layout.channel, priority, key)
+        draft.add(layout, row)
+        self.add_draft(draft)
+        self._open = layout if key is None else None
         return draft
 
     def add_draft(self, draft: Draft) -> None:
         self._check_usable()
         self._drafts.append(draft)
-        self._rows += draft.rows
-        self._size += draft.size
-        self.full = self._rows >= SEND_ROWS or self._size >= SEND_BYTES or len(self._drafts) >= SEND_MESSAGES
+        self._rows, self._size, self._open = self._rows + draft.rows, self._size + draft.size, None
+        self.full = self._size >= SEND_BYTES or self._rows >= SEND_ROWS or len(self._drafts) >= SEND_MESSAGES
 
     async def add_all(self, splitter: RowSplitter, rows: Rows, priority: Priority) -> list[Piece]:
         starts: dict[Draft, int] = {}
@@ -69,14 +71,14 @@ class Gatherer:
     async def send(self) -> None:
         self._check_usable()
         drafts, rows = self._drafts, self._rows
-        self._drafts, self._rows, self._size, self.full = [], 0, 0, False
+        self._clear()
         try:
             if drafts:
                 await self._port.submit(drafts)
         except BaseException as error:
             # Later writes must not be accepted after a gap.
-            self._stopped = error
-            self.count_into(error)
+            self._stopped, self._open = error, None
+            self._count_into(error)
             raise
         self._accepted += rows
 
@@ -85,17 +87,20 @@ class Gatherer:
         try:
             if error is None or not self._stopped:
                 await self.send()
-            self.count_into(error)
+            self._count_into(error)
         finally:
-            self._stopped = InvalidWrite("this buffer's block has ended: start another")
+            self._stopped, self._open = InvalidWrite("this buffer's block has ended: start another"), None
 
-    def count_into(self, error: BaseException | None) -> None:
+    def _clear(self) -> None:
+        self._drafts, self._rows, self._size, self._open, self.full = [], 0, 0, None, False
+
+    def _count_into(self, error: BaseException | None) -> None:
         if isinstance(error, SluiceError):
             error.accepted = self._accepted
 
     def _check_usable(self) -> None:
-        if self._pid != os.getpid():
-            # What was gathered before a fork is the parent's to send.
-            self._pid, self._drafts, self._rows, self._size = os.getpid(), [], 0, 0
+        if self._pid != getpid():
+            self._pid = getpid()
+            self._clear()  # What was gathered before a fork is the parent's to send.
         if self._stopped:
             raise self._stopped

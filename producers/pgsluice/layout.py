@@ -22,10 +22,10 @@ MAX_COLUMNS = 1600
 class Layout:
     """A valid shape, with what sending it needs worked out."""
 
-    __slots__ = ("channel", "encoded", "shape")
+    __slots__ = ("channel", "encoded", "shape", "width")
 
     def __init__(self, kind: Kind, shape: Shape) -> None:
-        self.shape = shape
+        self.shape, self.width = shape, shape.width
         self.channel = channel_of(kind, {shape.table})
         self.encoded = msgspec.Raw(msgspec.msgpack.encode(shape))
 

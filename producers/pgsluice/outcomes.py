@@ -60,4 +60,8 @@ def problem_with(span: Span, progress: Progress, accepted: int, idle: bool) -> S
             "the queue was emptied, restored or failed over after it accepted this write, "
             "which is lost unless it had already committed"
         )
-    return WriteFailed(f"{verdict.message} (SQLSTATE {verdict.sqlstate})", verdict.sqlstate)
+    return write_failed(verdict.sqlstate, verdict.message)
+
+
+def write_failed(sqlstate: str, message: str) -> WriteFailed:
+    return WriteFailed(f"{message} (SQLSTATE {sqlstate})", sqlstate)

@@ -1,5 +1,9 @@
 """What a write method returns: which writes it stands for, and how to wait for them."""
 
+from collections.abc import Sequence
+
+import msgspec
+
 from pgsluice.drafts import Draft
 from pgsluice.errors import SluiceError
 from pgsluice.outcomes import Span
@@ -9,12 +13,14 @@ Piece = tuple[Draft, int, int]
 """A draft, the offset of the receipt's first write in it, and how many it has there."""
 
 
-class BaseReceipt:
-    __slots__ = ("_pieces", "_port")
+class BaseReceipt(msgspec.Struct, eq=False):
+    """A Struct, since a buffer makes one for every write and these are the quickest to make."""
 
-    def __init__(self, port: Port, *pieces: Piece) -> None:
-        self._port: Port | None = port
-        self._pieces = pieces
+    _port: Port | None
+    _pieces: Sequence[Piece]
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} for {self.rows} writes>"
 
     @property
     def rows(self) -> int:

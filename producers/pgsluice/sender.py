@@ -36,6 +36,14 @@ class Port(Protocol):
     async def wait(self, spans: list[Span], timeout: float | None) -> None: ...
 
 
+class Backend(Port, Protocol):
+    """All that a producer needs: a Sender, or what `pgsluice.testing` puts in its place."""
+
+    async def flush(self, timeout: float | None, check: bool) -> None: ...
+
+    async def close(self) -> None: ...
+
+
 class Patience:
     def __init__(self, runtime: Runtime, timeout: float | None) -> None:
         self._runtime, self.timeout, self._start = runtime, timeout, time.monotonic()

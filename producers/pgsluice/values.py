@@ -1,7 +1,7 @@
 """Rows as MessagePack, keeping each value's type, so that the service binds what psycopg would have."""
 
 from collections.abc import Callable, Mapping, Sequence
-from datetime import date, datetime, time, timedelta
+from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from functools import partial
 from typing import Any
@@ -48,9 +48,15 @@ class Reference(msgspec.Struct, frozen=True, array_like=True, gc=False):
 def encode_row(values: Sequence[Any]) -> bytes:
     """Raises InvalidWrite with the end of a sentence, for the caller to name the column."""
     try:
-        if _NATIVE.issuperset(map(type, values)):
-            return encode(values)
-        return encode([value if type(value) in _NATIVE else _to_wire(value, 0) for value in values])
+        # A datetime in UTC, the commonest value that needs a look, is passed without a call.
+        return encode(
+            [
+                value
+                if (kind := type(value)) in _NATIVE or (kind is datetime and value.tzinfo is UTC)
+                else _to_wire(value, 0)
+                for value in values
+            ]
+        )
     except (OverflowError, UnicodeEncodeError):
         return encode([_to_wire(value, 0) for value in values])
 

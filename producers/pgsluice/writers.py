@@ -38,11 +38,11 @@ class BaseWriter(Methods[Result], Generic[Result, ReceiptType]):
         return self._finish(self._submit_all(RowSplitter(table, layout_for, rows), rows, priority))
 
     async def _commit(self, transaction: Transaction[ReceiptType], draft: Draft) -> None:
-        transaction._receipt = await self._submit(draft) if draft.rows else self._receipt(self._port)
+        transaction._receipt = await self._submit(draft) if draft.rows else self._receipt(self._port, ())
 
     async def _submit(self, draft: Draft) -> ReceiptType:
         await self._port.submit([draft])
-        return self._receipt(self._port, (draft, 0, draft.rows))
+        return self._receipt(self._port, [(draft, 0, draft.rows)])
 
     async def _submit_all(self, splitter: RowSplitter, rows: Rows, priority: Priority) -> ReceiptType:
         gatherer = Gatherer(self._port)
@@ -52,7 +52,7 @@ class BaseWriter(Methods[Result], Generic[Result, ReceiptType]):
             await gatherer.finish(error)
             raise
         await gatherer.finish(None)
-        return self._receipt(self._port, *pieces)
+        return self._receipt(self._port, pieces)
 
 
 class BaseBuffer(BaseWriter[Result, ReceiptType]):
@@ -69,15 +69,15 @@ class BaseBuffer(BaseWriter[Result, ReceiptType]):
     def _one(self, layout: Layout, values: Sequence[Any], priority: Priority, key: str | None) -> Result:
         gatherer = self._gatherer
         draft = gatherer.add(layout, layout.encode(values), priority, key)
-        receipt = self._receipt(self._port, (draft, draft.rows - 1, 1))
+        receipt = self._receipt(self._port, ((draft, draft.rows - 1, 1),))
         return self._finish(self._send_if_full(receipt)) if gatherer.full else self._ready(receipt)
 
     async def _submit(self, draft: Draft) -> ReceiptType:
         self._gatherer.add_draft(draft)
-        return await self._send_if_full(self._receipt(self._port, (draft, 0, draft.rows)))
+        return await self._send_if_full(self._receipt(self._port, [(draft, 0, draft.rows)]))
 
     async def _submit_all(self, splitter: RowSplitter, rows: Rows, priority: Priority) -> ReceiptType:
-        return self._receipt(self._port, *await self._gatherer.add_all(splitter, rows, priority))
+        return self._receipt(self._port, await self._gatherer.add_all(splitter, rows, priority))
 
     async def _send_if_full(self, receipt: ReceiptType) -> ReceiptType:
         if self._gatherer.full:

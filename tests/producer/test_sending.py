@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import gc
 import os
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -68,6 +69,7 @@ def test_concurrent_tasks_share_messages(stack):
     assert numbers(stack) == list(range(1000))
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning", "ignore::ResourceWarning")
 def test_the_async_producer_has_the_same_methods(any_stack):
     async def rows():
         for n in range(3, 6):
@@ -75,7 +77,7 @@ def test_the_async_producer_has_the_same_methods(any_stack):
 
     async def write(db):
         async with db.transaction() as tx:
-            tx.insert("log", {"n": tx.insert("log", {"n": 0})["at"]})
+            tx.insert("log", {"n": tx.insert("log", {"n": 0, "who": 1})["who"]})
         async with db.buffered() as buffer:
             await buffer.insert("log", {"n": 2})
             await buffer.insert_many("log", rows())
@@ -91,6 +93,7 @@ def test_the_async_producer_has_the_same_methods(any_stack):
     with serve_here(any_stack):
         asyncio.run(write(db))
         asyncio.run(finish())  # Another event loop.
+        gc.collect()  # The first loop's connection, which can no longer be closed.
     assert numbers(any_stack) == [0, 1, 2, 3, 4, 5]
 
 

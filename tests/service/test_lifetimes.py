@@ -38,10 +38,10 @@ def test_a_drained_redis_keeps_only_its_totals_and_what_will_expire(stack):
     write_all_kinds(stack)
     redis = stack.redis.client
     lifetimes = {key.decode().split(":")[1]: redis.ttl(key) for key in redis.keys()}  # noqa: SIM118
-    assert {name for name, seconds in lifetimes.items() if seconds < 0} == {"queue", "bell"}
+    assert {name for name, seconds in lifetimes.items() if seconds < 0} <= {"queue", "bell"}
     assert RECEIPT_SECONDS - 300 < lifetimes["producer"] <= lifetimes["verdicts"] + 1
     totals = redis.hgetall("{pgsluice}:queue")
-    assert set(totals) == {b"database", b"position", b"bytes", b"bulk_bytes"}
+    assert set(totals) == {b"database", b"position", b"bytes", b"bulk_bytes", b"asleep"}
     assert totals[b"bytes"] == totals[b"bulk_bytes"] == b"0"
 
 

@@ -71,6 +71,9 @@ class Stack:
         """Run and commit `query`. Returns its rows, if it has any to return."""
         return _execute(self.database_url, query, parameters)
 
+    def connect(self, **options):
+        return psycopg.connect(self.database_url, **options)
+
     def value(self, query, parameters=None):
         [(value,)] = self.sql(query, parameters)
         return value

@@ -7,6 +7,8 @@ import msgspec
 
 from pgsluice.message import Priority, Shape, Verdict
 
+Encoded = msgspec.Raw | bytes
+
 
 class Entry(msgspec.Struct, array_like=True, gc=False):
     """A message in a queue. The first five fields are its envelope, as Redis stores it."""
@@ -25,7 +27,7 @@ class Entry(msgspec.Struct, array_like=True, gc=False):
     done: int = 0
     """Rows that are committed, failed, or in a batch."""
     # Set from the body:
-    runs: list[tuple[Shape, msgspec.Raw]] = []
+    runs: list[tuple[Shape, Encoded]] = []
     """Empty if the body cannot be read."""
     priority: Priority = "normal"
     key: str | None = None

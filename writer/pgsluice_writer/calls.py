@@ -14,7 +14,7 @@ from pgsluice_writer.forms.reference import Binder
 from pgsluice_writer.ledger.failures import Failure
 from pgsluice_writer.reading import rows_of
 from pgsluice_writer.row_names import Row
-from pgsluice_writer.session import Command
+from pgsluice_writer.session import Command, Runner
 from pgsluice_writer.transaction import IMMEDIATE, Transactions
 from pgsluice_writer.unpack import key_digest
 
@@ -52,35 +52,34 @@ def is_call(entry: Entry) -> bool:
 
 
 async def commit_call(transactions: Transactions, part: Part) -> None:
-    entry, binder, shape = part.entry, transactions.binder, part.entry.runs[0][0]
-    candidates = await _find(transactions, shape.table)
-    name = Name(candidates[0].schema, shape.table.name) if candidates else shape.table
-    digests = [] if entry.key is None else [key_digest(entry.key, "call", {name})]
-    if await transactions.taken_keys(digests):
-        await transactions.begin()
-        await transactions.commit([part])
-        transactions.outcome.deduplicated = 1
-        return
+    fault, digests = None, []
     try:
-        command = _command(binder, shape, rows_of(entry)[0][0], candidates)
+        command, digest = await prepare_call(transactions.session, transactions.binder, part.entry)
     except Refused as refused:
+        fault = refused.fault
         await transactions.begin()
-        await transactions.commit([part], failures=[Failure(part, refused.fault)])
-        return
-    if fault := await transactions.attempt_alone([], [command, *_RESET, transactions.settings]):
-        await transactions.commit([part], failures=[Failure(part, fault)])
     else:
-        await transactions.commit([part], digests=digests)
+        if digest and await transactions.taken_keys([digest]):
+            transactions.outcome.deduplicated = 1
+            await transactions.begin()
+        else:
+            fault = await transactions.attempt_alone([], [command, *_RESET, transactions.settings])
+            digests = [digest] if digest and not fault else []
+    await transactions.commit([part], digests=digests, failures=[Failure(part, fault)] if fault else [])
 
 
-async def _find(transactions: Transactions, function: Name) -> list[Candidate]:
+async def prepare_call(runner: Runner, binder: Binder, entry: Entry) -> tuple[Command, str | None]:
+    """Returns the statement and the digest of the idempotency key. Raises Refused if there can be no such call."""
+    shape = entry.runs[0][0]
     try:
-        [reply] = await transactions.session.run([transactions.binder.bind(_CANDIDATES, function)])
+        [reply] = await runner.run([binder.bind(_CANDIDATES, shape.table)])
     except Refused as refused:
-        if setback := setback_for(refused.fault):
-            raise setback from None
-        return []  # The database's encoding cannot spell the name.
-    return [msgspec.json.decode(document or b"", type=Candidate) for (document,) in reply.rows]
+        raise setback_for(refused.fault) or refused from None
+    candidates = [msgspec.json.decode(document or b"", type=Candidate) for (document,) in reply.rows]
+    command = _command(binder, shape, rows_of(entry)[0][0], candidates)
+    return command, entry.key and key_digest(
+        entry.key, "call", {Name(candidates[0].schema, shape.table.name)}
+    )
 
 
 def _command(binder: Binder, shape: Shape, values: Row, candidates: list[Candidate]) -> Command:
@@ -93,9 +92,8 @@ def _command(binder: Binder, shape: Shape, values: Row, candidates: list[Candida
             Fault("42501", f"{name} belongs to PostgreSQL or to pgsluice, and producers may not call it")
         )
     if len(allowed) < len(candidates):
-        name = Name(
-            allowed[0].schema, name.name
-        )  # Or the server might choose a system function of that name.
+        # Unqualified, the server might choose a system function of that name.
+        name = Name(allowed[0].schema, name.name)
     arguments = ", ".join(
         f"{quote_identifier(label)} => ${at + 1}" if label else f"${at + 1}"
         for at, label in enumerate(shape.columns)

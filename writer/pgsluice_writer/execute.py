@@ -17,7 +17,7 @@ from pgsluice_writer.forms.reference import Binder
 from pgsluice_writer.plan import Awaited, Step
 from pgsluice_writer.rounds import Round, rounds
 from pgsluice_writer.row_names import Row
-from pgsluice_writer.session import Command, Reply, Session
+from pgsluice_writer.session import Command, Reply, Runner, Session
 from pgsluice_writer.template import Template
 
 # Below these, building arrays or leaving the pipeline for COPY costs more than it saves.
@@ -34,8 +34,9 @@ class Tally:
 class Execution:
     """One attempt. In the reference form, `Refused.command` counts the writes before the one that failed."""
 
-    def __init__(self, session: Session, binder: Binder, reference_only: bool = False) -> None:
-        self._session, self._binder, self._reference_only = session, binder, reference_only
+    def __init__(self, runner: Runner, binder: Binder, fast: Session | None = None) -> None:
+        """With no session for the `fast` forms, everything runs in the reference form."""
+        self._runner, self._binder, self._fast = runner, binder, fast
         self._queued: list[tuple[Iterable[Command], int, Callable[[list[Reply]], None] | None]] = []
         self._writes_sent = 0
         self.tally = Tally()
@@ -64,22 +65,22 @@ class Execution:
         if step.returned:
             commands = self._binder.commands(template, rows, step.returned[0].columns)
             self._queue(commands, len(rows), partial(self._keep_returned, step), "reference", len(rows))
-        elif self._reference_only or template.one_by_one or len(rows) < MIN_UNNEST_ROWS:
+        elif self._fast is None or template.one_by_one or len(rows) < MIN_UNNEST_ROWS:
             self._add_reference(template, Round(rows))
         else:
             for each in rounds(template, rows, step.names):
-                await self._add_round(template, each)
+                await self._add_round(self._fast, template, each)
 
-    async def _add_round(self, template: Template, each: Round) -> None:
+    async def _add_round(self, session: Session, template: Template, each: Round) -> None:
         count = len(each.rows)
         if count < MIN_UNNEST_ROWS:
             return self._add_reference(template, each)
         columns = by_column(template.columns, each.rows)
         if count >= MIN_COPY_ROWS and can_copy(template):
-            data = copy_data(self._session.connection, columns, each.rows)
+            data = copy_data(session.connection, columns, each.rows)
             if data is not None:
                 await self._flush()
-                await self._session.copy(sql.copy(template), data)
+                await session.copy(sql.copy(template), data)
                 self.tally.forms["copy"] += count
                 return None
         # The count of rows changed is enough unless one write can change several, or stands for several.
@@ -112,7 +113,7 @@ class Execution:
             return
         commands: Iterator[Command] = chain.from_iterable(each for each, _, _ in queued)
         try:
-            replies = await self._session.run(commands)
+            replies = await self._runner.run(commands)
         except Refused as refused:
             raise Refused(refused.fault, self._writes_sent + refused.command) from None
         self._writes_sent += len(replies)
@@ -123,17 +124,16 @@ class Execution:
             start += count
 
     def _count_reference(self, each: Round, replies: list[Reply]) -> None:
-        self._count(each, [at for at, reply in enumerate(replies) if reply.count])
+        self._count(each, [at for at, reply in enumerate(replies) if not reply.count])
 
     def _count_unnest(self, each: Round, reported: bool, replies: list[Reply]) -> None:
         if reported:
-            self._count(each, [int(number or 0) for (number,) in replies[0].rows])
+            self._count(each, [int(number or 0) - 1 for (number,) in replies[0].rows])
         else:
             self.tally.unmatched += len(each.rows) - replies[0].count
 
-    def _count(self, each: Round, matched: list[int]) -> None:
-        weights = each.weights or [1] * len(each.rows)
-        self.tally.unmatched += sum(weights) - sum(weights[at] for at in matched)
+    def _count(self, each: Round, missed: list[int]) -> None:
+        self.tally.unmatched += sum(each.weights[at] for at in missed) if each.weights else len(missed)
 
     def _keep_returned(self, step: Step, replies: list[Reply]) -> None:
         columns = step.template.table.columns

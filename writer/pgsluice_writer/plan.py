@@ -3,7 +3,8 @@
 from bisect import bisect_left
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import compress, groupby, repeat
+from operator import not_
 
 import msgspec
 
@@ -71,6 +72,14 @@ def plan(runs: Iterable[Run], busy: Sequence[Touched] = ()) -> Plan:
     return planner.finish()
 
 
+def in_order(runs: Iterable[Run]) -> list[Step]:
+    """No regrouping at all, for the reference form."""
+    return [
+        Step(run.template, run.rows, [], [run.returned] if run.returned else [], bool(run.awaits))
+        for run in runs
+    ]
+
+
 class _Planner:
     """Puts each write in the earliest step of its shape that does not run before anything it conflicts with."""
 
@@ -118,14 +127,18 @@ class _Planner:
         if not taken and placed.keys().isdisjoint(names):
             self._put(run, template, slot, rows, names, floor)
             return
-        floors = [
-            LATE if name in taken and placed.get(name, 0) < LATE else placed.get(name, 0) for name in names
-        ]
+        if template.commutes and len(rows) > 1:
+            # Most rows of a long run meet no other, and can go together.
+            meets = list(map(taken.union(placed.keys() & names).__contains__, names))
+            if not all(meets):
+                free = list(map(not_, meets))
+                self._put(run, template, slot, list(compress(rows, free)), list(compress(names, free)), floor)
+                rows, names = list(compress(rows, meets)), list(compress(names, meets))
         groups: dict[int, list[int]] = {}
-        for at, row_floor in enumerate(floors):
-            if row_floor > floor and not template.commutes:
-                floor = row_floor
-            groups.setdefault(row_floor if row_floor > floor else floor, []).append(at)
+        for at, name in enumerate(names):
+            row_floor = max(floor, placed.get(name, 0), LATE if name in taken else 0)
+            floor = floor if template.commutes else row_floor
+            groups.setdefault(row_floor, []).append(at)
         for group_floor, members in sorted(groups.items()):
             self._put(
                 run, template, slot, [rows[at] for at in members], [names[at] for at in members], group_floor
@@ -145,7 +158,7 @@ class _Planner:
         step.rows += rows
         if names:
             step.names += names
-            slot.rows.update(dict.fromkeys(names, number))
+            slot.rows.update(zip(names, repeat(number)))
         if run.returned:
             step.returned.append(run.returned)
             self._sources[run.returned] = number

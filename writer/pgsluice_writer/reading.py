@@ -10,11 +10,12 @@ from pgsluice.layout import check_shape
 from pgsluice.message import VERSION, Body, Shape
 from pgsluice.names import StreamName, parse_target
 from pgsluice.values import UNDECODABLE, decode_rows
-from pgsluice_writer.batch import Entry
+from pgsluice_writer.batch import Encoded, Entry
 from pgsluice_writer.faults import Fault, Refused
 
 UNREADABLE = "22P03"
 """invalid_binary_representation"""
+_UNREADABLE = Fault(UNREADABLE, "the message is not in pgsluice's format")
 
 _decode_body = msgspec.msgpack.Decoder(Body).decode
 _decode_shape = msgspec.msgpack.Decoder(Shape).decode
@@ -23,6 +24,32 @@ _decode_items = msgspec.msgpack.Decoder(list[msgspec.Raw]).decode
 
 class NewerFormat(Exception):
     """The message must wait for a service that can read it."""
+
+    index = 0
+
+
+def open_bodies(entries: list[Entry]) -> None:
+    """For entries of one channel. NewerFormat says which one stopped it."""
+    last, prefix = None, b""
+    for index, entry in enumerate(entries):
+        # Single writes of one shape differ only in their rows, which come last and are checked when decoded.
+        if last and entry.body.startswith(prefix):
+            entry.runs = [(last.runs[0][0], entry.body[len(prefix) :])]
+            entry.work, entry.width, entry.priority = last.work, last.width, last.priority
+            entry.key, entry.atomic, entry.whole = None, False, False
+            continue
+        try:
+            open_body(entry)
+        except NewerFormat as error:
+            error.index = index
+            raise
+        if (
+            entry.rows == 1
+            and not entry.whole
+            and entry.key is None
+            and not entry.channel.startswith("call:")
+        ):
+            last, prefix = entry, entry.body[: -len(entry.runs[0][1])]
 
 
 def open_body(entry: Entry) -> None:
@@ -64,15 +91,26 @@ def rows_of(entry: Entry) -> list[list[tuple[Any, ...]]]:
     except UNDECODABLE:
         count = 0
     if count != entry.rows:
-        raise Refused(Fault(UNREADABLE, "the message is not in pgsluice's format"))
+        raise Refused(_UNREADABLE)
     return runs
+
+
+def single_rows(entries: list[Entry]) -> list[tuple[Any, ...]]:
+    """As `rows_of`, but quicker, for entries that each hold one write of the same shape."""
+    try:
+        rows = [row for [row] in [decode_rows(entry.runs[0][1]) for entry in entries]]
+        if set(map(len, rows)) == {entries[0].width}:
+            return rows
+    except UNDECODABLE:
+        pass
+    raise Refused(_UNREADABLE)
 
 
 def count_rows(body: bytes) -> int:
     return sum(len(_decode_items(run.rows)) for run in _decode_body(body).runs)
 
 
-def encoded_rows(raw: msgspec.Raw) -> list[msgspec.Raw]:
+def encoded_rows(raw: Encoded) -> list[msgspec.Raw]:
     return _decode_items(raw)
 
 

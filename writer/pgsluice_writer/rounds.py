@@ -1,9 +1,10 @@
 """Parts a step into statements in which no key repeats, and merges repeats where nothing can notice. No I/O."""
 
 import decimal
-from collections.abc import Hashable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from datetime import date, datetime
-from itertools import accumulate
+from itertools import accumulate, compress
 from operator import itemgetter
 from typing import Any, NamedTuple
 from uuid import UUID
@@ -16,6 +17,8 @@ from pgsluice_writer.template import Template
 
 # Two equal values of these types are stored alike, unlike 1.0 and 1.00.
 _EXACT_KEYS = {int, str, UUID, date, datetime, bytes, bool}
+# A few chance repeats cost less as another small statement or two than as a merge.
+MAX_UNMERGED_ROUNDS = 3
 _EXACT_SUMS = decimal.Context(prec=decimal.MAX_PREC)
 
 
@@ -42,34 +45,31 @@ def _distinct(template: Template, rows: Sequence[Row], names: Sequence[Hashable]
         return _cut_at_repeats(rows, names)
     latest = dict(zip(names, rows, strict=True))
     if len(latest) == len(rows):
-        return [Round(_sorted(template, latest))]
-    groups: dict[Hashable, list[Row]] = {}
-    for name, row in zip(names, rows, strict=True):
-        groups.setdefault(name, []).append(row)
-    repeated = {name: group for name, group in groups.items() if len(group) > 1}
-    merge = template.mergeable and _can_merge(template, list(repeated.values()))
+        return [Round(list(map(latest.__getitem__, _in_order(template, latest))))]
+    repeated: dict[Hashable, list[Row]] = {name: [] for name, count in Counter(names).items() if count > 1}
+    for name, row in compress(zip(names, rows, strict=True), map(repeated.__contains__, names)):
+        repeated[name].append(row)
     sizes = {name: len(group) for name, group in repeated.items()}
-    if merge:
-        repeated = {
-            name: _add_up(template, group) if template.adds else group[-1:]
-            for name, group in repeated.items()
-        }
-    firsts = latest | {name: group[0] for name, group in repeated.items()}
-    order = _sorted(template, {name: name for name in firsts})
+    is_hot = max(sizes.values()) > MAX_UNMERGED_ROUNDS or len(latest) < len(rows) * 0.9
+    merge = is_hot and template.mergeable and _can_merge(template, list(repeated.values()))
     later: list[list[Row]] = []
-    for group in repeated.values():
+    for name, group in repeated.items():
+        if merge:
+            group = _add_up(template, group) if template.adds else group[-1:]
+        latest[name] = group[0]
         later += [[] for _ in range(len(group) - 1 - len(later))]
         for target, row in zip(later, group[1:], strict=False):
             target.append(row)
-    first = Round([firsts[name] for name in order], [sizes.get(name, 1) for name in order] if merge else None)
+    order = _in_order(template, latest)
+    first = Round(
+        list(map(latest.__getitem__, order)), [sizes.get(name, 1) for name in order] if merge else None
+    )
     return [first, *(Round(rest, [0] * len(rest) if merge else None) for rest in later)]
 
 
-def _sorted(template: Template, by_name: dict[Any, Any]) -> list[Any]:
+def _in_order(template: Template, names: Iterable[Any]) -> Iterable[Hashable]:
     """Key order visits the index's pages once each. An upsert that draws on a sequence keeps its own order."""
-    if template.table.has_triggers or template.draws_defaults:
-        return list(by_name.values())
-    return [by_name[name] for name in sorted(by_name)]
+    return names if template.table.has_triggers or template.draws_defaults else sorted(names)
 
 
 def _cut_at_repeats(rows: Sequence[Row], names: Sequence[Hashable]) -> list[Round]:

@@ -9,7 +9,7 @@ import re
 import time
 from collections import deque
 from collections.abc import Iterable, Sequence
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import msgspec
 import psycopg
@@ -36,6 +36,10 @@ class Command(msgspec.Struct, gc=False):
 class Reply(msgspec.Struct, gc=False):
     count: int
     rows: Sequence[list[bytes | None]] = ()
+
+
+class Runner(Protocol):
+    async def run(self, commands: Iterable[Command]) -> list[Reply]: ...
 
 
 class Session:
@@ -102,7 +106,7 @@ class Session:
         except psycopg.OperationalError as error:
             raise lost_connection(error) from None
         if result is not None and result.status != ExecStatus.COMMAND_OK:
-            raise Refused(_fault(result, False))
+            raise Refused(fault_of(result, False))
 
     async def rollback(self) -> None:
         """One that was interrupted in mid-statement is closed instead."""
@@ -180,24 +184,26 @@ class _Exchange:
                 return True
             parsing = expected.popleft() if expected else False
             if status == _ERROR:
-                self.refused = self.refused or Refused(_fault(result, parsing), len(self.replies))
+                self.refused = self.refused or Refused(fault_of(result, parsing), len(self.replies))
             elif not parsing and not self.refused:
-                self.replies.append(
-                    Reply(result.command_tuples or 0, _rows(result) if status == _TUPLES else ())
-                )
+                self.replies.append(reply_of(result))
         return False
 
 
 _SYNC, _ERROR, _TUPLES = map(int, (ExecStatus.PIPELINE_SYNC, ExecStatus.FATAL_ERROR, ExecStatus.TUPLES_OK))
 
 
-def _rows(result: PGresult) -> list[list[bytes | None]]:
-    return [
-        [result.get_value(row, column) for column in range(result.nfields)] for row in range(result.ntuples)
-    ]
+def reply_of(result: PGresult) -> Reply:
+    if result.status != _TUPLES:
+        return Reply(result.command_tuples or 0)
+    columns = range(result.nfields)
+    return Reply(
+        result.ntuples,
+        [[result.get_value(row, column) for column in columns] for row in range(result.ntuples)],
+    )
 
 
-def _fault(result: PGresult, parsing: bool) -> Fault:
+def fault_of(result: PGresult, parsing: bool) -> Fault:
     def field(code: DiagnosticField) -> str | None:
         value = result.error_field(code)
         return None if value is None else value.decode(errors="replace")

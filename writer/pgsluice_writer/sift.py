@@ -12,7 +12,7 @@ from pgsluice_writer.batch import Part
 from pgsluice_writer.faults import Cause, Fault, Refused, Setback
 from pgsluice_writer.forms.json_values import with_json
 from pgsluice_writer.ledger.failures import Failure
-from pgsluice_writer.plan import Run, Step, plan
+from pgsluice_writer.plan import Run, Step, in_order, plan
 from pgsluice_writer.template import Template
 from pgsluice_writer.transaction import IMMEDIATE, RELEASE, SAVE, UNDO, Transactions
 from pgsluice_writer.unpack import Unit, units_of
@@ -210,10 +210,7 @@ def _joined(units: list[Unit]) -> list[Run]:
 
 
 def _in_order(units: list[Unit]) -> list[Step]:
-    return [
-        Step(run.template, run.rows, [], [run.returned] if run.returned else [], bool(run.awaits))
-        for run in _joined(units)
-    ]
+    return in_order(_joined(units))
 
 
 def _planned(units: list[Unit]) -> list[Step]:

@@ -76,7 +76,7 @@ class Transactions:
         """Raises Refused for what may be a write's fault, and Setback for what is not."""
         started, trips = time.monotonic(), self.session.trips
         try:
-            execution = Execution(self.session, self.binder, reference_only)
+            execution = Execution(self.session, self.binder, None if reference_only else self.session)
             self._tallies.append(await execution.run(steps, before, after))
         except Refused as refused:
             raise setback_for(refused.fault) or refused from None

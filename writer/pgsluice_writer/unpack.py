@@ -13,7 +13,7 @@ from pgsluice_writer.batch import Entry, Part
 from pgsluice_writer.catalog.model import Table
 from pgsluice_writer.faults import Fault, Refused
 from pgsluice_writer.plan import Awaited, Returned, Run
-from pgsluice_writer.reading import UNREADABLE, rows_of
+from pgsluice_writer.reading import UNREADABLE, rows_of, single_rows
 from pgsluice_writer.row_names import Row
 from pgsluice_writer.template import bind
 
@@ -33,21 +33,31 @@ class Unit(msgspec.Struct):
 def runs_of(parts: Iterable[Part], tables: Tables) -> list[Run]:
     """Raises Refused if any part is unreadable."""
     runs: list[Run] = []
+    singles: list[Entry] = []
     open_shape = None
+
+    def add_singles() -> None:
+        if singles:
+            runs[-1].rows += single_rows(singles)
+            singles.clear()
+
     for part in parts:
         entry = part.entry
         if entry.whole:
+            add_singles()
             runs += _transaction(entry, tables)
             open_shape = None
             continue
-        shape, [rows] = entry.runs[0][0], rows_of(entry)
-        if part.stop - part.start < entry.rows:
-            rows = rows[part.start : part.stop]
-        if shape is open_shape:
-            runs[-1].rows += rows
-        else:
-            runs.append(Run(bind(shape, tables[shape.table]), rows))
+        if (shape := entry.runs[0][0]) is not open_shape:
+            add_singles()
+            runs.append(Run(bind(shape, tables[shape.table]), []))
             open_shape = shape
+        if entry.rows == 1:
+            singles.append(entry)
+        else:
+            add_singles()
+            runs[-1].rows += rows_of(entry)[0][part.start : part.stop]
+    add_singles()
     return runs
 
 

@@ -69,7 +69,7 @@ class _Walk:
         """Those that only their producer must wait for: its bulk writes, and what is stuck behind them."""
         self._parked: set[str | None] = set()
         self._sizes: dict[tuple[str, int], Size] = {}
-        self._time_left, self._values_left, self._bytes_left = 1.0, MAX_BOUND_VALUES, float(MAX_BATCH_BYTES)
+        self._time_left, self._values_left, self._bytes_left = 1.0, MAX_BOUND_VALUES, MAX_BATCH_BYTES
 
     def run(self) -> None:
         streams = [
@@ -125,53 +125,59 @@ class _Walk:
 
     def _take(self, stream: Stream, until: float) -> bool:
         """Take its entries up to a position. False if the first of them cannot go."""
-        window, batch, parked = stream.window, self.batch, self._parked
+        window, batch = stream.window, self.batch
         if stream.channel.name.kind == "bulk" and (call := oldest_call(self._backlog, stream.owner)):
             if call.oldest_unfinished < window[0].position:
                 self.blocker = self.blocker or call.channel
                 return False
             until = min(until, call.oldest_unfinished)
         taken: list[Part] = []
-        rows = size = 0
-        while window and (entry := window[0]).position <= until and not (parked and entry.producer in parked):
-            count = self._room_for(entry, bool(taken or batch.parts))
-            if count or entry.done == entry.rows:
-                taken.append(Part(entry, entry.done, entry.done + count))
-                entry.done, rows = entry.done + count, rows + count
-                batch.rows[entry.work] += count
-            if entry.done < entry.rows:
-                break
-            size += window.popleft().size
-        stream.window_rows, stream.window_bytes = stream.window_rows - rows, stream.window_bytes - size
+        while window and self._take_entries(stream, until, taken):
+            pass
         if taken:
             batch.parts += taken
             batch.by_stream.setdefault(stream, []).extend(taken)
         return bool(taken)
 
-    def _room_for(self, entry: Entry, has_company: bool) -> int:
-        """How many of its rows fit. A batch's first write always does, so that nothing is too large to go."""
-        wanted, width = entry.rows - entry.done, entry.width or 1
-        if (size := self._sizes.get((entry.work, width))) is None:
-            size = self._sizes[entry.work, width] = self._costs.size(entry.work, width)
-        share, row_bytes = 1 / size.rows, entry.size / entry.rows or 1
-        count = wanted
-        if (
-            wanted * share > self._time_left
-            or wanted * width > self._values_left
-            or entry.size > self._bytes_left
-        ):
-            count, limit = min(
-                (int(self._time_left * size.rows + 1e-6), size.limit),
-                (self._values_left // width, "width"),
-                (int(self._bytes_left / row_bytes), "bytes"),
-                key=lambda fit: fit[0],
-            )
-            if count >= wanted or not wanted:
-                count = wanted
-            else:
-                self.batch.limit = limit
-                count = (0 if has_company else wanted) if entry.whole else max(count, not has_company)
-        self._time_left -= count * share
-        self._values_left -= count * width
-        self._bytes_left -= count * row_bytes
-        return count
+    def _take_entries(self, stream: Stream, until: float, taken: list[Part]) -> bool:
+        """Take the leading entries of one kind of work. True if another kind follows."""
+        window, parked, head = stream.window, self._parked, stream.window[0]
+        work, width = head.work, head.width
+        room, limit = self._room(work, width or 1)
+        rows = size = 0
+        more = False
+        while window and (entry := window[0]).position <= until and not (parked and entry.producer in parked):
+            if more := (entry.work != work or entry.width != width):
+                break
+            count = entry.rows - entry.done
+            if count > room - rows or entry.size > self._bytes_left - size:
+                count = self._part_of(
+                    entry, room - rows, self._bytes_left - size, limit, not (taken or self.batch.parts)
+                )
+            if count or entry.done == entry.rows:
+                taken.append(Part(entry, entry.done, entry.done + count))
+                entry.done += count
+                rows += count
+            if entry.done < entry.rows:
+                break
+            size += window.popleft().size
+        stream.window_rows, stream.window_bytes = stream.window_rows - rows, stream.window_bytes - size
+        self.batch.rows[work] += rows
+        self._time_left -= rows / self._sizes[work, width or 1].rows
+        self._values_left, self._bytes_left = self._values_left - rows * (width or 1), self._bytes_left - size
+        return more
+
+    def _room(self, work: str, width: int) -> tuple[int, str]:
+        """How many more rows of this kind fit, and what limits them."""
+        if (size := self._sizes.get((work, width))) is None:
+            size = self._sizes[work, width] = self._costs.size(work, width)
+        by_time, by_width = int(self._time_left * size.rows + 1e-6), self._values_left // width
+        return (by_time, size.limit) if by_time <= by_width else (by_width, "width")
+
+    def _part_of(self, entry: Entry, rows: int, size: int, limit: str, is_first: bool) -> int:
+        """How much of an entry that may not fit. A batch's first write always does, so nothing is too large to go."""
+        wanted, by_bytes = entry.rows - entry.done, size * entry.rows // (entry.size or 1)
+        if (count := max(0, min(rows, by_bytes))) >= wanted:
+            return wanted
+        self.batch.limit = "bytes" if by_bytes < rows else limit
+        return wanted * is_first if entry.whole else max(count, is_first)

@@ -35,15 +35,16 @@ def stream_state(name: bytes, last: int, packed: bytes | None) -> StreamState:
 
 
 def entries_of(channel: str, reply: list[Any]) -> list[Entry]:
-    entries, checked = [], ""
+    entries, producers = [], set()
     for entry_id, fields in reply:
         try:
-            entry = _decode_entry(fields[1])
-            if entry.producer != checked and not is_producer(entry.producer):
+            entry = _decode_entry(packed := fields[1])
+            if entry.producer not in producers and not is_producer(entry.producer):
                 raise ValueError
-            if not (entry.first > 0 and 0 < entry.rows <= len(entry.body) and entry.first < MAX_SEQUENCE):
+            if not (0 < entry.first < MAX_SEQUENCE and 0 < entry.rows < len(packed)):
                 raise ValueError
-            checked, entry.size, entry.done = entry.producer, len(fields[1]) + ENTRY_OVERHEAD_BYTES, 0
+            producers.add(entry.producer)
+            entry.size, entry.done = len(packed) + ENTRY_OVERHEAD_BYTES, 0
         except UNDECODABLE:
             # It is kept in the failed table, once, under a mark of its own.
             entry = Entry(STRAY + entry_id.decode(), 1, 1, 1, b"\xc1" + b"\n".join(fields))

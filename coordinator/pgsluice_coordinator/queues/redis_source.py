@@ -3,6 +3,7 @@
 import logging
 from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import asynccontextmanager
+from operator import attrgetter
 from typing import Any
 
 from psycopg import AsyncConnection
@@ -11,7 +12,7 @@ from redis.exceptions import RedisError
 from pgsluice.errors import InvalidSetting, QueueUnavailable
 from pgsluice.message import RECEIPT_SECONDS, Verdict
 from pgsluice.queues.redis_address import RedisAddress
-from pgsluice.queues.redis_connection import RedisConnection, Script
+from pgsluice.queues.redis_connection import Command, RedisConnection, Script
 from pgsluice.queues.redis_link import default_queue_bytes, durability_problem, too_old
 from pgsluice.runtime import Asyncio
 from pgsluice_coordinator.core.backlog import Chunk, Read, StreamState
@@ -44,6 +45,9 @@ _VERDICTS = """select v.producer, v.first, v.last, sqlstate, message
                join {schema}.verdicts v on v.producer = span.producer and v.last between low and high"""
 
 
+_by_first = attrgetter("first")
+
+
 class RedisSource:
     def __init__(
         self, installation: Installation, address: RedisAddress, database: AsyncConnection[Any] | None
@@ -54,6 +58,7 @@ class RedisSource:
             RedisConnection(address, installation.name, Asyncio(), TIMEOUT_SECONDS) for _ in range(2)
         )
         self._identity, self._position, self._last_ring = b"", 0, b"0"
+        self._asleep = False
 
     async def overview(self) -> Overview:
         async with _trouble():
@@ -101,6 +106,7 @@ class RedisSource:
             raise Setback(Cause.OVERTAKEN, "the queue was emptied, restored or adopted")
         if new_losses:
             log.error("the queue forgot writes that it had accepted: those that had not committed are lost")
+        self._asleep = position == self._position
         self._position, self._last_ring = position, ring
         streams = list(map(stored.stream_state, flat[::3], flat[1::3], flat[2::3]))
         return Survey(streams, now / stored.POSITIONS_A_SECOND, losses=losses)
@@ -124,9 +130,17 @@ class RedisSource:
         ]
 
     async def recall(self, entries: Sequence[Entry]) -> list[tuple[str, Verdict]]:
-        wanted = {(entry.producer, channel_id(entry.channel)) for entry in entries}
+        oldest = {
+            (entry.producer, entry.channel): entry.first
+            for entry in sorted(entries, key=_by_first, reverse=True)
+        }
+        wanted = {(producer, channel_id(channel)): first for (producer, channel), first in oldest.items()}
         found = await self._fetch(_MARKS, *map(list, zip(*wanted, strict=True))) if wanted else []
-        marks = {(producer, channel): last for producer, channel, last in found}
+        marks = {
+            (producer, channel): last
+            for producer, channel, last in found
+            if last >= wanted[producer, channel]
+        }
         spans: dict[str, tuple[int, int]] = {}
         for entry in entries if marks else ():
             if (mark := marks.get((entry.producer, channel_id(entry.channel)), 0)) >= entry.first:
@@ -147,6 +161,8 @@ class RedisSource:
         return [name.decode("latin-1") for name in strays]
 
     async def wait_for_news(self) -> None:
+        if not self._asleep:
+            return
         async with _trouble():
             await self._bell.open()
             key = self._bell.prefix + "bell"
@@ -164,7 +180,7 @@ class RedisSource:
         await self._redis.close()
         await self._bell.close()
 
-    def _fences_command(self, read: Read) -> tuple[object, ...]:
+    def _fences_command(self, read: Read) -> Command:
         count = read.most_bytes // stored.FENCE_BYTES + 1
         key = self._key("fences", read.stream)
         return "ZRANGE", key, read.after + 1, "+inf", "BYSCORE", "LIMIT", 0, count, "WITHSCORES"
@@ -177,7 +193,7 @@ class RedisSource:
         async with _trouble():
             return await self._redis.run(script, *args)
 
-    async def _execute(self, commands: Sequence[Sequence[object]]) -> list[Any]:
+    async def _execute(self, commands: Sequence[Command]) -> list[Any]:
         async with _trouble():
             return await self._redis.execute(*commands)
 

@@ -2,7 +2,7 @@
 -- The streams that have grown since a position, and those named.
 -- Returns {database, position, now, losses, new losses, bell, then name, last position, state for each stream}.
 -- ARGV: since, then names.
-local totals = redis.call('HMGET', QUEUE, 'database', 'position', 'losses', 'losses_reported')
+local totals = redis.call('HMGET', QUEUE, 'database', 'position', 'losses', 'losses_reported', 'asleep')
 local position, named = tonumber(totals[2]) or 0, {}
 local losses, reported = tonumber(totals[3]) or 0, tonumber(totals[4]) or 0
 local bell = redis.call('XREVRANGE', PREFIX .. 'bell', '+', '-', 'COUNT', 1)[1]
@@ -37,4 +37,6 @@ for i = 1, #grown, 2 do
     add(grown[i], tonumber(grown[i + 1]), redis.call('HGET', QUEUE, 'stream:' .. grown[i]))
   end
 end
+-- While writes keep coming the service polls, and producers are spared the bell.
+if #grown == 0 and totals[5] ~= '1' then redis.call('HSET', QUEUE, 'asleep', '1') end
 return reply

@@ -60,12 +60,16 @@ async def serve(
     ] = LogFormat.TEXT,
 ) -> None:
     """Run the service. A second one stands by."""
+    import gc
     import logging
 
     from pgsluice_ops.serving import run_service
     from pgsluice_ops.telemetry.logs import configure_logs
 
     configure_logs(log_level, log_format == LogFormat.JSON)
+    # A batch is tens of thousands of short-lived tuples. By default, collecting them takes a third of the time.
+    gc.freeze()
+    gc.set_threshold(200_000)
     try:
         with explained():
             await run_service(target, metrics_address, until_empty, adopt_queue)

@@ -9,7 +9,6 @@ from pgsluice.outbox import Send
 from pgsluice.outcomes import Progress, Span
 from pgsluice.runtime import Runtime
 
-
 # One attempt is cut short, so that a dead server leaves time within the timeout to find its successor.
 MIN_ATTEMPT_SECONDS, MAX_ATTEMPT_SECONDS = 1.0, 5.0
 

@@ -6,10 +6,10 @@ clients would hide what matters here: whether a command may have run, and which 
 
 import hashlib
 import time
-from collections.abc import Sequence
 from importlib.resources import files
 from typing import Any
 
+import hiredis
 import redis
 import redis.asyncio
 from redis.crc import key_slot
@@ -20,7 +20,7 @@ from pgsluice.queues import Unusable
 from pgsluice.queues.redis_address import Node, RedisAddress
 from pgsluice.runtime import Runtime
 
-Command = Sequence[Any]
+Command = tuple[Any, ...]
 Info = dict[str, str]
 
 # A connection used this recently is not worth a system call to see whether it has been closed.
@@ -72,7 +72,7 @@ class RedisConnection:
         """Send commands in one round trip. A failure closes the connection, so the next use looks afresh."""
         connection, result = self._connection, self._runtime.result
         try:
-            await result(connection.send_packed_command(connection.pack_commands(commands), False))
+            await result(connection.send_packed_command(list(map(hiredis.pack_command, commands)), False))
             replies = [await result(connection.read_response()) for _ in commands]
         except BaseException as error:
             if not (isinstance(error, NoScriptError) and len(commands) == 1):

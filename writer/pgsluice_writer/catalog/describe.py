@@ -83,6 +83,8 @@ def describe(relation: Relation, graph: Graph, vocabulary: Vocabulary) -> Table:
         deletes_commute=graph.deletes_commute(family),
         deferrable=relation.deferrable,
         deferred_triggers=any(trigger.deferrable for trigger in relation.triggers),
+        relations=(relation.oid, *(graph.members(relation.oid) - {relation.oid})),
+        routines=tuple(routine.oid for routine in relation.routines),
         forbidden=is_forbidden(relation.schema, relation.schema_note),
     )
 

@@ -105,6 +105,9 @@ class Table:
     """It grows as batches commit."""
     similar: str | None = None
     """For a missing table, one that may have been meant."""
+    relations: tuple[int, ...] = ()
+    routines: tuple[int, ...] = ()
+    """The OIDs that this description rests on. Its own comes first."""
     fingerprint: bytes = b"{}"
     """JSON, from which the database can tell whether all of this still holds."""
 

@@ -27,7 +27,7 @@ _OWN_ARRAYS = {
 }
 
 
-def unnest_command(template: Template, columns: Sequence[Values], report_matches: bool) -> Command | None:
+def unnest_command(template: Template, columns: Sequence[Values], report_misses: bool) -> Command | None:
     """None if some value might be stored differently than alone."""
     types = [_array_type(template, at, values) for at, values in enumerate(columns)]
     if not all(types):
@@ -36,7 +36,7 @@ def unnest_command(template: Template, columns: Sequence[Values], report_matches
         arrays = [array_literal(values.all, values.classes) for values in columns]
     except ValueError:
         return None
-    return Command(sql.unnest(template, report_matches), arrays, types)
+    return Command(sql.unnest(template, report_misses), arrays, types)
 
 
 def _array_type(template: Template, at: int, values: Values) -> int:

@@ -22,20 +22,23 @@ def single(template: Template, nulls: Positions = (), returning: tuple[str, ...]
 
 
 @lru_cache(maxsize=8192)
-def unnest(template: Template, report_matches: bool) -> bytes:
-    """For many writes, with an array a column. `report_matches` returns the numbers of those that found a row."""
-    count = len(template.columns)
-    arrays = ", ".join(f"pg_catalog.unnest(${at + 1})" for at in range(count))
-    names = [f"c{at}" for at in range(count)]
+def unnest(template: Template, report_misses: bool) -> bytes:
+    """For many writes, with an array a column. `report_misses` returns the numbers of those that found no row."""
+    names = [f"c{at}" for at in range(len(template.columns))]
+    # A subquery hides the arrays' length. Knowing it, the planner would often scan a whole table for each
+    # batch, where it takes a third of the time to look the sorted keys up.
+    array = "(select ${})" if template.names_one_row and not template.inserts else "${}"
+    arrays = ", ".join(f"pg_catalog.unnest({array.format(at + 1)})" for at in range(len(names)))
     if template.inserts:
         return _insert(template, f"select {arrays}").encode()
-    if report_matches:
-        arrays += ", pg_catalog.generate_series(0, pg_catalog.cardinality($1) - 1)"
-    source = f"(select {arrays}) u({', '.join(names + ['n'] * report_matches)})"
+    numbers = f"pg_catalog.generate_subscripts({array.format(1)}, 1)"
+    source = (
+        f"(select {arrays}{f', {numbers}' * report_misses}) u({', '.join(names + ['n'] * report_misses)})"
+    )
     sql = _update_or_delete(template, {at: f"u.{name}" for at, name in enumerate(names)}, source)
-    return (
-        f"with hit as ({sql} returning u.n) select distinct n from hit" if report_matches else sql
-    ).encode()
+    if report_misses:
+        sql = f"with hit as ({sql} returning u.n) select {numbers} except select n from hit"
+    return sql.encode()
 
 
 def copy(template: Template) -> bytes:

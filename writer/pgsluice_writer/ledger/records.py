@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any
 
 from pgsluice.message import Verdict
@@ -24,16 +25,17 @@ def channel_id(channel: str) -> str:
     return hashlib.blake2b(channel.encode(), digest_size=16).hexdigest()
 
 
-def progress_of(parts: Iterable[Part]) -> dict[tuple[str, str], list[int]]:
+def progress_of(parts: Sequence[Part]) -> dict[tuple[str, str], tuple[int, int]]:
     """The first and last sequence number, by producer and channel."""
-    spans: dict[tuple[str, str], list[int]] = {}
-    for part in parts:
-        entry = part.entry
-        if (span := spans.get((entry.producer, entry.channel))) is None:
-            spans[entry.producer, entry.channel] = [entry.first + part.start, entry.first + part.stop - 1]
-        else:
-            span[1] = entry.first + part.stop - 1
-    return spans
+    keys = list(map(attrgetter("entry.producer", "entry.channel"), parts))
+    firsts, lasts = (
+        dict(zip(reversed(keys), reversed(parts), strict=True)),
+        dict(zip(keys, parts, strict=True)),
+    )
+    return {
+        key: (firsts[key].entry.first + firsts[key].start, last.entry.first + last.stop - 1)
+        for key, last in lasts.items()
+    }
 
 
 class Ledger:

@@ -1,0 +1,144 @@
+"""Producers for an application's own tests, which need no queue and no service."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from pgsluice.async_client import AsyncProducer, AsyncWriter
+from pgsluice.client import Producer, Writer
+from pgsluice.drafts import Draft, Origin, number
+from pgsluice.errors import WriteFailed
+from pgsluice.message import Body, Message, Operation, Priority, Shape
+from pgsluice.names import Lane, StreamName
+from pgsluice.outcomes import Span, write_failed
+from pgsluice.runtime import Asyncio, Blocking, Runtime
+from pgsluice.values import JSONB_OID, Typed, decode_rows
+
+__all__ = [
+    "AsyncImmediateProducer",
+    "AsyncRecordingProducer",
+    "ImmediateProducer",
+    "RecordingProducer",
+    "Write",
+]
+
+
+@dataclass(frozen=True)
+class Write:
+    """One accepted write. Only the first four fields count in a comparison."""
+
+    operation: Operation
+    destination: str
+    values: dict[Any, Any] = field(default_factory=dict)
+    """By column. A call's are by name, or by position from 0."""
+    where: dict[str, Any] = field(default_factory=dict)
+    lane: Lane = field(default="row", compare=False)
+    priority: Priority = field(default="normal", compare=False)
+    idempotency_key: str | None = field(default=None, compare=False)
+    transaction: int | None = field(default=None, compare=False)
+    """The same for the writes of one transaction."""
+    shape: Shape | None = field(default=None, compare=False, repr=False)
+    """Has the options: `key`, `if_newer`, `create` and `ignore_conflict`."""
+
+
+class _Local:
+    """Takes the place of the queue and the service."""
+
+    def __init__(self, runtime: Runtime, connection: Any) -> None:
+        self.writes: list[Write] = []
+        self._count = self._flushed = 0
+        self._failures: dict[int, WriteFailed] = {}
+        self._applier = None
+        if connection is not None:
+            from pgsluice_writer.immediate import Applier
+
+            self._applier = Applier(connection, runtime)
+
+    async def submit(self, drafts: list[Draft]) -> None:
+        for message in number(drafts, self._count + 1):
+            self._count += message.rows
+            self.writes += _writes_of(message)
+            for part, fault in await self._applier.apply(message) if self._applier else ():
+                self._failures[message.first + part.start] = write_failed(fault.sqlstate, fault.message)
+        for draft in drafts:
+            draft.accept(Origin("test"))
+
+    async def wait(self, spans: list[Span], timeout: float | None) -> None:
+        for span in spans:
+            self._raise_between(span.first, span.last)
+
+    async def flush(self, timeout: float | None, check: bool) -> None:
+        first, self._flushed = self._flushed + 1, self._count
+        if check:
+            self._raise_between(first, self._count)
+
+    async def close(self) -> None:
+        """The connection is the test's own."""
+
+    def _raise_between(self, first: int, last: int) -> None:
+        if found := next((error for at, error in self._failures.items() if first <= at <= last), None):
+            raise found
+
+
+class RecordingProducer(Producer):
+    """Validates writes as a Producer does, and keeps them in `writes`. Every receipt is good at once."""
+
+    def __init__(self) -> None:
+        self._start(None)
+
+    def _start(self, connection: Any) -> None:
+        self._port = self._backend = local = _Local(Blocking(), connection)
+        self.writes = local.writes
+
+    def using(self, connection: object) -> Writer:
+        return self
+
+
+class ImmediateProducer(RecordingProducer):
+    """Also applies each write on a psycopg connection, inside any transaction that it has open."""
+
+    def __init__(self, connection: Any) -> None:
+        self._start(connection)
+
+
+class AsyncRecordingProducer(AsyncProducer):
+    """As RecordingProducer."""
+
+    def __init__(self) -> None:
+        self._start(None)
+
+    def _start(self, connection: Any) -> None:
+        self._port = self._backend = local = _Local(Asyncio(), connection)
+        self.writes = local.writes
+
+    def using(self, connection: object) -> AsyncWriter:
+        return self
+
+
+class AsyncImmediateProducer(AsyncRecordingProducer):
+    """As ImmediateProducer, on an AsyncConnection."""
+
+    def __init__(self, connection: Any) -> None:
+        self._start(connection)
+
+
+def _writes_of(message: Message) -> list[Write]:
+    body, lane = msgspec.msgpack.decode(message.body, type=Body), StreamName.parse(message.channel).lane
+    details = lane, body.priority, body.idempotency_key, message.first if body.atomic else None
+    writes = []
+    for run in body.runs:
+        shape = msgspec.msgpack.decode(run.shape, type=Shape)
+        names, count = [name or at for at, name in enumerate(shape.columns)], len(shape.columns)
+        for row in decode_rows(run.rows):
+            values = dict(zip(names, map(_plain, row[:count]), strict=True))
+            where = dict(zip(shape.where, map(_plain, row[count:]), strict=True))
+            writes.append(Write(shape.operation, str(shape.table), values, where, *details, shape))
+    return writes
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, Typed):
+        return json.loads(value.text) if value.oid == JSONB_OID else value.text
+    return list(map(_plain, value)) if isinstance(value, list) else value
