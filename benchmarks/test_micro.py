@@ -123,9 +123,7 @@ def test_plan(benchmark, tables, beside_another_batch):
 @pytest.mark.benchmark(group="render")
 def test_render_unnest(benchmark, tables):
     [run] = decode(encode(BATCH, ROWS), tables)
-    command = benchmark(
-        lambda: unnest_command(run.template, by_column(run.template.columns, run.rows), False)
-    )
+    command = benchmark(lambda: unnest_command(run.template, by_column(run.template.columns, run.rows), False))
     assert b"unnest" in command.sql
 
 

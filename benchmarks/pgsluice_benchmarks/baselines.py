@@ -23,8 +23,7 @@ BATCH_ROWS = 65_535 // len(TYPES)
 UNNEST = f"unnest({', '.join(f'%b::{name}[]' for name in TYPES)}) as new (id, n, value, label, at)"
 FIVE_VALUES = "values (%s, %s, %s, %s, %s)"
 ON_CONFLICT = (
-    "on conflict (id) do update set"
-    " n = excluded.n, value = excluded.value, label = excluded.label, at = excluded.at"
+    "on conflict (id) do update set n = excluded.n, value = excluded.value, label = excluded.label, at = excluded.at"
 )
 
 
@@ -42,9 +41,7 @@ def binary_copy(connection: Connection, schema: str, writes: Iterable[Row]) -> T
 
 
 def unnest_upserts(connection: Connection, schema: str, writes: Iterable[Row]) -> Timed:
-    return _in_batches(
-        connection, f"insert into {schema}.readings select * from {UNNEST} {ON_CONFLICT}", writes
-    )
+    return _in_batches(connection, f"insert into {schema}.readings select * from {UNNEST} {ON_CONFLICT}", writes)
 
 
 def unnest_updates(connection: Connection, schema: str, writes: Iterable[Row]) -> Timed:

@@ -29,9 +29,7 @@ def install(scratch: Scratch, workers: int | None = None) -> None:
 
 def row_bounds(database_url: str, name: str) -> Bounds:
     if not _call(database_url, lambda connection: installed_version(connection, name)):
-        raise BadInput(
-            f"this database has no installation {name!r}: run `pgsluice serve` once, or pass --name"
-        )
+        raise BadInput(f"this database has no installation {name!r}: run `pgsluice serve` once, or pass --name")
     _, settings = _call(database_url, lambda connection: current_settings(connection, name))
     return settings.row
 
@@ -56,9 +54,7 @@ def _change_row_bounds(
     def changed(settings: Settings) -> Settings:
         return replace(settings, row=change(settings.row))
 
-    return _call(
-        database_url, lambda connection: change_settings(connection, name, changed, "bench sweep", reason)
-    )
+    return _call(database_url, lambda connection: change_settings(connection, name, changed, "bench sweep", reason))
 
 
 def _call(database_url: str, work: Callable[[AsyncConnection[Any]], Awaitable[Result]]) -> Result:

@@ -71,9 +71,7 @@ def end_to_end_rate(bench: Bench, queue: Queue, workload: Workload) -> float:
 
 
 @contextmanager
-def installation(
-    bench: Bench, queue: Queue, workload: Workload, workers: int | None = None
-) -> Iterator[Scratch]:
+def installation(bench: Bench, queue: Queue, workload: Workload, workers: int | None = None) -> Iterator[Scratch]:
     """The workload's tables and an empty queue. When the block ends, the result is checked."""
     with scratch_space(bench.servers, queue) as scratch:
         workload.create(scratch)

@@ -105,9 +105,7 @@ def require_process_figures() -> None:
 def _environment(address: Address) -> dict[str, str]:
     # The user's own variables describe their real installation.
     inherited = {key: value for key, value in os.environ.items() if not key.startswith("PGSLUICE_")}
-    named_url = (
-        f"{address.database_url}{'&' if '?' in address.database_url else '?'}application_name={address.name}"
-    )
+    named_url = f"{address.database_url}{'&' if '?' in address.database_url else '?'}application_name={address.name}"
     return inherited | {
         "PGSLUICE_DATABASE_URL": named_url,
         "PGSLUICE_QUEUE_URL": named_url if address.queue_url == address.database_url else address.queue_url,

@@ -58,9 +58,7 @@ class Drain:
         if self.race_peers and bench.peers and isinstance(workload, Readings):
             # A target that holds against each peer holds against the faster one.
             for peer in race(bench, bench.peers, workload):
-                yield Reading(
-                    f"{self.work}, beside {peer.name}", on_redis.value, self.unit, peer, PEER_TARGET
-                )
+                yield Reading(f"{self.work}, beside {peer.name}", on_redis.value, self.unit, peer, PEER_TARGET)
         if "postgres" in bench.queues and (self.compare_queues or self.queues_target):
             redis = Baseline("the Redis queue", on_redis.value)
             yield self._measure(bench, "postgres", workload, redis, self.queues_target)

@@ -58,9 +58,7 @@ class Timings:
         return percentile([(seen - due) * 1000 for due, seen in self.writes if due <= due_by], 99)
 
 
-def match_sightings(
-    schedule: Schedule, started_at: float, sightings: Sequence[Sighting]
-) -> list[tuple[float, float]]:
+def match_sightings(schedule: Schedule, started_at: float, sightings: Sequence[Sighting]) -> list[tuple[float, float]]:
     counted = [0] * schedule.producers
     writes: list[tuple[float, float]] = []
     for seen_at, visible in sightings:

@@ -13,7 +13,7 @@ from pgsluice_coordinator.installation import Installation
 from pgsluice_coordinator.intake import may_be_one_function
 from pgsluice_coordinator.lease import running_processes
 from pgsluice_coordinator.queues import Settled, Source
-from pgsluice_coordinator.queues.choose import source_of
+from pgsluice_coordinator.queues.choose import opened_source
 from pgsluice_writer.batch import Entry, Part
 from pgsluice_writer.catalog.load import load_tables
 from pgsluice_writer.faults import Fault
@@ -27,23 +27,18 @@ READ_BYTES = 256 << 10
 LOCK_SECONDS = 10.0
 
 
-async def evict(
-    installation: Installation, connection: AsyncConnection[Any], name: Name, first_only: bool
-) -> int:
+async def evict(installation: Installation, connection: AsyncConnection[Any], name: Name, first_only: bool) -> int:
     """Returns how many writes it moved. Raises Setback if the service applies some of them meanwhile.
 
     It covers every spelling, and transactions that include the table. Once a missing table's whole backlog is
     moved, later writes to it fail at once instead of being held.
     """
-    source = source_of(installation, connection)
-    try:
+    async with opened_source(installation, connection) as source:
         await source.attach(adopt=False)
         leader_runs = any(process.leader for process in await running_processes(installation, connection))
         streams = await _streams_of(installation, connection, name, await source.peek(leader_runs))
         job = Job([], {}, installation.ledger, "pgsluice evict", LOCK_SECONDS)
         moved = await _move(source, Transactions(Session(connection), job), streams, first_only)
-    finally:
-        await source.close()
     if not first_only:
         sql = """delete from {schema}.written where name = %s and schema = coalesce(%s, schema)
                  and not exists(select from pg_class where oid = {schema}.find_relation(written.schema, name))"""
@@ -66,9 +61,7 @@ async def _streams_of(
     return [state for state, stream in parsed.items() if matches(stream)]
 
 
-async def _move(
-    source: Source, transactions: Transactions, streams: list[StreamState], first_only: bool
-) -> int:
+async def _move(source: Source, transactions: Transactions, streams: list[StreamState], first_only: bool) -> int:
     # In the order accepted, since a producer's mark covers all of its streams in a channel.
     heap, moved = sorted((state.head, state) for state in streams), 0
     while heap and not (first_only and moved):
@@ -94,9 +87,7 @@ def _parts(entries: list[Entry], first_only: bool) -> Iterator[Part]:
         with contextlib.suppress(NewerFormat):
             open_body(entry)
         pending = entry.done < entry.rows
-        yield Part(
-            entry, entry.done, entry.done + 1 if first_only and pending and not entry.whole else entry.rows
-        )
+        yield Part(entry, entry.done, entry.done + 1 if first_only and pending and not entry.whole else entry.rows)
         if first_only and pending:
             return
 

@@ -61,9 +61,7 @@ async def _append(
 ) -> int:
     sql = """insert into {schema}.history (version, changed_by, host, action, reason, settings)
              select coalesce(max(version), 0) + 1, %s, %s, %s, %s, %s::jsonb from {schema}.history returning version"""
-    cursor = await connection.execute(
-        own_sql(sql, name), [_user(), socket.gethostname(), action, reason, settings]
-    )
+    cursor = await connection.execute(own_sql(sql, name), [_user(), socket.gethostname(), action, reason, settings])
     [(version,)] = await cursor.fetchall()
     return int(version)
 

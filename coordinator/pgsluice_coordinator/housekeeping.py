@@ -55,7 +55,7 @@ async def keep_purging(installation: Installation) -> None:
     await anyio.sleep(FIRST_PURGE_SECONDS)
     while True:
         try:
-            async with await installation.connect() as connection:
+            async with installation.connection() as connection:
                 await purge(installation, connection)
         except (Setback, psycopg.Error) as error:
             log.warning("old marks and keys were not purged, and will be next time: %s", type(error).__name__)
@@ -74,16 +74,12 @@ async def purge(installation: Installation, connection: AsyncConnection[Any]) ->
             await source.close()
 
 
-async def _purge_marks(
-    installation: Installation, connection: AsyncConnection[Any], source: RedisSource
-) -> None:
+async def _purge_marks(installation: Installation, connection: AsyncConnection[Any], source: RedisSource) -> None:
     """Age alone is not enough: the entries may still be there, if the service was stopped for a week."""
     after = ""
     while old := [producer for (producer,) in await installation.fetch(connection, _OLD_MARKS, after)]:
         gone = [name for name, known in zip(old, await source.known_producers(old), strict=True) if not known]
-        await installation.fetch(
-            connection, f"delete from {{schema}}.marks where {_OLD} and producer = any(%s)", gone
-        )
+        await installation.fetch(connection, f"delete from {{schema}}.marks where {_OLD} and producer = any(%s)", gone)
         after = old[-1]
 
 
@@ -93,8 +89,6 @@ async def keep_vacuuming(installation: Installation, batches_committed: Callable
         await anyio.sleep(VACUUM_SECONDS)
         if (committed := batches_committed()) != vacuumed_after:
             with contextlib.suppress(Setback, psycopg.Error):  # Autovacuum still does it, only later.
-                async with await installation.connect() as connection:
-                    await installation.fetch(
-                        connection, "vacuum (skip_locked, index_cleanup on) {schema}.queue"
-                    )
+                async with installation.connection() as connection:
+                    await installation.fetch(connection, "vacuum (skip_locked, index_cleanup on) {schema}.queue")
             vacuumed_after = committed

@@ -1,5 +1,7 @@
 """Which database, queue and name a command works on."""
 
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -44,7 +46,21 @@ class Installation:
         """In autocommit mode. Raises Setback."""
         return await connect(self.options | overrides)
 
+    @asynccontextmanager
+    async def connection(self) -> AsyncIterator[AsyncConnection[Any]]:
+        async with closing(await self.connect()) as connection:
+            yield connection
+
     async def fetch(self, connection: AsyncConnection[Any], sql: str, *values: Any) -> list[Any]:
         """Run `sql`, in which {schema} is this installation's."""
         cursor = await connection.execute(own_sql(sql, self.name), values or None, binary=True)
         return await cursor.fetchall() if cursor.description else []
+
+
+@asynccontextmanager
+async def closing(connection: AsyncConnection[Any]) -> AsyncIterator[AsyncConnection[Any]]:
+    # psycopg's own block would try to roll back, and wait on a connection that may be half open.
+    try:
+        yield connection
+    finally:
+        await connection.close()

@@ -22,9 +22,7 @@ MAX_TABLES = 20_000
 
 
 class Intake:
-    def __init__(
-        self, scheduler: Scheduler, source: Source, database: AsyncConnection[Any], name: str
-    ) -> None:
+    def __init__(self, scheduler: Scheduler, source: Source, database: AsyncConnection[Any], name: str) -> None:
         self._scheduler, self._backlog, self._source = scheduler, scheduler.backlog, source
         self._database, self._name = database, name
         self.tables: dict[Name, Table] = {}
@@ -37,6 +35,11 @@ class Intake:
     @property
     def queue_now(self) -> float:
         return self.latest.now + time.monotonic() - self.surveyed_at if self.latest else time.time()
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether the backlog has all that the last survey could have shown."""
+        return self.latest is not None and not self.latest.more and not self.to_ask_about
 
     @property
     def to_ask_about(self) -> set[str]:

@@ -53,9 +53,7 @@ class Lease:
     def __init__(self, installation: Installation) -> None:
         self._installation, self.id = installation, secrets.token_hex(4)
 
-    async def beat(
-        self, connection: AsyncConnection[Any], report: Report
-    ) -> tuple[bool, tuple[int, Settings]]:
+    async def beat(self, connection: AsyncConnection[Any], report: Report) -> tuple[bool, tuple[int, Settings]]:
         """Publish the report, and take or renew the lease if it can be had. Returns that, and the settings."""
         # A database in another encoding could not store every table's name.
         published = json.dumps(msgspec.to_builtins(report))

@@ -80,9 +80,7 @@ class Pool:
         worker.nudge.set()
 
     def _idle(self) -> list[_Worker]:
-        return [
-            worker for worker in self._workers if worker.session and not worker.task and not worker.retiring
-        ]
+        return [worker for worker in self._workers if worker.session and not worker.task and not worker.retiring]
 
     async def _work(self, worker: _Worker) -> None:
         try:

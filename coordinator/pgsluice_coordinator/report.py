@@ -88,9 +88,7 @@ def held_reason(channel: Channel) -> str | None:
         return "paused"
     if pace.setback and channel.streams:
         return pace.setback.reason
-    return obstacle or (
-        f"waiting for older writes to {pace.waits_for}" if pace.waits_for and channel.streams else None
-    )
+    return obstacle or (f"waiting for older writes to {pace.waits_for}" if pace.waits_for and channel.streams else None)
 
 
 def channel_reports(scheduler: Scheduler, queue_now: float) -> dict[str, ChannelReport]:

@@ -36,17 +36,13 @@ async def retry(
     """
     sql = f"select id from {{schema}}.failed where id = any(%s::int8[]) {_IN_ORDER}"
     ordered = [each for (each,) in await installation.fetch(connection, sql, list(ids))]
-    sender = Sender(
-        Asyncio(), installation.queue_url or "postgresql://", installation.name, DEFAULT_TIMEOUT_SECONDS
-    )
+    sender = Sender(Asyncio(), installation.queue_url or "postgresql://", installation.name, DEFAULT_TIMEOUT_SECONDS)
     queued, unreadable = 0, list[int]()
     try:
         for start in range(0, len(ordered), SEND_MESSAGES):
             async with connection.transaction():
                 chunk = ordered[start : start + SEND_MESSAGES]
-                queued += await _retry_chunk(
-                    installation, connection, Gatherer(sender), chunk, renames, unreadable
-                )
+                queued += await _retry_chunk(installation, connection, Gatherer(sender), chunk, renames, unreadable)
     finally:
         await sender.close()
     return queued, unreadable
@@ -101,17 +97,11 @@ def _renamed(shape: Shape, renames: Renames) -> Shape:
 
     if_newer = shape.if_newer and renames.get(shape.if_newer, shape.if_newer)
     shape = replace(
-        shape,
-        columns=rename(shape.columns),
-        where=rename(shape.where),
-        key=rename(shape.key),
-        if_newer=if_newer,
+        shape, columns=rename(shape.columns), where=rename(shape.where), key=rename(shape.key), if_newer=if_newer
     )
     check_shape(shape)
     return shape
 
 
 def _renamed_value(value: object, renames: Renames) -> object:
-    return (
-        Reference(value.write, renames.get(value.column, value.column)) if type(value) is Reference else value
-    )
+    return Reference(value.write, renames.get(value.column, value.column)) if type(value) is Reference else value

@@ -31,15 +31,11 @@ class Settings(msgspec.Struct, frozen=True):
     def check(self) -> None:
         for lane, bounds in [("row", self.row), ("bulk", self.bulk)]:
             if bounds.min < 1:
-                raise InvalidSetting(
-                    f"the {lane} lane needs at least 1 worker; to stop writes, use `pgsluice pause`"
-                )
+                raise InvalidSetting(f"the {lane} lane needs at least 1 worker; to stop writes, use `pgsluice pause`")
             if bounds.min > bounds.max:
                 raise InvalidSetting(f"the {lane} lane's min ({bounds.min}) is above its max ({bounds.max})")
             if bounds.max > MAX_WORKERS:
-                raise InvalidSetting(
-                    f"the {lane} lane's max ({bounds.max}) is above the limit of {MAX_WORKERS}"
-                )
+                raise InvalidSetting(f"the {lane} lane's max ({bounds.max}) is above the limit of {MAX_WORKERS}")
         if self.queue_bytes is not None and not MIN_QUEUE_BYTES <= self.queue_bytes < 1 << 50:
             raise InvalidSetting(f"queue_bytes must be at least {MIN_QUEUE_BYTES}, and below a petabyte")
         for destination in self.paused:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from pgsluice.names import Name, StreamName, parse_destination
 from pgsluice_coordinator.evict import evict
 from pgsluice_coordinator.history import change_settings, current_settings, record_action
-from pgsluice_coordinator.queues.choose import source_of
+from pgsluice_coordinator.queues.choose import opened_source
 from pgsluice_coordinator.settings import Settings
 from pgsluice_ops.destinations import Spellings
 from pgsluice_ops.errors import CommandError, ExitCode
@@ -38,9 +38,7 @@ async def pause(target: Target, name: Name | None, reason: str | None, timeout_s
     async with target.changing() as connection:
         if name:
             await _warn_if_unknown(target, connection, name)
-        version, _, _ = await change_settings(
-            connection, target.name, change, f"pause {name or '--all'}", reason
-        )
+        version, _, _ = await change_settings(connection, target.name, change, f"pause {name or '--all'}", reason)
         if not await _in_force(target, connection, version, timeout_seconds):
             raise CommandError(
                 f"the pause is saved, but after {timeout_seconds:g} s a batch may still be in flight: "
@@ -58,9 +56,7 @@ async def resume(target: Target, name: Name | None, reason: str | None) -> None:
         if before != after:
             await _in_force(target, connection, version, FOLLOW_SECONDS)
     if after.paused_all:
-        raise CommandError(
-            f"{name} stays paused, as everything is: use `pgsluice resume --all`", ExitCode.INCOMPLETE
-        )
+        raise CommandError(f"{name} stays paused, as everything is: use `pgsluice resume --all`", ExitCode.INCOMPLETE)
     lifted = ["everything"] * before.paused_all + [text for text in before.paused if text not in after.paused]
     if lifted:
         say(f"Resumed {', '.join(lifted)}.")
@@ -91,9 +87,7 @@ async def evict_backlog(target: Target, name: Name, first_only: bool, yes: bool,
     say(f"Moved {counted(moved, 'write')} to the failed table: see `pgsluice failed list --sqlstate SL100`.")
 
 
-async def _forget_if_gone(
-    target: Target, connection: Connection, name: Name, yes: bool, reason: str | None
-) -> None:
+async def _forget_if_gone(target: Target, connection: Connection, name: Name, yes: bool, reason: str | None) -> None:
     if await target.fetch(connection, _GONE, name.name, name.schema):
         if not yes:
             confirm(f"{name} no longer exists. Let later writes to it fail, instead of holding them?")
@@ -121,9 +115,7 @@ async def _lifting(target: Target, connection: Connection, name: Name) -> Callab
     paused = {text: parse_destination(text) for text in present.paused}
     spellings = await Spellings.load(target, connection, [name, *paused.values()])
     lifted = {text for text, other in paused.items() if spellings.overlap(name, other)}
-    return lambda settings: replace(
-        settings, paused=tuple(text for text in settings.paused if text not in lifted)
-    )
+    return lambda settings: replace(settings, paused=tuple(text for text in settings.paused if text not in lifted))
 
 
 async def _warn_if_unknown(target: Target, connection: Connection, name: Name) -> None:
@@ -144,18 +136,13 @@ async def _in_force(target: Target, connection: Connection, version: int, second
 
 
 async def _depths(target: Target, connection: Connection, name: Name) -> dict[StreamName, int]:
-    source = source_of(target, connection)
-    try:
+    async with opened_source(target, connection) as source:
         depths = {StreamName.parse(state.name): state.rows for state in (await source.overview()).streams}
-    finally:
-        await source.close()
     spellings = await Spellings.load(target, connection, [name], depths)
     return {stream: depth for stream, depth in depths.items() if spellings.covers(name, stream)}
 
 
-async def _refuse_if_flowing(
-    target: Target, connection: Connection, name: Name, depths: dict[StreamName, int]
-) -> None:
+async def _refuse_if_flowing(target: Target, connection: Connection, name: Name, depths: dict[StreamName, int]) -> None:
     if not (leader := await target.leader(connection)):
         return
     _, settings = await current_settings(connection, target.name)

@@ -8,7 +8,8 @@ from importlib.metadata import version
 from prometheus_client import CollectorRegistry, ProcessCollector, disable_created_metrics
 
 from pgsluice_coordinator.report import Report
-from pgsluice_coordinator.service import Service, Unreachable
+from pgsluice_coordinator.service import Service
+from pgsluice_coordinator.troubles import Unreachable
 from pgsluice_ops.errors import CommandError, ExitCode
 from pgsluice_ops.status.look import look
 from pgsluice_ops.target import Target
@@ -68,9 +69,7 @@ async def _explain_what_remains(target: Target, report: Report) -> None:
     status = await look(target, report)
     for queue in status.queues[:MAX_REMAINING_LINES]:
         why = f"held: {queue.held}" if queue.held else "still queued"
-        log.warning(
-            "%r has %s in the %s lane, %s", queue.destination, counted(queue.depth, "row"), queue.lane, why
-        )
+        log.warning("%r has %s in the %s lane, %s", queue.destination, counted(queue.depth, "row"), queue.lane, why)
     held = any(queue.held for queue in status.queues)
     fix = "remove the cause, or use `pgsluice resume` or `pgsluice evict`" if held else "run this again"
     raise CommandError(f"the queue was not drained: {fix}", ExitCode.WRITES_REMAIN)

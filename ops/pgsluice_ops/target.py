@@ -1,7 +1,6 @@
 """The installation that a command works on, and the ways to connect to its database."""
 
 import os
-import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
@@ -11,7 +10,7 @@ import anyio
 from psycopg import AsyncConnection
 
 from pgsluice.errors import InvalidSetting
-from pgsluice_coordinator.installation import Installation
+from pgsluice_coordinator.installation import Installation, closing
 from pgsluice_coordinator.lease import Process, running_processes
 from pgsluice_writer.faults import Cause, Setback
 from pgsluice_writer.ledger.schema import VERSION, installed_version, migrate
@@ -32,15 +31,12 @@ class Target(Installation):
         target = replace(cls.of(database_url, queue_url, name), queue_given=bool(queue_url))
         if not target.database_url and not _LIBPQ_VARIABLES & os.environ.keys():
             raise InvalidSetting("no database is given: set PGSLUICE_DATABASE_URL, or pass --database-url")
-        # libpq would take the rest of such a password for the host, and repeat it in its errors.
-        if re.match(r"\w+://[^/?@]*(@[^/?]*|:[^/?@]*/[^?]*)@", target.database_url.strip()):
-            raise InvalidSetting("the PostgreSQL URL is ambiguous: percent-encode @ as %40, and / as %2F")
         return target
 
     @asynccontextmanager
     async def reading(self) -> AsyncIterator[tuple[Connection, bool]]:
         """Creates nothing. Also gives whether the installation's tables exist."""
-        async with _closing(await self._connect_even_if_read_only()) as connection:
+        async with closing(await self._connect_even_if_read_only()) as connection:
             async with answering("the database", Cause.CONNECTION):
                 version = await installed_version(connection, self.name)
             if version > VERSION:
@@ -50,7 +46,7 @@ class Target(Installation):
     @asynccontextmanager
     async def changing(self) -> AsyncIterator[Connection]:
         """Creates the installation's tables, if no service has."""
-        async with _closing(await self.connect()) as connection:
+        async with self.connection() as connection:
             await migrate(connection, self.name)
             yield connection
 
@@ -81,12 +77,3 @@ async def answering(server: str, cause: Cause) -> AsyncIterator[None]:
         yield
     if scope.cancelled_caught:
         raise Setback(cause, f"{server} did not answer within {ANSWER_SECONDS:.0f} s")
-
-
-@asynccontextmanager
-async def _closing(connection: Connection) -> AsyncIterator[Connection]:
-    # psycopg's own block would try to roll back, and wait on a server that hangs.
-    try:
-        yield connection
-    finally:
-        await connection.close()

@@ -89,9 +89,7 @@ def table(headings: Sequence[str], rows: Iterable[Sequence["str | Text"]]) -> "T
     result = Table(box=None, pad_edge=False, header_style="bold", show_header=any(titles))
     for heading, title in zip(headings, titles, strict=True):
         justify_right, wraps = heading.startswith(">"), heading.startswith("~")
-        result.add_column(
-            title, justify="right" if justify_right else "left", no_wrap=not wraps, overflow="fold"
-        )
+        result.add_column(title, justify="right" if justify_right else "left", no_wrap=not wraps, overflow="fold")
     for row in rows:
         result.add_row(*(styled(cell) if isinstance(cell, str) else cell for cell in row))
     return result

@@ -13,9 +13,7 @@ from pgsluice.sender import Patience, Sender
 class Enlisted:
     def __init__(self, sender: Sender, connection: Any) -> None:
         if not is_postgres(sender.url):
-            raise InvalidSetting(
-                "only the PostgreSQL queue can join a transaction: use a postgresql:// queue URL"
-            )
+            raise InvalidSetting("only the PostgreSQL queue can join a transaction: use a postgresql:// queue URL")
         from pgsluice.queues.postgres import Appender
 
         self._sender, self._connection = sender, connection
@@ -42,7 +40,5 @@ class Enlisted:
         if spans and self._appender.in_transaction(self._connection):
             progress = await self._sender.progress(spans[-1])
             if progress.transaction == "in progress":
-                raise SluiceError(
-                    "this write cannot be applied until your transaction commits: wait after that"
-                )
+                raise SluiceError("this write cannot be applied until your transaction commits: wait after that")
         await self._sender.wait(spans, timeout)

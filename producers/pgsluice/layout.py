@@ -43,9 +43,7 @@ class Layout:
         return row
 
     def _blame_column(self, values: Sequence[Any]) -> None:
-        for number, (column, value) in enumerate(
-            zip(self.shape.columns + self.shape.where, values, strict=True)
-        ):
+        for number, (column, value) in enumerate(zip(self.shape.columns + self.shape.where, values, strict=True)):
             try:
                 encode_row([value])
             except InvalidWrite as error:
@@ -105,9 +103,7 @@ def key_columns(table: Target, key: Key) -> Columns:
     if isinstance(key, str):
         return (key,)
     if not isinstance(key, list | tuple) or not key:
-        raise InvalidWrite(
-            f"{table}: `key` is a column's name or a tuple of names; omit it for the primary key"
-        )
+        raise InvalidWrite(f"{table}: `key` is a column's name or a tuple of names; omit it for the primary key")
     return tuple(key)
 
 
@@ -115,7 +111,5 @@ def as_mapping(table: Target, row: object, role: str = "a row") -> Mapping[str, 
     if type(row) is dict:
         return row
     if (fields := fields_of(row)) is None:
-        raise InvalidWrite(
-            f"{table}: {role} must be a mapping, dataclass, Struct or model, not {type(row).__name__}"
-        )
+        raise InvalidWrite(f"{table}: {role} must be a mapping, dataclass, Struct or model, not {type(row).__name__}")
     return fields

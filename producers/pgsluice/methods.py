@@ -105,9 +105,7 @@ class Methods(ABC, Generic[Result]):
 
         return self._many(table, layout_for, rows, priority)
 
-    def update_many(
-        self, table: Target, rows: Rows, key: Key = None, *, priority: Priority = "normal"
-    ) -> Result:
+    def update_many(self, table: Target, rows: Rows, key: Key = None, *, priority: Priority = "normal") -> Result:
         """For each row, find the rows with its `key` and set its other columns, in the bulk lane."""
         names = key_columns(table, key)
 
@@ -117,13 +115,7 @@ class Methods(ABC, Generic[Result]):
         return self._many(table, layout_for, rows, priority)
 
     def upsert_many(
-        self,
-        table: Target,
-        rows: Rows,
-        key: Key = None,
-        if_newer: str | None = None,
-        *,
-        priority: Priority = "normal",
+        self, table: Target, rows: Rows, key: Key = None, if_newer: str | None = None, *, priority: Priority = "normal"
     ) -> Result:
         """Upsert each row, in the bulk lane."""
         names = key_columns(table, key)

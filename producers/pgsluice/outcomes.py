@@ -48,9 +48,7 @@ def problem_with(span: Span, progress: Progress, accepted: int, idle: bool) -> S
     if verdict is None:
         if span.first > progress.forgotten:
             return None
-        return OutcomeUnknown(
-            "this producer has too many failures to tell them apart: see `pgsluice failed list`"
-        )
+        return OutcomeUnknown("this producer has too many failures to tell them apart: see `pgsluice failed list`")
     if verdict.sqlstate == EXPIRED:
         expired = Expired("the outcome is more than a day old: any failure is in `pgsluice failed list`")
         expired.through = verdict.last

@@ -39,11 +39,7 @@ class BaseReceipt(msgspec.Struct, eq=False):
                 raise SluiceError("this write has not been accepted: wait for it after its buffered() block")
             first = draft.first + offset
             span = Span(origin.producer, draft.channel, first, first + count - 1, origin.transaction_id)
-            if (
-                spans
-                and spans[-1]._replace(first=first, last=span.last) == span
-                and spans[-1].last + 1 == first
-            ):
+            if spans and spans[-1]._replace(first=first, last=span.last) == span and spans[-1].last + 1 == first:
                 spans[-1] = spans[-1]._replace(last=span.last)
             else:
                 spans.append(span)

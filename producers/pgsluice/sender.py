@@ -6,14 +6,7 @@ import time
 from typing import Protocol
 
 from pgsluice.drafts import Draft
-from pgsluice.errors import (
-    InvalidSetting,
-    OutcomeUnknown,
-    QueueFull,
-    QueueUnavailable,
-    SluiceError,
-    WaitTimeout,
-)
+from pgsluice.errors import InvalidSetting, OutcomeUnknown, QueueFull, QueueUnavailable, SluiceError, WaitTimeout
 from pgsluice.names import installation_name
 from pgsluice.outbox import Outbox, Parcel
 from pgsluice.outcomes import Expired, Progress, Span, problem_with
@@ -111,9 +104,7 @@ class Sender:
         if not parcel.accepted:
             raise _refusal(error)
 
-    async def _deliver(
-        self, outbox: Outbox, link: Link, parcel: Parcel, patience: Patience
-    ) -> SluiceError | None:
+    async def _deliver(self, outbox: Outbox, link: Link, parcel: Parcel, patience: Patience) -> SluiceError | None:
         """Send until the parcel is accepted or an attempt fails. Another caller may have done either."""
         while outbox.is_due(parcel):
             if patience.spent and (blocker := outbox.blocker()):
@@ -169,9 +160,7 @@ class Sender:
                 except QueueUnavailable as error:
                     detail = f" ({error})"
                 if patience.spent:
-                    raise WaitTimeout(
-                        f"not committed within {patience.timeout} s{detail}: see `pgsluice status`"
-                    )
+                    raise WaitTimeout(f"not committed within {patience.timeout} s{detail}: see `pgsluice status`")
                 await patience.pause()
         finally:
             if self.closed:

@@ -16,13 +16,7 @@ from pgsluice.outcomes import Span, write_failed
 from pgsluice.runtime import Asyncio, Blocking, Runtime
 from pgsluice.values import JSONB_OID, Typed, decode_rows
 
-__all__ = [
-    "AsyncImmediateProducer",
-    "AsyncRecordingProducer",
-    "ImmediateProducer",
-    "RecordingProducer",
-    "Write",
-]
+__all__ = ["AsyncImmediateProducer", "AsyncRecordingProducer", "ImmediateProducer", "RecordingProducer", "Write"]
 
 
 @dataclass(frozen=True)

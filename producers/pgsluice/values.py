@@ -140,13 +140,7 @@ def _from_wire(code: int, data: memoryview) -> object:
 
 _NATIVE = frozenset({type(None), bool, int, float, str, bytes})
 _SAFE_IN_LIST = _NATIVE - {int, str}
-_PLAIN_TYPES: dict[int, Callable[[str], object]] = {
-    16: lambda text: text == "t",
-    20: int,
-    21: int,
-    23: int,
-    701: float,
-}
+_PLAIN_TYPES: dict[int, Callable[[str], object]] = {16: lambda text: text == "t", 20: int, 21: int, 23: int, 701: float}
 _CONVERTERS: dict[type, Callable[[Any], object]] = {
     **dict.fromkeys(_SAFE_IN_LIST, _as_it_is),
     int: _integer,

@@ -16,9 +16,7 @@ BAD_INSERTS = Readings("insert", "buffered", 200, bad_share=0.05)
 # Ten writes a key, so that their order matters.
 UPSERTS = Readings("upsert", "buffered", 200, table_rows=20)
 UPDATES = Readings("update", "buffered", 200, table_rows=20)
-AN_OLDER_WRITE_WINS = (
-    "update readings set (n, value, label, at) = (1, 0.25, 'reading 1', to_timestamp(1)) where id = 7"
-)
+AN_OLDER_WRITE_WINS = "update readings set (n, value, label, at) = (1, 0.25, 'reading 1', to_timestamp(1)) where id = 7"
 
 
 @pytest.mark.parametrize(
@@ -47,7 +45,5 @@ def test_the_check_passes_the_baseline_and_fails_a_damaged_table(postgres, workl
 
 def test_producers_share_the_writes_and_each_key_stays_with_one():
     shares = [list(UPSERTS.writes(part, 3)) for part in range(3)]
-    assert sorted((row for share in shares for row in share), key=lambda row: row["n"]) == list(
-        UPSERTS.writes()
-    )
+    assert sorted((row for share in shares for row in share), key=lambda row: row["n"]) == list(UPSERTS.writes())
     assert sum(len({row["id"] for row in share}) for share in shares) == 20

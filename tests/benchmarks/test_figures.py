@@ -11,9 +11,7 @@ HARDWARE = Hardware("Chip", 24, 64, "Linux", "Python 3", "PostgreSQL 15", None, 
 
 
 def drain(value, baseline, target=2):
-    return Reading(
-        "Drain", value, "writes/s", Baseline("COPY", baseline), Target(target), end_to_end=value / 2
-    )
+    return Reading("Drain", value, "writes/s", Baseline("COPY", baseline), Target(target), end_to_end=value / 2)
 
 
 def test_a_ratio_is_taken_within_each_repeat():
@@ -34,17 +32,13 @@ def test_percentiles(percent, expected):
     assert percentile(range(200, 0, -1), percent) == expected
 
 
-@pytest.mark.parametrize(
-    ("value", "text"), [(812_345, "812,000"), (99.97, "100"), (12.34, "12.3"), (0.7, "0.7")]
-)
+@pytest.mark.parametrize(("value", "text"), [(812_345, "812,000"), (99.97, "100"), (12.34, "12.3"), (0.7, "0.7")])
 def test_numbers_have_three_digits(value, text):
     assert number(value) == text
 
 
 def test_the_markdown_table_shows_a_miss_and_the_range():
-    report = Report(
-        "speed", ("redis",), 0.5, HARDWARE, summarise("drain", [drain(300, 200), drain(340, 200)])
-    )
+    report = Report("speed", ("redis",), 0.5, HARDWARE, summarise("drain", [drain(300, 200), drain(340, 200)]))
     assert markdown(table(report)).splitlines() == [
         "| Work | pgsluice | Against | Ratio (range) | Target | End to end |",
         "| --- | --- | --- | --- | --- | --- |",
@@ -55,9 +49,7 @@ def test_the_markdown_table_shows_a_miss_and_the_range():
 
 
 def test_columns_that_nothing_fills_are_left_out():
-    report = Report(
-        "tuning", ("redis",), 1, HARDWARE, summarise("idle", [Reading("Idle", 0.4, "% of a core")])
-    )
+    report = Report("tuning", ("redis",), 1, HARDWARE, summarise("idle", [Reading("Idle", 0.4, "% of a core")]))
     assert table(report) == [["Work", "pgsluice"], ["Idle", "0.4% of a core"]]
 
 

@@ -29,9 +29,7 @@ def test_any_editor(file, encoding, newline):
 
 def test_a_flag_overrides_the_file(file):
     file.write_text(TEXT, encoding="utf-8")
-    assert read_slo(file, {"p99_ms": 20, "headroom_percent": 0, "writes_per_second": None}) == Slo(
-        2000, 20, 0, 0
-    )
+    assert read_slo(file, {"p99_ms": 20, "headroom_percent": 0, "writes_per_second": None}) == Slo(2000, 20, 0, 0)
 
 
 @pytest.mark.parametrize(

@@ -38,10 +38,7 @@ SHAPES = [
 ]
 TEMPLATES = [bind(Shape(op, table.name, *names), table) for table in (PARENT, CHILD) for op, *names in SHAPES]
 writes = st.lists(
-    st.tuples(
-        st.sampled_from(TEMPLATES),
-        st.lists(st.sampled_from([0, 1, 2, "1", 1.0, None]), min_size=1, max_size=4),
-    ),
+    st.tuples(st.sampled_from(TEMPLATES), st.lists(st.sampled_from([0, 1, 2, "1", 1.0, None]), min_size=1, max_size=4)),
     max_size=14,
 )
 seeded = settings(derandomize=True, max_examples=300, deadline=None)
@@ -50,8 +47,7 @@ seeded = settings(derandomize=True, max_examples=300, deadline=None)
 def runs_from(drawn, first_tag=0):
     tags = iter(range(first_tag, first_tag + 1000))
     return [
-        Run(template, [(*[key] * (len(template.columns) - 1), next(tags)) for key in keys])
-        for template, keys in drawn
+        Run(template, [(*[key] * (len(template.columns) - 1), next(tags)) for key in keys]) for template, keys in drawn
     ]
 
 
@@ -74,11 +70,7 @@ def must_follow(newer, older):
         return one_row or compete or moves or finds_by(template) != finds_by(older_template)
     parent, child = (template, older_template) if template.table is PARENT else (older_template, template)
     refers = child.inserts or sets(child, "n")
-    return (
-        parent.verb == "delete"
-        or sets(parent, "id")
-        or (parent is older_template and parent.inserts and refers)
-    )
+    return parent.verb == "delete" or sets(parent, "id") or (parent is older_template and parent.inserts and refers)
 
 
 def flatten(runs):
@@ -120,9 +112,7 @@ def test_only_the_shared_rows_wait_for_an_earlier_batch():
 
 
 def test_interleaved_shapes_regroup_into_one_step_each():
-    runs = [
-        Run(TEMPLATES[at], [(key,) * len(TEMPLATES[at].columns)]) for key in range(50) for at in (0, 6, 2)
-    ]
+    runs = [Run(TEMPLATES[at], [(key,) * len(TEMPLATES[at].columns)]) for key in range(50) for at in (0, 6, 2)]
     assert [step.template for step in plan(runs).early] == [TEMPLATES[at] for at in (0, 6, 2)]
 
 

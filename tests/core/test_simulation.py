@@ -57,9 +57,7 @@ def test_a_step_is_absorbed_without_oscillation_or_overshoot(seed):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_the_pool_follows_a_daily_wave(seed):
     simulation = Simulation(Database(), WIDE, seed)
-    trace = simulation.run(
-        400, steady(simulation, "row:t", lambda now: 3100 - 3000 * math.cos(now * math.tau / 200))
-    )
+    trace = simulation.run(400, steady(simulation, "row:t", lambda now: 3100 - 3000 * math.cos(now * math.tau / 200)))
     assert trace.workers[int(100 / TICK)] >= 6 and trace.workers[int(205 / TICK)] <= 2
     assert max(trace.workers) <= 12
     assert trace.turns() <= 16
@@ -101,10 +99,7 @@ def test_nothing_starves_behind_large_or_urgent_tables(seed):
         simulation.send(f"row:large{number}", 100_000, "high")
     trace = simulation.run(40, steady(simulation, "row:small", lambda now: 2, priority="low"))
     assert trace.waits["row:small"] < 3
-    assert {name for name, *_ in trace.batches[-40:]} == {
-        "small",
-        *(f"large{number}" for number in range(12)),
-    }
+    assert {name for name, *_ in trace.batches[-40:]} == {"small", *(f"large{number}" for number in range(12))}
 
 
 def test_a_small_table_finds_a_worker_free_beside_a_backlog():

@@ -45,11 +45,7 @@ def test_excerpts_match_their_files():
 
 
 def test_links_lead_to_files():
-    links = [
-        (page.path, link)
-        for page in PAGES
-        for link in re.findall(r"\]\(([\w./-]+)[#)]", page.path.read_text())
-    ]
+    links = [(page.path, link) for page in PAGES for link in re.findall(r"\]\(([\w./-]+)[#)]", page.path.read_text())]
     assert links
     assert [(path.name, link) for path, link in links if not (path.parent / link).exists()] == []
 

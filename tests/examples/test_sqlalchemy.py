@@ -34,8 +34,6 @@ def test_a_write_commits_or_vanishes_with_the_session(postgres, prepare):
         asyncio.run(place_orders_async(example, url))
         stack.drain()
 
-        events = stack.sql(
-            "select customer, kind from order_events full join orders on order_id = id order by id"
-        )
+        events = stack.sql("select customer, kind from order_events full join orders on order_id = id order by id")
         assert events == [("sync", "placed"), ("async", "placed")]
         assert stack.sql("table pgsluice.failed") == []

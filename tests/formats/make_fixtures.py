@@ -20,22 +20,9 @@ from support.twins import configure, contents, drain_here
 DDL = """create table things (id int primary key, text text, n numeric, list int[], doc jsonb);
          create table log (n int, thing int references things);
          create function note(n int) returns void language sql as 'insert into log values (n)';"""
-VALUES = [
-    Decimal("1.10"),
-    uuid.UUID(int=7),
-    date(2031, 1, 2),
-    time(3, 4),
-    datetime(2031, 1, 2, 3),
-    2**70,
-    0.5,
-    True,
-]
+VALUES = [Decimal("1.10"), uuid.UUID(int=7), date(2031, 1, 2), time(3, 4), datetime(2031, 1, 2, 3), 2**70, 0.5, True]
 VALUES += [datetime(2031, 1, 2, tzinfo=UTC), timedelta(days=1), ipaddress.ip_address("::1"), b"\0", "é", None]
-TABLES = [
-    "things",
-    "log",
-    *(f"pgsluice.{name}" for name in ["marks", "idempotency_keys", "failed", "verdicts"]),
-]
+TABLES = ["things", "log", *(f"pgsluice.{name}" for name in ["marks", "idempotency_keys", "failed", "verdicts"])]
 TABLES += [f"pgsluice.{name}" for name in ["written", "history", "queue", "producers", "installation"]]
 
 
@@ -50,12 +37,8 @@ def stopped_in_mid_work(stack):
     for key, dump in unacknowledged.items():
         stack.redis.client.restore(key, 0, bytes.fromhex(dump), replace=True)
     db.insert("log", {"n": -1}, idempotency_key="once")
-    db.insert_many(
-        "things", [{"id": n, "text": value} for n, value in enumerate(VALUES)], on_conflict="ignore"
-    )
-    db.upsert(
-        "things", {"id": 1, "n": 5, "list": [1, None], "doc": {"a": [1]}}, if_newer="n", priority="high"
-    )
+    db.insert_many("things", [{"id": n, "text": value} for n, value in enumerate(VALUES)], on_conflict="ignore")
+    db.upsert("things", {"id": 1, "n": 5, "list": [1, None], "doc": {"a": [1]}}, if_newer="n", priority="high")
     db.increment("things", {"n": 2}, where={"id": 50}, create=True)
     db.update_many("things", [{"id": 2, "n": 3}])
     db.delete("things", where={"id": 3})
@@ -72,9 +55,7 @@ def snapshot(stack):
 
 def rows_as_sql(stack):
     statements = [DDL, "delete from pgsluice.installation;"]
-    stack.sql(
-        "update pgsluice.history set host = 'localhost', changed_by = 'operator', database_user = 'operator'"
-    )
+    stack.sql("update pgsluice.history set host = 'localhost', changed_by = 'operator', database_user = 'operator'")
     for table in TABLES:
         for (row,) in stack.sql(f"select quote_literal(r) from {table} r"):
             statements.append(f"insert into {table} overriding system value select ({row}::{table}).*;")

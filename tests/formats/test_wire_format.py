@@ -72,18 +72,10 @@ TABLE = Table(
     unique=(UniqueIndex(("id",), primary=True),),
 )
 extensions = st.builds(
-    Ext,
-    st.integers(0, 11),
-    st.binary(max_size=8) | st.builds(encode, st.tuples(st.integers(-1, 2), st.just("id"))),
+    Ext, st.integers(0, 11), st.binary(max_size=8) | st.builds(encode, st.tuples(st.integers(-1, 2), st.just("id")))
 )
 anything = st.recursive(
-    st.none()
-    | st.booleans()
-    | st.integers(-(2**63), 2**64 - 1)
-    | st.floats()
-    | st.text()
-    | st.binary()
-    | extensions,
+    st.none() | st.booleans() | st.integers(-(2**63), 2**64 - 1) | st.floats() | st.text() | st.binary() | extensions,
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=2), inner, max_size=2),
     max_leaves=5,
 )
@@ -106,16 +98,12 @@ shapes = st.tuples(
 runs = st.lists(
     st.tuples(shapes, st.lists(st.tuples(anything, anything), min_size=1, max_size=2)), min_size=1, max_size=2
 )
-bodies = st.builds(
-    encode, st.tuples(mostly(1), mostly("normal"), mostly(None, "k"), mostly(False, True), runs)
-)
+bodies = st.builds(encode, st.tuples(mostly(1), mostly("normal"), mostly(None, "k"), mostly(False, True), runs))
 
 
 @st.composite
 def entries(draw):
-    packed = bytearray(
-        encode([draw(mostly("p")), draw(mostly(1)), draw(mostly(1, 2)), draw(mostly(2)), draw(bodies)])
-    )
+    packed = bytearray(encode([draw(mostly("p")), draw(mostly(1)), draw(mostly(1, 2)), draw(mostly(2)), draw(bodies)]))
     for at, byte in draw(
         st.just([]) | st.lists(st.tuples(st.integers(0, len(packed) - 1), st.integers(0, 255)), max_size=2)
     ):

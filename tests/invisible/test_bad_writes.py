@@ -74,12 +74,7 @@ def test_a_failed_transaction_is_one_row_and_leaves_nothing(stack):
             "transaction",
             [
                 {"operation": "insert", "table": "orders", "values": {"id": 1}},
-                {
-                    "operation": "update",
-                    "table": "orders",
-                    "values": {"total": -1},
-                    "where": {"id": "<id of write 1>"},
-                },
+                {"operation": "update", "table": "orders", "values": {"total": -1}, "where": {"id": "<id of write 1>"}},
             ],
         )
     ]
@@ -103,9 +98,7 @@ def test_text_that_the_database_cannot_store_does_not_break_its_own_record(postg
         stack.database_url = stack.env["PGSLUICE_DATABASE_URL"] = postgres.url_for(name)
         stack.sql(ORDERS)
         db = stack.producer()
-        db.insert_many(
-            "orders", [{"id": n, "note": note} for n, note in enumerate(["é", "😀", "\0", "\ud800", "z"])]
-        )
+        db.insert_many("orders", [{"id": n, "note": note} for n, note in enumerate(["é", "😀", "\0", "\ud800", "z"])])
         db.insert("orders", {"id": 9, "😀": 1})
         db.insert("😀", {"id": 9})
         db.call("😀")

@@ -87,10 +87,7 @@ def test_batching_is_invisible(postgres, queue, monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "broken"),
-    [
-        ("conflicts", lambda older, newer: False),
-        ("name_rows", lambda template, rows: [id(row) for row in rows]),
-    ],
+    [("conflicts", lambda older, newer: False), ("name_rows", lambda template, rows: [id(row) for row in rows])],
     ids=["ignores footprints", "ignores repeated keys"],
 )
 def test_the_search_catches_a_broken_planner(postgres, monkeypatch, name, broken):

@@ -21,9 +21,7 @@ def test_interleaved_transactions_and_updates_take_few_commits(stack):
                     tx.insert("items", {"order_id": n, "line": line})
             db.update("orders", {"state": "paid"}, where={"id": n})
     seen = drain_here(stack)
-    assert stack.sql("select state, count(*) from orders join items on order_id = id group by 1") == [
-        ("paid", 30_000)
-    ]
+    assert stack.sql("select state, count(*) from orders join items on order_id = id group by 1") == [("paid", 30_000)]
     assert len(seen.batches) < 60
 
 
@@ -31,13 +29,9 @@ def test_hot_counters_cost_few_row_updates(stack):
     stack.sql("create table counters (id int primary key, n bigint, money numeric(12, 2))")
     with stack.producer().buffered() as db:
         for n in range(100_000):
-            db.increment(
-                "counters", {"n": n % 7 - 2, "money": Decimal("0.01")}, where={"id": n % 10}, create=True
-            )
+            db.increment("counters", {"n": n % 7 - 2, "money": Decimal("0.01")}, where={"id": n % 10}, create=True)
     seen = drain_here(stack)
-    assert stack.sql("select sum(n), sum(money) from counters") == [
-        (sum(n % 7 - 2 for n in range(100_000)), 1000)
-    ]
+    assert stack.sql("select sum(n), sum(money) from counters") == [(sum(n % 7 - 2 for n in range(100_000)), 1000)]
     assert seen.forms.total() <= 30 * len(seen.batches) < 1000
 
 
@@ -58,12 +52,7 @@ def test_a_merged_counter_overflows_where_it_would_have_alone(twins, create):
 def test_an_overwritten_value_still_fails(twins, column, dropped):
     rows = [{"id": 1, "x": value} for value in ["a", "b", dropped, "c", "d"]]
     assert (
-        len(
-            twins.check(
-                f"create table t (id int primary key, x {column})", lambda db: db.upsert_many("t", rows)
-            )
-        )
-        == 1
+        len(twins.check(f"create table t (id int primary key, x {column})", lambda db: db.upsert_many("t", rows))) == 1
     )
 
 
@@ -77,9 +66,7 @@ def test_an_overwritten_value_too_large_for_an_index_still_fails(twins):
 def test_a_parent_cannot_be_deleted_just_because_its_child_is_next(twins):
     ddl = """create table t (id int primary key, up int references t);
              insert into t select n, nullif(n - 1, 0) from generate_series(1, 9) n"""
-    assert (
-        twins.check(ddl, lambda db: db.delete_many("t", [{"id": n} for n in range(1, 10)])) == ["23503"] * 8
-    )
+    assert twins.check(ddl, lambda db: db.delete_many("t", [{"id": n} for n in range(1, 10)])) == ["23503"] * 8
 
 
 def test_a_trigger_that_reads_its_table_sees_every_earlier_write(stack):

@@ -105,11 +105,7 @@ def test_row_level_security_applies_to_bulk_inserts(stack):
                   create table t (id int, tenant text); grant insert on t to {role};
                   alter table t enable row level security; create policy mine on t with check (tenant = 'us')""")
     stack.env["PGSLUICE_DATABASE_URL"] += ("&" if "?" in stack.database_url else "?") + f"user={role}"
-    stack.producer().insert_many(
-        "t", ({"id": n, "tenant": "them" if n == 900 else "us"} for n in range(1000))
-    )
+    stack.producer().insert_many("t", ({"id": n, "tenant": "them" if n == 900 else "us"} for n in range(1000)))
     stack.drain()
     assert stack.sql("select tenant, count(*) from t group by 1") == [("us", 999)]
-    assert stack.sql("select sqlstate, payload -> 'values' ->> 'id' from pgsluice.failed") == [
-        ("42501", "900")
-    ]
+    assert stack.sql("select sqlstate, payload -> 'values' ->> 'id' from pgsluice.failed") == [("42501", "900")]

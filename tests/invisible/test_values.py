@@ -25,26 +25,9 @@ Word = enum.StrEnum("Word", {"SAD": "glad"})
 NAIVE = datetime(2031, 3, 30, 2, 30, 0, 7)
 AWARE = NAIVE.replace(tzinfo=timezone(timedelta(hours=-9, minutes=-30)))
 TEXTS = ["", " a ", "NULL", "null", 'q"\\', "{a,b}", "\t\n\r", "\\N", "é😀", "%s $1", "\0", "\ud800", "');--"]
-NUMBERS = [
-    0,
-    -7,
-    40_000,
-    2**31,
-    2**63,
-    -(2**70),
-    2.5,
-    0.1,
-    1e300,
-    float("nan"),
-    float("-inf"),
-    True,
-    "12",
-    " 3 ",
-    "x",
-]
+NUMBERS = [0, -7, 40_000, 2**31, 2**63, -(2**70), 2.5, 0.1, 1e300, float("nan"), float("-inf"), True, "12", " 3 ", "x"]
 DECIMALS = [
-    Decimal(text)
-    for text in ["1.10", "0.005", "999.995", "1E+3", "NaN", "Infinity", "1e-30", "-0", "1e200000"]
+    Decimal(text) for text in ["1.10", "0.005", "999.995", "1E+3", "NaN", "Infinity", "1e-30", "-0", "1e200000"]
 ]
 TIMES = [
     NAIVE,
@@ -142,9 +125,7 @@ def check_each_form(twins, ddl, values):
 
 
 def tables_of(kind):
-    return "".join(
-        f"create table {name} (id int primary key, x {kind});" for name in ["t", "u", "v", "nothing"]
-    )
+    return "".join(f"create table {name} (id int primary key, x {kind});" for name in ["t", "u", "v", "nothing"])
 
 
 @pytest.mark.parametrize("kind", CASES)
@@ -161,10 +142,7 @@ def test_an_extension_type_goes_by_its_text(twins):
 
 
 def test_mixed_values_in_one_column(twins):
-    rows = [
-        {"id": n, "x": value}
-        for n, value in enumerate([NAIVE, AWARE, "2031-01-01", None, date(2031, 1, 1)] * 50)
-    ]
+    rows = [{"id": n, "x": value} for n, value in enumerate([NAIVE, AWARE, "2031-01-01", None, date(2031, 1, 1)] * 50)]
     assert twins.check(tables_of("timestamptz"), lambda db: db.insert_many("t", rows)) == []
 
 
@@ -192,9 +170,7 @@ def test_a_list_is_json_for_a_json_column(twins):
     when = datetime(2031, 1, 2, tzinfo=timezone(timedelta(hours=2)))
     document = {"d": Decimal("0.10000000000000000001"), "at": when, "id": uuid.UUID(int=1), "e": Mood.glad}
     with Producer(twins.stack.queue_url) as db:
-        db.insert(
-            "t", {"id": 1, "j": [1, "a", None, [2.5], {"k": []}, when, Decimal("1.50")], "many": [{"a": 1}]}
-        )
+        db.insert("t", {"id": 1, "j": [1, "a", None, [2.5], {"k": []}, when, Decimal("1.50")], "many": [{"a": 1}]})
         db.insert("t", {"id": 2, "j": [], "many": []})
         db.insert("t", {"id": 3, "j": document | {"n": numpy.int32(4), "v": numpy.array([1.5])}})
         db.flush(timeout=30)

@@ -62,6 +62,4 @@ class _QuickStack(Stack):
 def operate(postgres):
     """Makes an Operator on a new installation. It takes what Stack takes."""
     with ExitStack() as cleanup:
-        yield lambda *args, **options: Operator(
-            cleanup.enter_context(_QuickStack(postgres, *args, **options))
-        )
+        yield lambda *args, **options: Operator(cleanup.enter_context(_QuickStack(postgres, *args, **options)))

@@ -36,12 +36,7 @@ def answers(port, probe):
 
 def test_every_file_starts_the_service():
     assert json.loads(DOCKERFILE["ENTRYPOINT"]) == ["pgsluice"]
-    assert (
-        json.loads(DOCKERFILE["CMD"])
-        == CONTAINER["args"]
-        == UNIT["Service"]["ExecStart"].split()[1:]
-        == ["serve"]
-    )
+    assert json.loads(DOCKERFILE["CMD"]) == CONTAINER["args"] == UNIT["Service"]["ExecStart"].split()[1:] == ["serve"]
 
 
 def test_leader_and_standby_pass_the_probes_and_stop_within_the_grace_period(stack):

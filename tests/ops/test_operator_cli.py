@@ -21,9 +21,7 @@ def invoke(*args):
 
 def commands(group, prefix=""):
     for name, command in group.commands.items():
-        yield from (
-            commands(command, f"{name} ") if hasattr(command, "commands") else [(prefix + name, command)]
-        )
+        yield from (commands(command, f"{name} ") if hasattr(command, "commands") else [(prefix + name, command)])
 
 
 def test_the_reference_has_every_command_flag_and_variable():
@@ -69,9 +67,7 @@ def test_version_and_help():
 
 
 def test_no_command_is_loaded_before_it_runs():
-    code = (
-        "import sys, pgsluice_ops.cli; print({'psycopg', 'redis', 'prometheus_client'} & sys.modules.keys())"
-    )
+    code = "import sys, pgsluice_ops.cli; print({'psycopg', 'redis', 'prometheus_client'} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 

@@ -77,14 +77,10 @@ def test_history_says_who_what_and_why(op, monkeypatch):
 
 
 def test_two_operators_at_once_lose_neither_change(op):
-    waiting = (
-        "select count(*) = 2 from pg_locks where relation = 'pgsluice.history'::regclass and not granted"
-    )
+    waiting = "select count(*) = 2 from pg_locks where relation = 'pgsluice.history'::regclass and not granted"
     with ThreadPoolExecutor() as threads, psycopg.connect(op.stack.database_url) as blocker:
         blocker.execute("lock table pgsluice.history in exclusive mode")
-        runs = [
-            threads.submit(op.stack.cli, "bounds", "--lane", lane, "--max", "7") for lane in ("row", "bulk")
-        ]
+        runs = [threads.submit(op.stack.cli, "bounds", "--lane", lane, "--max", "7") for lane in ("row", "bulk")]
         eventually(lambda: op.value(waiting), "both wait")
     assert [run.result().returncode for run in runs] == [0, 0]
     shown = op.json("config", "show")
@@ -112,9 +108,7 @@ def test_settings_survive_the_file(preset):
 
 
 def test_a_preset_fills_in_what_the_file_leaves_out():
-    assert from_toml('preset = "high-scale"\nrow.max = 9')[0] == Settings(
-        "custom", Bounds(4, 9), Bounds(2, 8)
-    )
+    assert from_toml('preset = "high-scale"\nrow.max = 9')[0] == Settings("custom", Bounds(4, 9), Bounds(2, 8))
     assert from_toml('preset = "emergency-flush"\nrow.max = 9')[0].row == Bounds(9, 9)
 
 

@@ -29,9 +29,7 @@ ROOT = Path(__file__).parents[2]
 
 def get(address, path):
     try:
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
-            f"http://{address}{path}"
-        ) as reply:
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://{address}{path}") as reply:
             return reply.status, reply.read().decode()
     except urllib.error.HTTPError as reply:
         with reply:
@@ -75,11 +73,7 @@ def test_rows_are_counted_by_their_fate(run):
     assert [found[f"pgsluice_rows_{fate}_total", "t", "row"] for fate in fates] == [2, 1, 1, 1]
     assert found["pgsluice_rows_failed_total", "(other)", "row"] == 1
     assert found["pgsluice_failures_total", "22P02"] == 1
-    assert (
-        found["pgsluice_queue_depth_rows", "held", "row"]
-        == found["pgsluice_queue_paused", "held", "row"]
-        == 1
-    )
+    assert found["pgsluice_queue_depth_rows", "held", "row"] == found["pgsluice_queue_paused", "held", "row"] == 1
 
 
 def test_the_log_is_json_and_holds_no_value(run):
@@ -89,9 +83,7 @@ def test_the_log_is_json_and_holds_no_value(run):
     assert "secret" not in run.log
 
 
-@pytest.mark.parametrize(
-    "path", ["ops/alerts.yaml", "ops/dashboard.json", "docs/metrics.md", "docs/runbook.md"]
-)
+@pytest.mark.parametrize("path", ["ops/alerts.yaml", "ops/dashboard.json", "docs/metrics.md", "docs/runbook.md"])
 def test_every_metric_that_is_named_exists(run, path):
     families = list(text_string_to_metric_families(run.metrics))
     known = {each.name for family in families for each in [family, *family.samples]}
@@ -102,17 +94,13 @@ def test_every_metric_that_is_named_exists(run, path):
 
 def test_every_metric_is_in_the_reference(run):
     reference = (ROOT / "docs/metrics.md").read_text()
-    assert [
-        name for name in re.findall(r"# TYPE (pgsluice\w+)", run.metrics) if f"`{name}`" not in reference
-    ] == []
+    assert [name for name in re.findall(r"# TYPE (pgsluice\w+)", run.metrics) if f"`{name}`" not in reference] == []
 
 
 def test_promtool_accepts_the_metrics_the_alerts_and_the_dashboard(run, tmp_path):
     promtool = require_program("promtool")
     panels = json.loads((ROOT / "ops/dashboard.json").read_text())["panels"]
-    queries = [
-        each["expr"].replace("$__rate_interval", "1m") for panel in panels for each in panel["targets"]
-    ]
+    queries = [each["expr"].replace("$__rate_interval", "1m") for panel in panels for each in panel["targets"]]
     rules = [{"record": f"query_{at}", "expr": query} for at, query in enumerate(queries)]
     (tmp_path / "queries.yaml").write_text(yaml.dump({"groups": [{"name": "dashboard", "rules": rules}]}))
     for arguments in [
@@ -128,9 +116,7 @@ def test_labels_stay_bounded():
     counters = Counters(registry := CollectorRegistry())
     for number in range(3 * MAX_DESTINATIONS):
         counters.batch(BatchReport("row", f"t{number}", True, 1, "age", "", 0.1, [], Outcome()))
-    [committed] = [
-        family.samples for family in registry.collect() if family.name == "pgsluice_rows_committed"
-    ]
+    [committed] = [family.samples for family in registry.collect() if family.name == "pgsluice_rows_committed"]
     totals = [sample for sample in committed if sample.name.endswith("_total")]
     assert len({sample.labels["destination"] for sample in totals}) == MAX_DESTINATIONS + 1
     assert sum(sample.value for sample in totals) == 3 * MAX_DESTINATIONS
@@ -174,9 +160,7 @@ def test_a_chosen_address_must_be_free_and_the_default_is_waited_for(monkeypatch
     assert "trying again" in caplog.text
 
 
-@pytest.mark.parametrize(
-    "text", ["9737", ":9737", "host", "host:0", "host:70000", "http://host:1", "::1:9737"]
-)
+@pytest.mark.parametrize("text", ["9737", ":9737", "host", "host:0", "host:70000", "http://host:1", "::1:9737"])
 def test_a_bad_address_is_refused(text):
     with pytest.raises(CommandError, match="host:port"):
         endpoint.parse_address(text)

@@ -95,9 +95,7 @@ def test_a_missing_table_is_shown_as_held_with_the_reason(operate):
         db.insert("t", {"a": 1}).wait(10)
         op.sql("drop table t")
         db.insert("t", {"a": 2})
-        eventually(
-            lambda: "t (row) is held: the table t was written before" in op("status").stdout, "it is held"
-        )
+        eventually(lambda: "t (row) is held: the table t was written before" in op("status").stdout, "it is held")
 
 
 def test_a_shell_without_the_queue_url_is_told_so(operate):
@@ -114,9 +112,7 @@ def busy_facts(names):
     channels = [f"row:{Name(None, name).escaped}" for name in names]
     report = Report(
         lanes={"row": LaneReport(7, 8, 7, 40, "40 batches to run; the maximum is 8")},
-        channels={
-            each: ChannelReport(5, 9.0, 13107, "width", None, None, 250_000.0, 1, None) for each in channels
-        },
+        channels={each: ChannelReport(5, 9.0, 13107, "width", None, None, 250_000.0, 1, None) for each in channels},
     )
     streams = [StreamState(each, 25_000_000, 1, 1, 1, 5, 100.0) for each in channels]
     process = Process("a", "host", 1, 60.0, 0.1, True, report)

@@ -57,16 +57,7 @@ def test_the_error_names_the_cause(message):
 
 @pytest.mark.parametrize(
     "misuse",
-    [
-        str,
-        bool,
-        int,
-        hash,
-        lambda id: f"order-{id}",
-        lambda id: id == 1,
-        lambda id: id + 1,
-        lambda id: f"{[id]}",
-    ],
+    [str, bool, int, hash, lambda id: f"order-{id}", lambda id: id == 1, lambda id: id + 1, lambda id: f"{[id]}"],
 )
 def test_a_stand_in_cannot_be_looked_at(misuse):
     with pytest.raises(InvalidWrite, match="not known until"), Producer(NOWHERE).transaction() as tx:
@@ -98,6 +89,7 @@ def test_a_stand_in_stays_in_its_transaction():
         "redis://:hunter2@localhost?replica=1",
         "redis+sentinel://:hunter2@localhost",
         "postgresql://me:hunter2%@localhost",
+        "postgresql://me:hun@ter2@localhost",
     ],
 )
 def test_a_bad_url_is_refused_without_showing_its_password(url):
@@ -115,10 +107,6 @@ def test_a_missing_url_or_bad_name_is_refused():
 
 def test_importing_the_library_loads_no_service_and_no_driver():
     code = "import sys, pgsluice; print(*sorted({name.partition('.')[0] for name in sys.modules}))"
-    loaded = subprocess.run(
-        [sys.executable, "-c", code], capture_output=True, text=True, check=True
-    ).stdout.split()
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert "pgsluice" in loaded
-    assert not [
-        name for name in loaded if name.startswith("pgsluice_") or name in ("psycopg", "redis", "anyio")
-    ]
+    assert not [name for name in loaded if name.startswith("pgsluice_") or name in ("psycopg", "redis", "anyio")]

@@ -8,13 +8,7 @@ import psycopg
 import pytest
 
 from pgsluice import InvalidWrite, WriteFailed
-from pgsluice.testing import (
-    AsyncImmediateProducer,
-    AsyncRecordingProducer,
-    ImmediateProducer,
-    RecordingProducer,
-    Write,
-)
+from pgsluice.testing import AsyncImmediateProducer, AsyncRecordingProducer, ImmediateProducer, RecordingProducer, Write
 
 SHOP = """create table orders (id int generated always as identity primary key, total numeric check (total > 0));
           create table items (order_id int references orders initially deferred, tags jsonb);
@@ -41,11 +35,7 @@ def test_writes_are_validated_and_recorded():
         Write("call", "f", {0: 42}),
     ]
     assert [write.transaction for write in db.writes] == [None, 2, 2, None, None]
-    assert (db.writes[0].idempotency_key, db.writes[3].lane, db.writes[3].shape.key) == (
-        "k",
-        "bulk",
-        ("code",),
-    )
+    assert (db.writes[0].idempotency_key, db.writes[3].lane, db.writes[3].shape.key) == ("k", "bulk", ("code",))
 
 
 @pytest.mark.parametrize("autocommit", [False, True])

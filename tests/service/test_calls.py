@@ -18,10 +18,7 @@ def logged(stack):
 def test_arguments_by_position_and_name(stack):
     stack.sql(
         LOG
-        + function(
-            "f(n int, ids int[] = null, doc json = null)",
-            "insert into log (what) values (concat(n, ids, doc))",
-        )
+        + function("f(n int, ids int[] = null, doc json = null)", "insert into log (what) values (concat(n, ids, doc))")
         + "create procedure p(what text) language sql as 'insert into log (what) values (what)'"
     )
     db = stack.producer()
@@ -53,10 +50,7 @@ def test_a_key_counts_for_one_function_under_any_spelling(stack):
     stack.sql(
         LOG
         + "create schema other;"
-        + "".join(
-            function(f"{name}.f()", f"insert into log (what) values ('{name}')")
-            for name in ("public", "other")
-        )
+        + "".join(function(f"{name}.f()", f"insert into log (what) values ('{name}')") for name in ("public", "other"))
     )
     db = stack.producer()
     for name in ["f", "public.f", "other.f"]:

@@ -6,7 +6,7 @@ import psycopg
 import pytest
 
 from pgsluice import WaitTimeout
-from pgsluice_coordinator import term
+from pgsluice_coordinator import jobs
 from pgsluice_coordinator.core import sizing
 from pgsluice_coordinator.settings import Bounds
 from pgsluice_writer.faults import Cause
@@ -18,15 +18,13 @@ GATED = """create table t (id int primary key, n int);
            create function gate() returns trigger language plpgsql as
                'begin if new.id = 0 then perform pg_advisory_xact_lock_shared(1); end if; return new; end';
            create trigger gate before insert on t for each row execute function gate();"""
-WAITING = (
-    "select count(*) from pg_stat_activity where wait_event = 'advisory' and datname = current_database()"
-)
+WAITING = "select count(*) from pg_stat_activity where wait_event = 'advisory' and datname = current_database()"
 
 
 @pytest.fixture
 def patient(monkeypatch):
-    monkeypatch.setattr(term, "LOCK_SECONDS", 60)
-    monkeypatch.setattr(term, "PATIENCE_SECONDS", 60)
+    monkeypatch.setattr(jobs, "LOCK_SECONDS", 60)
+    monkeypatch.setattr(jobs, "PATIENCE_SECONDS", 60)
 
 
 def test_a_row_write_passes_other_producers_bulk_work_and_what_waits_behind_it(any_stack, patient):
@@ -82,7 +80,7 @@ def test_huge_values_make_small_batches(stack):
 
 
 def test_a_batch_that_runs_far_too_long_is_retried_smaller(stack, monkeypatch):
-    monkeypatch.setattr(term, "PATIENCE_SECONDS", 0.3)
+    monkeypatch.setattr(jobs, "PATIENCE_SECONDS", 0.3)
     stack.sql("""create table t (n int); create function dawdle() returns trigger language plpgsql as
                      'begin perform pg_sleep(0.02) where new.n between 300 and 360; return new; end';
                  create trigger dawdle before insert on t for each row execute function dawdle()""")
@@ -108,9 +106,7 @@ def test_one_table_uses_many_workers_and_keeps_each_rows_order(stack):
 def test_a_smaller_pool_closes_its_newest_connections(stack):
     sessions = "select pid from pg_stat_activity where datname = current_database() and query = '' order by 1"
     with serve_here(stack):
-        first = eventually(
-            lambda: len(found := stack.sql(sessions)) == 2 and found, "each lane has its worker"
-        )
+        first = eventually(lambda: len(found := stack.sql(sessions)) == 2 and found, "each lane has its worker")
         configure(stack, row=Bounds(5, 5))
         eventually(lambda: len(stack.sql(sessions)) == 6, "the pool grows")
         configure(stack, row=Bounds(1, 1))

@@ -6,12 +6,7 @@ from pgsluice.message import RECEIPT_SECONDS
 from pgsluice_coordinator.housekeeping import purge
 from support.twins import drain_here, installation_of
 
-AGED = {
-    "marks": "moved_at",
-    "idempotency_keys": "claimed_at",
-    "verdicts": "decided_at",
-    "producers": "seen_at",
-}
+AGED = {"marks": "moved_at", "idempotency_keys": "claimed_at", "verdicts": "decided_at", "producers": "seen_at"}
 
 
 def purge_after(stack, days):

@@ -20,9 +20,7 @@ def stack(postgres):
 
 def test_writes_commit_or_vanish_with_the_callers_transaction(stack):
     db = stack.producer()
-    with psycopg.connect(
-        stack.database_url, row_factory=dict_row, cursor_factory=psycopg.ClientCursor
-    ) as connection:
+    with psycopg.connect(stack.database_url, row_factory=dict_row, cursor_factory=psycopg.ClientCursor) as connection:
         mine = db.using(connection)
         undone = mine.insert("t", {"n": 1})
         connection.rollback()

@@ -115,9 +115,7 @@ class Alone:
         if self._atomic and self._error:
             return _Anything()
         try:
-            self.cursor.execute(
-                statement, [Jsonb(v) if isinstance(v, dict) else v for v in values], prepare=False
-            )
+            self.cursor.execute(statement, [Jsonb(v) if isinstance(v, dict) else v for v in values], prepare=False)
         except (psycopg.Error, UnicodeError) as error:
             if self._atomic:
                 self._error = error
@@ -125,9 +123,7 @@ class Alone:
                 self.failures[self.count] = error
             return _Anything()
         row = self.cursor.fetchone() if self.cursor.description else None
-        return row and {
-            column.name: value for column, value in zip(self.cursor.description, row, strict=True)
-        }
+        return row and {column.name: value for column, value in zip(self.cursor.description, row, strict=True)}
 
 
 class _Anything:
@@ -136,6 +132,4 @@ class _Anything:
 
 
 def _on_conflict(key, changes):
-    return (
-        f"on conflict ({', '.join(map(quoted, key))}) do {f'update set {changes}' if changes else 'nothing'}"
-    )
+    return f"on conflict ({', '.join(map(quoted, key))}) do {f'update set {changes}' if changes else 'nothing'}"

@@ -44,9 +44,7 @@ TRIGGERS = [
     _trigger("before insert or update", "p", "if new.n = 3 then raise 'three'; end if"),
     _trigger("before insert", "p", "new.touched := (select count(*) from p)"),
     _trigger("after insert or update", "p", "insert into log select count(*), sum(n) from p"),
-    _trigger(
-        "after insert or update or delete", "p", "insert into log select count(*), 0 from log", "statement"
-    ),
+    _trigger("after insert or update or delete", "p", "insert into log select count(*), 0 from log", "statement"),
     _trigger("after insert", "c", "update p set n = n + 1 where id = new.pid"),
     _trigger("after delete", "c", "insert into log select count(*), 1 from p"),
 ]
@@ -92,9 +90,7 @@ schemas = st.builds(
     key=st.sampled_from(["int", *KEYS]),
     partitioned=st.sampled_from([False, False, False, True]),
     second_index=st.sampled_from(SECOND_INDEXES),
-    number=st.sampled_from(
-        ["int", "int2", "int check (n >= 0)", "numeric(6, 2)", "int not null default 1", "float8"]
-    ),
+    number=st.sampled_from(["int", "int2", "int check (n >= 0)", "numeric(6, 2)", "int not null default 1", "float8"]),
     text=st.sampled_from(["text", "varchar(3)", "short", "text not null default 'd'"]),
     trigger=st.sampled_from(TRIGGERS),
     foreign_key=st.sampled_from(FOREIGN_KEYS),
@@ -127,8 +123,7 @@ class Writes:
         """Rows for the other writes to find."""
         spell, count = KEYS[self._schema.key][0], self._random.randint(0, self._keys)
         parents = [
-            {"id": spell(n), "code": n, "n": self._value("p", "n"), "v": self._value("p", "v")}
-            for n in range(count)
+            {"id": spell(n), "code": n, "n": self._value("p", "n"), "v": self._value("p", "v")} for n in range(count)
         ]
         children = [{"id": n, "pid": spell(n // 2)} for n in range(self._random.randint(0, count))]
         return [("insert", ("p", row)) for row in parents] + [("insert", ("c", row)) for row in children]
@@ -196,9 +191,7 @@ def _in_bulk(method, arguments):
     if method == "update" and row.keys().isdisjoint(rest[0]):
         return "update_many", (table, [row | rest[0]], tuple(rest[0]))
     return (
-        (f"{method}_many", (table, [row], *rest))
-        if method in ("insert", "upsert", "delete")
-        else (method, arguments)
+        (f"{method}_many", (table, [row], *rest)) if method in ("insert", "upsert", "delete") else (method, arguments)
     )
 
 

@@ -77,9 +77,7 @@ def read_page(path):
 
 def with_test_servers(code):
     def replace(url):
-        assert url[0] in PLACEHOLDERS, (
-            f"a block that runs may name only {' or '.join(PLACEHOLDERS)}, not {url[0]}"
-        )
+        assert url[0] in PLACEHOLDERS, f"a block that runs may name only {' or '.join(PLACEHOLDERS)}, not {url[0]}"
         return os.environ[PLACEHOLDERS[url[0]]]
 
     return SERVER_URL.sub(replace, code)

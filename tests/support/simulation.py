@@ -86,9 +86,7 @@ class Simulation:
             self._read(backlog.streams[read.stream], read)
         workers = {lane: scheduler.scale(lane, now).workers for lane in LANES}
         busy = {lane: sum(flight.lane == lane for flight in scheduler.flights.values()) for lane in LANES}
-        dispatch = scheduler.dispatch(
-            {lane: max(0, workers[lane] - busy[lane]) for lane in LANES}, set(), now
-        )
+        dispatch = scheduler.dispatch({lane: max(0, workers[lane] - busy[lane]) for lane in LANES}, set(), now)
         self._needed = dispatch.needed
         for flight in dispatch.flights:
             jitter = self._random.uniform(1 - self.database.noise, 1 + self.database.noise)
@@ -99,9 +97,7 @@ class Simulation:
             ]
         self.trace.workers.append(workers["row"])
         self.trace.depth.append(sum(stream.depth for stream in backlog.streams.values()))
-        self.trace.window_bytes = max(
-            self.trace.window_bytes, sum(s.window_bytes for s in backlog.streams.values())
-        )
+        self.trace.window_bytes = max(self.trace.window_bytes, sum(s.window_bytes for s in backlog.streams.values()))
 
     def _read(self, stream, read):
         unread, entries, size = self._unread[stream.name], [], 0
@@ -121,9 +117,7 @@ class Simulation:
                 self._commit(flight, self._running.pop(flight)[1])
 
     def _commit(self, flight, seconds):
-        self.trace.batches.append(
-            (flight.batch.lead.name.destination, flight.rows, seconds, flight.batch.limit)
-        )
+        self.trace.batches.append((flight.batch.lead.name.destination, flight.rows, seconds, flight.batch.limit))
         for part in flight.batch.parts:
             waits, entry = self.trace.waits, part.entry
             waits[entry.channel] = max(waits.get(entry.channel, 0), self.now - entry.accepted_at)

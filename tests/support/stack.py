@@ -95,9 +95,7 @@ class Stack:
             timeout=timeout,
         )
         if check:
-            assert done.returncode == 0, (
-                f"{command} exited with {done.returncode}:\n{done.stdout}{done.stderr}"
-            )
+            assert done.returncode == 0, f"{command} exited with {done.returncode}:\n{done.stdout}{done.stderr}"
         return done
 
     def cli(self, *args, **options):

@@ -87,16 +87,12 @@ class Twins:
             self.stack = self._cleanup.enter_context(Stack(postgres, queue=queue))
             other = self._cleanup.enter_context(Stack(postgres, queue="redis"))
             self.batched, self.alone = (
-                self._cleanup.enter_context(
-                    psycopg.connect(side.database_url, autocommit=True, prepare_threshold=None)
-                )
+                self._cleanup.enter_context(psycopg.connect(side.database_url, autocommit=True, prepare_threshold=None))
                 for side in (self.stack, other)
             )
             for connection in (self.batched, self.alone):
                 connection.execute("create schema extensions; create extension citext schema extensions")
-                connection.execute(
-                    f"alter database {connection.info.dbname} set search_path = public, extensions"
-                )
+                connection.execute(f"alter database {connection.info.dbname} set search_path = public, extensions")
                 connection.execute("set search_path = public, extensions")
             prepare(self.stack)
             self.recorder = self._cleanup.enter_context(serve_here(self.stack))
@@ -135,12 +131,8 @@ class Twins:
         failed = self.batched.execute("select sequence, sqlstate from pgsluice.failed order by 1").fetchall()
         # What psycopg itself refuses has no SQLSTATE to compare.
         found = dict(failed)
-        expected = [
-            (n, getattr(error, "sqlstate", None) or found.get(n)) for n, error in sorted(failures.items())
-        ]
-        assert failed == expected, (
-            f"the failures differ:\n{set(failed) - set(expected)}\n{set(expected) - set(failed)}"
-        )
+        expected = [(n, getattr(error, "sqlstate", None) or found.get(n)) for n, error in sorted(failures.items())]
+        assert failed == expected, f"the failures differ:\n{set(failed) - set(expected)}\n{set(expected) - set(failed)}"
         return [sqlstate for _, sqlstate in failed]
 
 

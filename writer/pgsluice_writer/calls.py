@@ -77,9 +77,7 @@ async def prepare_call(runner: Runner, binder: Binder, entry: Entry) -> tuple[Co
         raise setback_for(refused.fault) or refused from None
     candidates = [msgspec.json.decode(document or b"", type=Candidate) for (document,) in reply.rows]
     command = _command(binder, shape, rows_of(entry)[0][0], candidates)
-    return command, entry.key and key_digest(
-        entry.key, "call", {Name(candidates[0].schema, shape.table.name)}
-    )
+    return command, entry.key and key_digest(entry.key, "call", {Name(candidates[0].schema, shape.table.name)})
 
 
 def _command(binder: Binder, shape: Shape, values: Row, candidates: list[Candidate]) -> Command:
@@ -88,15 +86,12 @@ def _command(binder: Binder, shape: Shape, values: Row, candidates: list[Candida
     if not candidates:
         raise Refused(Fault("42883", f'there is no function "{name}"'))
     if not allowed:
-        raise Refused(
-            Fault("42501", f"{name} belongs to PostgreSQL or to pgsluice, and producers may not call it")
-        )
+        raise Refused(Fault("42501", f"{name} belongs to PostgreSQL or to pgsluice, and producers may not call it"))
     if len(allowed) < len(candidates):
         # Unqualified, the server might choose a system function of that name.
         name = Name(allowed[0].schema, name.name)
     arguments = ", ".join(
-        f"{quote_identifier(label)} => ${at + 1}" if label else f"${at + 1}"
-        for at, label in enumerate(shape.columns)
+        f"{quote_identifier(label)} => ${at + 1}" if label else f"${at + 1}" for at, label in enumerate(shape.columns)
     )
     verb = "call" if all(each.procedure for each in allowed) else "select"
     bound = [

@@ -69,12 +69,8 @@ async def _commit_whole(transactions: Transactions, parts: list[Part], turn: Tur
     # If the first write under a key fails, a repeat that is not in the plan takes its place.
     touched = Touched.everything() if len(digests) < len(keyed) else planned.touched
     touched.keys = digests
-    early, late = (
-        ([], planned.early + planned.late) if turn.announce(touched) else (planned.early, planned.late)
-    )
-    outcome.early_share = 1 - sum(len(step.rows) for step in late) / max(
-        1, sum(len(run.rows) for run in runs)
-    )
+    early, late = ([], planned.early + planned.late) if turn.announce(touched) else (planned.early, planned.late)
+    outcome.early_share = 1 - sum(len(step.rows) for step in late) / max(1, sum(len(run.rows) for run in runs))
     if not early:
         await turn.wait()
     # Checking deferred constraints after each statement is stricter than checking at each message's end.

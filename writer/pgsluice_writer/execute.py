@@ -41,9 +41,7 @@ class Execution:
         self._writes_sent = 0
         self.tally = Tally()
 
-    async def run(
-        self, steps: Iterable[Step], before: Sequence[Command] = (), after: Sequence[Command] = ()
-    ) -> Tally:
+    async def run(self, steps: Iterable[Step], before: Sequence[Command] = (), after: Sequence[Command] = ()) -> Tally:
         self._queued.append((before, len(before), None))
         self._writes_sent = -len(before)
         for step in steps:
@@ -57,9 +55,7 @@ class Execution:
     async def _add(self, step: Step) -> None:
         template = step.template
         try:
-            rows = with_json(
-                template.columns, [_resolve(row) for row in step.rows] if step.awaits else step.rows
-            )
+            rows = with_json(template.columns, [_resolve(row) for row in step.rows] if step.awaits else step.rows)
         except Refused as refused:
             raise Refused(refused.fault, self._writes_sent) from None
         if step.returned:
@@ -92,9 +88,7 @@ class Execution:
 
     def _add_reference(self, template: Template, each: Round) -> None:
         handle = None if template.inserts else partial(self._count_reference, each)
-        self._queue(
-            self._binder.commands(template, each.rows), len(each.rows), handle, "reference", len(each.rows)
-        )
+        self._queue(self._binder.commands(template, each.rows), len(each.rows), handle, "reference", len(each.rows))
 
     def _queue(
         self,
@@ -139,9 +133,7 @@ class Execution:
         columns = step.template.table.columns
         for returned, reply in zip(step.returned, replies, strict=True):
             returned.values = {}
-            for name, text in (
-                zip(returned.columns, reply.rows[0], strict=True) if len(reply.rows) == 1 else ()
-            ):
+            for name, text in zip(returned.columns, reply.rows[0], strict=True) if len(reply.rows) == 1 else ():
                 # Any type's text form can be bound again without loss. An integer keeps the fast forms open.
                 is_integer = columns[name].type in oids.INTEGERS
                 returned.values[name] = None if text is None else int(text) if is_integer else text.decode()
@@ -149,9 +141,7 @@ class Execution:
 
 def _resolve(row: Row) -> Row:
     try:
-        return tuple(
-            [value.source.values[value.column] if type(value) is Awaited else value for value in row]
-        )
+        return tuple([value.source.values[value.column] if type(value) is Awaited else value for value in row])
     except KeyError as missing:
         raise Refused(
             Fault("P0002", f"{missing} was wanted from an earlier write, which did not leave exactly one row")

@@ -53,9 +53,7 @@ class Applier:
     async def run(self, commands: Iterable[Command]) -> list[Reply]:
         replies = []
         for command in commands:
-            result = self.connection.pgconn.exec_params(
-                command.sql, command.values, command.types, command.formats
-            )
+            result = self.connection.pgconn.exec_params(command.sql, command.values, command.types, command.formats)
             if result.status == ExecStatus.FATAL_ERROR:
                 raise Refused(fault_of(result, False))
             replies.append(reply_of(result))

@@ -74,10 +74,7 @@ def plan(runs: Iterable[Run], busy: Sequence[Touched] = ()) -> Plan:
 
 def in_order(runs: Iterable[Run]) -> list[Step]:
     """No regrouping at all, for the reference form."""
-    return [
-        Step(run.template, run.rows, [], [run.returned] if run.returned else [], bool(run.awaits))
-        for run in runs
-    ]
+    return [Step(run.template, run.rows, [], [run.returned] if run.returned else [], bool(run.awaits)) for run in runs]
 
 
 class _Planner:
@@ -113,9 +110,7 @@ class _Planner:
             else:
                 self._place(run, template, rows, group_names, floor)
 
-    def _place(
-        self, run: Run, template: Template, rows: list[Row], names: list[Hashable | None], floor: int
-    ) -> None:
+    def _place(self, run: Run, template: Template, rows: list[Row], names: list[Hashable | None], floor: int) -> None:
         slot = self._slots.get(template) or self._slot(template)
         floor = max(floor, slot.floor)
         if not names:
@@ -140,18 +135,10 @@ class _Planner:
             floor = floor if template.commutes else row_floor
             groups.setdefault(row_floor, []).append(at)
         for group_floor, members in sorted(groups.items()):
-            self._put(
-                run, template, slot, [rows[at] for at in members], [names[at] for at in members], group_floor
-            )
+            self._put(run, template, slot, [rows[at] for at in members], [names[at] for at in members], group_floor)
 
     def _put(
-        self,
-        run: Run,
-        template: Template,
-        slot: "_Slot",
-        rows: list[Row],
-        names: list[Hashable | None],
-        floor: int,
+        self, run: Run, template: Template, slot: "_Slot", rows: list[Row], names: list[Hashable | None], floor: int
     ) -> None:
         number = self._number(template, run.returned, floor)
         step = self._steps[number]
@@ -183,12 +170,8 @@ class _Planner:
     def _slot(self, template: Template) -> "_Slot":
         footprint = template.footprint
         if (slot := self._by_footprint.get(footprint)) is None:
-            busy_rows = [
-                batch.rows[footprint.naming] for batch in self._busy if footprint.naming in batch.rows
-            ]
-            slot = self._by_footprint[footprint] = _Slot(
-                self._rows.setdefault(footprint.naming, {}), busy_rows
-            )
+            busy_rows = [batch.rows[footprint.naming] for batch in self._busy if footprint.naming in batch.rows]
+            slot = self._by_footprint[footprint] = _Slot(self._rows.setdefault(footprint.naming, {}), busy_rows)
             if any(conflicts(older, footprint) for batch in self._busy for older in batch.footprints):
                 slot.floor = LATE
             for other_footprint, other in self._by_footprint.items():
@@ -203,9 +186,7 @@ class _Planner:
     def finish(self) -> Plan:
         steps = sorted(self._steps.items())
         touched = Touched(set(self._by_footprint), {naming: set(rows) for naming, rows in self._rows.items()})
-        return Plan(
-            [step for at, step in steps if at < LATE], [step for at, step in steps if at >= LATE], touched
-        )
+        return Plan([step for at, step in steps if at < LATE], [step for at, step in steps if at >= LATE], touched)
 
 
 @dataclass(eq=False, slots=True)

@@ -43,12 +43,7 @@ def open_bodies(entries: list[Entry]) -> None:
         except NewerFormat as error:
             error.index = index
             raise
-        if (
-            entry.rows == 1
-            and not entry.whole
-            and entry.key is None
-            and not entry.channel.startswith("call:")
-        ):
+        if entry.rows == 1 and not entry.whole and entry.key is None and not entry.channel.startswith("call:"):
             last, prefix = entry, entry.body[: -len(entry.runs[0][1])]
 
 
@@ -129,9 +124,7 @@ def _shape(encoded: bytes, channel: str) -> tuple[Shape, str, int]:
     if shape.table not in stream.names or (operation == "call") != (stream.kind == "call"):
         raise ValueError
     needs_where = operation in ("delete", "increment")
-    if (bool(shape.where) != needs_where and operation != "update") or (
-        operation == "delete" and shape.columns
-    ):
+    if (bool(shape.where) != needs_where and operation != "update") or (operation == "delete" and shape.columns):
         raise ValueError
     if shape.create and operation != "increment":
         raise ValueError

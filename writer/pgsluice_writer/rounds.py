@@ -33,9 +33,7 @@ def rounds(template: Template, rows: Sequence[Row], names: Sequence[Hashable]) -
     limit = batch_limit(len(template.columns))
     for whole in _distinct(template, rows, names):
         for start in range(0, len(whole.rows), limit):
-            yield Round(
-                whole.rows[start : start + limit], whole.weights and whole.weights[start : start + limit]
-            )
+            yield Round(whole.rows[start : start + limit], whole.weights and whole.weights[start : start + limit])
 
 
 def _distinct(template: Template, rows: Sequence[Row], names: Sequence[Hashable]) -> list[Round]:
@@ -61,9 +59,7 @@ def _distinct(template: Template, rows: Sequence[Row], names: Sequence[Hashable]
         for target, row in zip(later, group[1:], strict=False):
             target.append(row)
     order = _in_order(template, latest)
-    first = Round(
-        list(map(latest.__getitem__, order)), [sizes.get(name, 1) for name in order] if merge else None
-    )
+    first = Round(list(map(latest.__getitem__, order)), [sizes.get(name, 1) for name in order] if merge else None)
     return [first, *(Round(rest, [0] * len(rest) if merge else None) for rest in later)]
 
 
@@ -100,9 +96,7 @@ def _adds_exactly(values: Values) -> bool:
         return True
     # With no declared scale, the sum's scale depends on every step, which the stops below would not repeat.
     _, scale = precision_and_scale(column) or (0, 0)
-    return scale >= 0 and all(
-        type(value) is int or value.as_tuple().exponent >= -scale for value in values.all
-    )
+    return scale >= 0 and all(type(value) is int or value.as_tuple().exponent >= -scale for value in values.all)
 
 
 def _add_up(template: Template, group: list[Row]) -> list[Row]:

@@ -29,9 +29,7 @@ def name_rows(template: Template, rows: Sequence[Row]) -> list[Hashable | None]:
         parts.append(values if set(map(type, values)) == {natural} else list(map(spell, values)))
     if len(parts) == 1:
         return parts[0]
-    return (
-        [None if None in name else name for name in zip(*parts, strict=True)] if parts else [None] * len(rows)
-    )
+    return [None if None in name else name for name in zip(*parts, strict=True)] if parts else [None] * len(rows)
 
 
 @lru_cache(maxsize=4096)
@@ -54,10 +52,7 @@ def _speller(column: Column) -> Speller | None:
         return int, _integer if rounds else _number
     if column.type in (oids.TIMESTAMP, oids.TIMESTAMPTZ) and column.modifier in (-1, 6):
         aware = column.type == oids.TIMESTAMPTZ
-        return (
-            None,
-            lambda value: value if type(value) is datetime and (value.tzinfo is not None) == aware else None,
-        )
+        return (None, lambda value: value if type(value) is datetime and (value.tzinfo is not None) == aware else None)
     if column.is_enum:
         return _only(str)
     return _BY_TYPE.get(column.type)

@@ -198,8 +198,7 @@ def reply_of(result: PGresult) -> Reply:
         return Reply(result.command_tuples or 0)
     columns = range(result.nfields)
     return Reply(
-        result.ntuples,
-        [[result.get_value(row, column) for column in columns] for row in range(result.ntuples)],
+        result.ntuples, [[result.get_value(row, column) for column in columns] for row in range(result.ntuples)]
     )
 
 

@@ -30,9 +30,7 @@ def needs_own_transaction(templates: Collection[Template], parts: Iterable[Part]
     """A deferred trigger must see the end of its own transaction, and no other's."""
     if any(template.solo for template in templates):
         return True
-    return any(template.table.deferred_triggers for template in templates) and any(
-        p.entry.atomic for p in parts
-    )
+    return any(template.table.deferred_triggers for template in templates) and any(p.entry.atomic for p in parts)
 
 
 async def sift(transactions: Transactions, parts: Sequence[Part]) -> None:
@@ -105,9 +103,7 @@ class _Sifter:
             try:
                 await self._transactions.execute(_in_order(stretch[:good]), [], [RELEASE], True)
             except Refused:
-                raise Setback(
-                    Cause.CONFLICT, "writes that had passed were refused when they ran again"
-                ) from None
+                raise Setback(Cause.CONFLICT, "writes that had passed were refused when they ran again") from None
         self._keep(stretch[:good])
         self._stretch = min(MAX_REFERENCE_STRETCH, max(MIN_STRETCH, self._stretch // 2 + good))
         unit = stretch[good]
@@ -188,9 +184,7 @@ def _is_solo(unit: Unit) -> bool:
 
 def _might_pass_alone(unit: Unit) -> bool:
     atomic = unit.part.entry.atomic
-    return any(
-        run.template.sees_its_transaction or (atomic and run.template.table.deferrable) for run in unit.runs
-    )
+    return any(run.template.sees_its_transaction or (atomic and run.template.table.deferrable) for run in unit.runs)
 
 
 def _joined(units: list[Unit]) -> list[Run]:

@@ -63,12 +63,8 @@ class Template:
     def uses(self) -> frozenset[str | tuple[str, ...]]:
         """What the ledger notes of it: its privileges, and the columns that it searches by, which may lack an index."""
         compared = sorted(self.columns[at].name for at in self.matched)
-        is_keyed = any(
-            index.regular and set(compared).issuperset(index.columns) for index in self.table.unique
-        )
-        return self.privileges | (
-            set() if self.inserts or is_keyed else {tuple(compared[:MAX_INDEX_COLUMNS])}
-        )
+        is_keyed = any(index.regular and set(compared).issuperset(index.columns) for index in self.table.unique)
+        return self.privileges | (set() if self.inserts or is_keyed else {tuple(compared[:MAX_INDEX_COLUMNS])})
 
     @cached_property
     def without_names(self) -> "Template":
@@ -130,9 +126,7 @@ class Template:
             return True
         if self.verb == "insert":
             return False
-        if self.naming is None or (
-            self.removes and not (self.verb == "delete" and self.table.deletes_commute)
-        ):
+        if self.naming is None or (self.removes and not (self.verb == "delete" and self.table.deletes_commute)):
             return True
         # UPDATE ... FROM takes rows in any order, and a unique index is checked after each. A deferrable one is
         # checked only when the statement ends, by when a later row may have made way.
@@ -143,12 +137,7 @@ class Template:
     @cached_property
     def mergeable(self) -> bool:
         """Whether nothing in the table can notice a value that a later write of this shape replaces."""
-        if (
-            self.verb not in ("update", "upsert")
-            or self.one_by_one
-            or not self.commutes
-            or self.shape.if_newer
-        ):
+        if self.verb not in ("update", "upsert") or self.one_by_one or not self.commutes or self.shape.if_newer:
             return False
         compared = {self.columns[at].name for at in self.matched}
         return not self.table.has_triggers and self._altered.isdisjoint(self.table.guarded | compared)
@@ -161,9 +150,7 @@ class Template:
     def keyed_by_clock(self) -> bool:
         """Rows that would differ by the time of their own transactions could collide in a batch."""
         unique = {name for index in self.table.unique for name in index.columns}
-        return self.inserts and any(
-            column.default == "varying" and column.name in unique for column in self._omitted
-        )
+        return self.inserts and any(column.default == "varying" and column.name in unique for column in self._omitted)
 
     @cached_property
     def solo(self) -> bool:
@@ -222,9 +209,7 @@ def _refusal(shape: Shape, table: Table, keyed: bool, key: tuple[str, ...]) -> F
         if column not in table.columns:
             spellings = {known.lower(): known for known in table.columns}
             close = difflib.get_close_matches(column.lower(), spellings, 1)
-            return Fault(
-                "42703", f'{name} has no column "{column}"{suggest(spellings[close[0]] if close else None)}'
-            )
+            return Fault("42703", f'{name} has no column "{column}"{suggest(spellings[close[0]] if close else None)}')
     if keyed and not key:
         return Fault("42P10", f"{name} has no primary key: pass key=")
     if keyed and shape.operation == "update":

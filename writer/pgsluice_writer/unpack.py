@@ -114,10 +114,7 @@ def _awaited(reference: Reference, earlier: list[Run]) -> Awaited:
         raise Refused(Fault(UNREADABLE, "a value refers to a write that does not come before it"))
     run = earlier[reference.write]
     table = run.template.shape.table
-    if (
-        fault := run.template.refusal
-        or bind(Shape("insert", table, (reference.column,)), run.template.table).refusal
-    ):
+    if fault := run.template.refusal or bind(Shape("insert", table, (reference.column,)), run.template.table).refusal:
         raise Refused(fault)
     run.returned = run.returned or Returned()
     if reference.column not in run.returned.columns:

@@ -32,9 +32,7 @@ def read_slo(path: Path | None, flags: Mapping[str, float | None]) -> Slo:
     """A flag overrides the file."""
     from_file = {key: _checked(key, value, f"{path}: {key}") for key, value in _read(path).items()}
     from_flags = {
-        key: _checked(key, value, f"--{key.replace('_', '-')}")
-        for key, value in flags.items()
-        if value is not None
+        key: _checked(key, value, f"--{key.replace('_', '-')}") for key, value in flags.items() if value is not None
     }
     return Slo(**from_file | from_flags)
 
@@ -53,11 +51,7 @@ def _read(path: Path | None) -> dict[str, object]:
     for key in table:
         if key not in KEYS:
             close = difflib.get_close_matches(key.lower(), KEYS, n=1)
-            hint = (
-                f'did you mean "{close[0]}"?'
-                if close
-                else f"the keys are {', '.join(KEYS)}, at the top level"
-            )
+            hint = f'did you mean "{close[0]}"?' if close else f"the keys are {', '.join(KEYS)}, at the top level"
             raise BadInput(f"{path} has the unknown key {key!r}: {hint}")
     return table
 

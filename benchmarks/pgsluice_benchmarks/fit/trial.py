@@ -31,9 +31,7 @@ MIN_CRASH_SECONDS = 1.0
 def gather_evidence(bench: Bench, slo: Slo, seconds: float, producers: int | None) -> Evidence:
     assert slo.writes_per_second is not None
     peak = slo.peak_writes_per_second
-    producers = producers or min(
-        MAX_PRODUCERS, math.ceil((peak or slo.writes_per_second) / WRITES_PER_PRODUCER)
-    )
+    producers = producers or min(MAX_PRODUCERS, math.ceil((peak or slo.writes_per_second) / WRITES_PER_PRODUCER))
     schedule = Schedule(slo.writes_per_second, seconds, producers)
     trials = tuple(_trial(bench, queue, schedule, peak) for queue in bench.queues)
     return Evidence(trials, seconds, own_servers=not bench.servers.private)
@@ -58,9 +56,7 @@ def _trial(bench: Bench, queue: Queue, schedule: Schedule, peak: float | None) -
     return Trial(queue, stated, at_peak, crash)
 
 
-def _load(
-    bench: Bench, scratch: Scratch, service: Service, queries: Team, alone: float, schedule: Schedule
-) -> Load:
+def _load(bench: Bench, scratch: Scratch, service: Service, queries: Team, alone: float, schedule: Schedule) -> Load:
     bench.progress.doing(f"{schedule.writes_per_second:,.0f} writes a second")
     with steady_load(bench, scratch, schedule) as load:
         queries.begin_step(schedule.seconds)

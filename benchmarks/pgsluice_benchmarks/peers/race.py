@@ -48,17 +48,13 @@ def _drain_rate(bench: Bench, environment: Path, name: str, workload: Readings) 
 
 def _time(name: str, job: setups.Job, launch: setups.Launch) -> float:
     *_, last = job.workload.writes()
-    last_write = (
-        f"select count(*) from {job.scratch.schema}.readings where id = {last['id']} and n = {last['n']}"
-    )
+    last_write = f"select count(*) from {job.scratch.schema}.readings where id = {last['id']} and n = {last['n']}"
     job.scratch.settle()
     log = job.folder / "log"
     with (
         log.open("wb") as output,
         job.scratch.servers.connect_to_redis() as client,
-        subprocess.Popen(
-            launch.command, env=os.environ | launch.variables, stdout=output, stderr=output
-        ) as peer,
+        subprocess.Popen(launch.command, env=os.environ | launch.variables, stdout=output, stderr=output) as peer,
     ):
 
         def check_alive() -> None:

@@ -105,8 +105,7 @@ def _check(scratch: Scratch, plan: Round, tallies: list[Tally]) -> None:
     with scratch.servers.connect() as connection:
         replace(scratch, connection=connection).expect(
             "updated rows and their checksum",
-            f"select count(*), sum(id::numeric * score)"
-            f" from {scratch.schema}.wide where round = {plan.number}",
+            f"select count(*), sum(id::numeric * score) from {scratch.schema}.wide where round = {plan.number}",
             (sum(tally.keys for tally in tallies), sum(tally.checksum for tally in tallies)),
         )
     scratch.expect_failed(0)

@@ -35,9 +35,7 @@ COOLING_SECONDS = 45
 def slow_trigger(bench: Bench) -> Iterator[Reading]:
     def rate(workers: int) -> float:
         count = bench.scaled(WRITES_PER_WORKER * workers)
-        workload = Readings(
-            "update", "buffered", count, bench.scaled(1_000_000), trigger_sleep_seconds=SLEEP_SECONDS
-        )
+        workload = Readings("update", "buffered", count, bench.scaled(1_000_000), trigger_sleep_seconds=SLEEP_SECONDS)
         return drain_rate(bench, bench.queue, workload, workers)
 
     work = f"Updates of one table whose trigger sleeps, {WORKERS} workers"

@@ -134,13 +134,7 @@ class Stream:
     @property
     def priority(self) -> Priority:
         floor = self.floor
-        return (
-            "high"
-            if floor <= self.high_until
-            else "normal"
-            if floor <= self.normal_until or self.unread
-            else "low"
-        )
+        return "high" if floor <= self.high_until else "normal" if floor <= self.normal_until or self.unread else "low"
 
     def extend(self, entries: list[Entry], through: int) -> None:
         seen, rows, size = self.seen, 0, 0
@@ -156,11 +150,7 @@ class Stream:
             rows += entry.rows - entry.done
             size += entry.size
         self.window += entries
-        self.window_rows, self.window_bytes, self.cursor = (
-            self.window_rows + rows,
-            self.window_bytes + size,
-            through,
-        )
+        self.window_rows, self.window_bytes, self.cursor = (self.window_rows + rows, self.window_bytes + size, through)
         if not self.unread and self.obstacle is None:
             self.replayed = False
 
@@ -168,10 +158,7 @@ class Stream:
         """Give up the window, to read it again later. An entry that a batch ends in must stay."""
         while self.window and not self.window[-1].done:
             entry = self.window.pop()
-            self.window_rows, self.window_bytes = (
-                self.window_rows - entry.rows,
-                self.window_bytes - entry.size,
-            )
+            self.window_rows, self.window_bytes = (self.window_rows - entry.rows, self.window_bytes - entry.size)
             self.cursor, self.seen[entry.producer], self.replayed = entry.position - 1, entry.first - 1, True
 
 
@@ -241,9 +228,7 @@ class Backlog:
     def _add(self, state: StreamState, now: float) -> Stream:
         name = StreamName.parse(state.name)
         if (channel := self.channels.get(name.channel)) is None:
-            channel = self.resting.pop(name.channel, None) or Channel(
-                name._replace(owner=None), width=state.width
-            )
+            channel = self.resting.pop(name.channel, None) or Channel(name._replace(owner=None), width=state.width)
             channel.pace.waiting_since = now
             self.channels[name.channel] = channel
         stream = Stream(state.name, channel, name.owner, state.head - 1, state.last, state.head_accepted_at)

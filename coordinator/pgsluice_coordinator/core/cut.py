@@ -72,9 +72,7 @@ class _Walk:
         self._time_left, self._values_left, self._bytes_left = 1.0, MAX_BOUND_VALUES, MAX_BATCH_BYTES
 
     def run(self) -> None:
-        streams = [
-            stream for channel in self._backlog.needed_by(self._lead) for stream in channel.streams.values()
-        ]
+        streams = [stream for channel in self._backlog.needed_by(self._lead) for stream in channel.streams.values()]
         heap = [(floor, stream.name, stream) for stream in streams if (floor := stream.floor) < math.inf]
         heapq.heapify(heap)
         leading = {stream for _, _, stream in heap if stream.channel is self._lead and self._may_take(stream)}
@@ -92,18 +90,11 @@ class _Walk:
 
     def _may_take(self, stream: Stream) -> bool:
         # Row writes that anyone may be waiting for stay out of the bulk lane.
-        return stream.owner in self._owners or (
-            stream.channel.name.kind == "row" and self._lead.name.kind == "row"
-        )
+        return stream.owner in self._owners or (stream.channel.name.kind == "row" and self._lead.name.kind == "row")
 
     def _is_open(self, stream: Stream) -> bool:
         channel = stream.channel
-        if (
-            not self._may_take(stream)
-            or stream.stale
-            or channel.paused
-            or channel.pace.held_until > self._now
-        ):
+        if not self._may_take(stream) or stream.stale or channel.paused or channel.pace.held_until > self._now:
             return False
         if self._left or self._left_by:
             left = (*self._left, *self._left_by.get(stream.owner, ()))

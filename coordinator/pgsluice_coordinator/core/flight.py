@@ -10,9 +10,7 @@ from pgsluice_writer.catalog.model import Reach
 
 
 class Flight:
-    def __init__(
-        self, number: int, batch: Batch, trigger: Trigger, others: Iterable["Flight"], now: float
-    ) -> None:
+    def __init__(self, number: int, batch: Batch, trigger: Trigger, others: Iterable["Flight"], now: float) -> None:
         self.number, self.batch, self.trigger, self.started = number, batch, trigger, now
         self.lane, self.is_call = batch.lead.name.lane, batch.lead.name.kind == "call"
         self.rows = batch.rows.total()

@@ -86,7 +86,8 @@ class Pace:
         company, self.flying = self.flying, self.flying - 1
         if setback.cause == Cause.PREDECESSOR:
             return
-        if setback.cause == Cause.LOCKED and company > 1:
+        # Later batches may hold what it waited for: a lock, or a pooler's last connection.
+        if setback.cause in (Cause.LOCKED, Cause.CONNECTION) and company > 1:
             self._collided_at, self._after_collision = now, company // 2
         backoff = min(MAX_BACKOFF_SECONDS, FIRST_BACKOFF_SECONDS * 2 ** min(self.strikes, 16))
         self.setback, self.strikes = setback, self.strikes + 1

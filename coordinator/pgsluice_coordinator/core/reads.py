@@ -17,10 +17,7 @@ def wants_more(stream: Stream, costs: Costs) -> bool:
     channel = stream.channel
     if not stream.unread or stream.stale or stream.obstacle or channel.paused:
         return False
-    return (
-        stream.window_bytes < MAX_BATCH_BYTES
-        and stream.window_rows <= costs.size(channel.work, channel.width).rows
-    )
+    return stream.window_bytes < MAX_BATCH_BYTES and stream.window_rows <= costs.size(channel.work, channel.width).rows
 
 
 def plan_reads(backlog: Backlog, needed: Collection[Stream], costs: Costs, now: float) -> list[Read]:
@@ -37,9 +34,7 @@ def _plan_lane(streams: list[Stream], needed: Collection[Stream], costs: Costs, 
     if held > 2 * WINDOW_BYTES:
         held = _shed(streams, held)
     wanting = [s for s in streams if (held < WINDOW_BYTES or s in needed) and wants_more(s, costs)]
-    wanting.sort(
-        key=lambda stream: (stream not in needed, stream.window_bytes, stream.read_at, stream.cursor)
-    )
+    wanting.sort(key=lambda stream: (stream not in needed, stream.window_bytes, stream.read_at, stream.cursor))
     reads, room = [], ROUND_BYTES
     for stream in wanting:
         most = max(MIN_READ_BYTES, ROUND_BYTES // len(wanting))

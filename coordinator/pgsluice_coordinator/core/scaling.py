@@ -65,7 +65,8 @@ class Scaler:
             self._measure.batches += 1
 
     def refused(self, connections: int, now: float) -> None:
-        self._connections, self._refused_at = max(1, connections), now
+        """Keep fewer than the server allowed, so that an application or an operator can still get in."""
+        self._connections, self._refused_at = max(1, connections - connections // 4), now
 
     def decide(self, load: Load, bounds: Bounds, now: float) -> Decision:
         demand, busy, calls = load
@@ -109,10 +110,7 @@ class Scaler:
         workers, measure = self.cap, self._measure
         if demand < workers or self.decision.workers != workers:
             if demand < self.cap:
-                self._measure, self._next_trial = (
-                    _Measure(now),
-                    max(self._next_trial, now + FIRST_TRIAL_SECONDS),
-                )
+                self._measure, self._next_trial = (_Measure(now), max(self._next_trial, now + FIRST_TRIAL_SECONDS))
                 if self._before:
                     self._ceiling, self._before = max(self._before[0], workers), None
             return

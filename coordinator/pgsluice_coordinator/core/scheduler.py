@@ -41,12 +41,22 @@ class Scheduler:
         self._recent: dict[Lane, dict[Channel, float]] = {lane: {} for lane in LANES}
         """The last two channels that each lane served."""
 
+    @property
+    def only_held(self) -> bool:
+        """Something is queued, and none of it can move until an operator acts."""
+        channels = self.backlog.channels.values()
+        stuck = all(channel.reach and (channel.needs_operator or channel.pace.waits_for) for channel in channels)
+        return stuck and not self.flights and any(channel.needs_operator for channel in channels)
+
+    def flying(self, lane: Lane) -> list[Flight]:
+        return [flight for flight in self.flights.values() if flight.lane == lane]
+
     def size(self, channel: Channel) -> Size:
         return self.costs.size(channel.work, channel.width)
 
     def scale(self, lane: Lane, now: float) -> Decision:
         self.demand[lane] = sum(self._demand_of(channel, now) for channel in self._channels(lane))
-        flying = [flight for flight in self.flights.values() if flight.lane == lane]
+        flying = self.flying(lane)
         load = Load(self.demand[lane], len(flying), sum(flight.is_call for flight in flying))
         return self.scalers[lane].decide(load, self.settings.bounds(lane), now)
 
@@ -73,11 +83,7 @@ class Scheduler:
     def settle(self, flight: Flight, result: Outcome | Setback, now: float) -> None:
         batch, pace = flight.batch, flight.batch.lead.pace
         del self.flights[flight.number]
-        followed, flight.after, flight.beside = (
-            bool(flight.after),
-            [],
-            [],
-        )  # Or each would keep all before it.
+        followed, flight.after, flight.beside = (bool(flight.after), [], [])  # Or each would keep all before it.
         for stream, parts in batch.by_stream.items():
             rows = sum([part.stop - part.start for part in parts])
             stream.flying.remove(parts[0].entry.position)
@@ -86,9 +92,7 @@ class Scheduler:
                 stream.stale = True
             else:
                 stream.channel.pace.count(rows, now)
-                self._release(
-                    stream, rows, sum([p.entry.size for p in parts if p.stop == p.entry.rows]), flight
-                )
+                self._release(stream, rows, sum([p.entry.size for p in parts if p.stop == p.entry.rows]), flight)
         if isinstance(result, Setback):
             pace.set_back(result, now)
             if result.cause == Cause.RESOURCES:
@@ -102,12 +106,14 @@ class Scheduler:
         if flight.trigger == "full":
             self.scalers[flight.lane].observe(flight.rows, flight.company, flight.started, now)
 
-    def forget_resting(self, now: float) -> None:
+    def tidy(self, now: float) -> None:
+        """Forget channels that have long been empty, and have held streams looked at again."""
         resting = self.backlog.resting
-        for name in [
-            name for name, channel in resting.items() if now - channel.pace.waiting_since > REST_SECONDS
-        ]:
+        for name in [name for name, channel in resting.items() if now - channel.pace.waiting_since > REST_SECONDS]:
             del resting[name]
+        for stream in self.backlog.streams.values():
+            if not stream.flying and (stream.channel.paused or (stream.obstacle and not stream.window)):
+                stream.stale = True
 
     def _release(self, stream: Stream, rows: int, size: int, flight: Flight) -> None:
         stream.depth, stream.bytes = max(0, stream.depth - rows), max(0, stream.bytes - size)
@@ -154,9 +160,7 @@ class Scheduler:
             if not isinstance(outcome, Wait):
                 return self._launch(outcome, trigger if outcome.limit in ("depth", "order") else "full", now)
             result.needed.update(outcome.unread)
-            pace.waits_for = (
-                outcome.blocker.name.destination if outcome.blocker and not outcome.unread else None
-            )
+            pace.waits_for = outcome.blocker.name.destination if outcome.blocker and not outcome.unread else None
             if outcome.unread:
                 break
         return None
@@ -165,10 +169,7 @@ class Scheduler:
         streams, size = channel.streams.values(), self.size(channel).rows
         if not any(stream.window or stream.unread for stream in streams):
             return math.inf
-        if (
-            sum(s.window_rows for s in streams) >= size
-            or sum(s.window_bytes for s in streams) >= MAX_BATCH_BYTES
-        ):
+        if sum(s.window_rows for s in streams) >= size or sum(s.window_bytes for s in streams) >= MAX_BATCH_BYTES:
             return "full"
         if filling:
             return now
@@ -180,7 +181,7 @@ class Scheduler:
         """What is busy already, or may hold a worker for long, does not get the last one."""
         lane, pace = channel.name.lane, channel.pace
         cap = self.scalers[lane].cap
-        flying = [flight for flight in self.flights.values() if flight.lane == lane]
+        flying = self.flying(lane)
         if len(flying) < max(1, cap - 1):
             return False
         if len(flying) >= cap and pace.flying:
@@ -209,16 +210,12 @@ class Scheduler:
         yield group
 
     def _bulk_rows(self, owner: str) -> int:
-        return sum(
-            stream.depth for stream in self.backlog.by_owner[owner] if stream.channel.name.kind == "bulk"
-        )
+        return sum(stream.depth for stream in self.backlog.by_owner[owner] if stream.channel.name.kind == "bulk")
 
     def _next_call(self, channel: Channel, result: Dispatch) -> Batch | None:
         tables = (stream for stream in self.backlog.streams.values() if stream.channel.name.kind != "call")
         oldest = min(tables, key=lambda stream: stream.oldest_unfinished, default=None)
-        for stream in sorted(
-            (s for s in channel.streams.values() if not s.flying), key=lambda each: each.floor
-        ):
+        for stream in sorted((s for s in channel.streams.values() if not s.flying), key=lambda each: each.floor):
             if stream.stale or (not stream.window and stream.obstacle):
                 continue
             if not stream.window:
@@ -236,9 +233,7 @@ class Scheduler:
             return None
         flight = Flight(next(self._numbers), batch, trigger, self.flights.values(), now)
         self.flights[flight.number] = flight
-        company = [
-            other for other in self.flights.values() if other.lane == flight.lane and not other.is_call
-        ]
+        company = [other for other in self.flying(flight.lane) if not other.is_call]
         for other in company:
             other.company = max(other.company, len(company))
         for stream, parts in batch.by_stream.items():

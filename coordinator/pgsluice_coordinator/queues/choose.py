@@ -1,7 +1,10 @@
 """Opens the queue that an installation names."""
 
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Any
 
+import anyio
 from psycopg import AsyncConnection
 
 from pgsluice_coordinator.installation import Installation
@@ -11,10 +14,18 @@ from pgsluice_coordinator.queues.redis_source import RedisSource
 from pgsluice_writer.faults import Cause, Setback
 
 
-def source_of(installation: Installation, database: AsyncConnection[Any] | None) -> Source:
+@asynccontextmanager
+async def opened_source(installation: Installation, database: AsyncConnection[Any] | None) -> AsyncIterator[Source]:
     """A Redis queue can give its overview with no database."""
+    source: Source
     if installation.redis:
-        return RedisSource(installation, installation.redis, database)
-    if database is None:
+        source = RedisSource(installation, installation.redis, database)
+    elif database is None:
         raise Setback(Cause.QUEUE, "the queue is inside the database")
-    return PostgresSource(installation, database)
+    else:
+        source = PostgresSource(installation, database)
+    try:
+        yield source
+    finally:
+        with anyio.CancelScope(shield=True):
+            await source.close()

@@ -67,9 +67,7 @@ class PostgresSource:
         async with await connect(connection_options(installation.queue_url)) as other:
             found = await installation.fetch(other, "select to_regclass('{schema}.installation') is not null")
             if found != [(True,)] or await installation.fetch(other, identity) != await self._fetch(identity):
-                raise InvalidSetting(
-                    "a PostgreSQL queue must be in the database that it writes: use one URL for both"
-                )
+                raise InvalidSetting("a PostgreSQL queue must be in the database that it writes: use one URL for both")
 
     async def set_limit(self, queue_bytes: int | None) -> None:
         sql = "update {schema}.installation set queue_bytes = %s where queue_bytes is distinct from %s::int8"
@@ -85,17 +83,13 @@ class PostgresSource:
             known = await self._fetch(_ALL, self._position)
         elif also:
             known = await self._fetch(_NAMED, list(also), self._position)
-        placed = await self._fetch(
-            "select * from {schema}.place_messages(%s, %s)", self._position, PLACE_MESSAGES
-        )
+        placed = await self._fetch("select * from {schema}.place_messages(%s, %s)", self._position, PLACE_MESSAGES)
         streams = [StreamState(*row) for row in known] + [StreamState._make([*row, True]) for row in placed]
         before = self._position or 0
         self._position = max([before, *(stream.last for stream in streams)])
         if placed:
             self._active_at = time.monotonic()
-        return Survey(
-            streams, time.monotonic() + self._clock_offset, self._position - before == PLACE_MESSAGES
-        )
+        return Survey(streams, time.monotonic() + self._clock_offset, self._position - before == PLACE_MESSAGES)
 
     async def peek(self, leader_runs: bool) -> list[StreamState]:
         while not leader_runs and (await self.survey()).more:
@@ -130,9 +124,7 @@ class PostgresSource:
         asleep = time.monotonic() - self._active_at > AWAKE_SECONDS
         if asleep != self._asleep:
             # Then one more survey, for what was appended just before producers could see this.
-            await self._installation.fetch(
-                self._listener, "select setval('{schema}.asleep', %s)", int(asleep)
-            )
+            await self._installation.fetch(self._listener, "select setval('{schema}.asleep', %s)", int(asleep))
             self._asleep = asleep
         elif asleep:
             async for _ in self._listener.notifies(timeout=ASLEEP_POLL_SECONDS, stop_after=1):

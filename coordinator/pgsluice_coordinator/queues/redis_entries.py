@@ -29,9 +29,7 @@ _decode_state = msgspec.msgpack.Decoder(list[int]).decode
 def stream_state(name: bytes, last: int, packed: bytes | None) -> StreamState:
     rows, added, removed, _, head, width, _ = _decode_state(packed) if packed else [0] * 7
     # Stream names are ASCII unless another program made them, and Latin-1 carries any bytes there and back.
-    return StreamState(
-        name.decode("latin-1"), rows, added - removed, head, last, width, head / POSITIONS_A_SECOND
-    )
+    return StreamState(name.decode("latin-1"), rows, added - removed, head, last, width, head / POSITIONS_A_SECOND)
 
 
 def entries_of(channel: str, reply: list[Any]) -> list[Entry]:
@@ -57,9 +55,7 @@ def entries_of(channel: str, reply: list[Any]) -> list[Entry]:
 
 def end_of_read(fences: list[bytes], most_bytes: int, last: int) -> int:
     """The position to read up to. `fences` alternates bytes added so far, and the position by which they were."""
-    marks = [
-        (int(added), int(float(position))) for added, position in zip(fences[::2], fences[1::2], strict=True)
-    ]
+    marks = [(int(added), int(float(position))) for added, position in zip(fences[::2], fences[1::2], strict=True)]
     within = [position for added, position in marks if added - marks[0][0] + FENCE_BYTES <= most_bytes]
     if len(within) == len(marks) and len(marks) <= most_bytes // FENCE_BYTES:
         return last  # No fence lies beyond them, so less than one fence's worth follows.
@@ -93,16 +89,7 @@ def _stream_acknowledgement(stream: str, parts: list[Part]) -> tuple[object, ...
     last = parts[-1].entry
     partial = parts[-1].stop if parts[-1].stop < last.rows else 0
     producer = last.producer if last.size else ""
-    return (
-        _text(stream),
-        parts[0].entry.id.decode(),
-        last.id.decode(),
-        producer,
-        last.first,
-        rows,
-        size,
-        partial,
-    )
+    return (_text(stream), parts[0].entry.id.decode(), last.id.decode(), producer, last.first, rows, size, partial)
 
 
 def _text(name: str) -> msgspec.Raw:

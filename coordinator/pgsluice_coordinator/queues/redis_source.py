@@ -26,9 +26,7 @@ from pgsluice_writer.ledger.records import channel_id
 log = logging.getLogger("pgsluice")
 
 SURVEY, ACKNOWLEDGE = (Script(__package__, name, "streams.lua") for name in ("survey.lua", "acknowledge.lua"))
-ATTACH, SET_LIMIT, OVERVIEW = (
-    Script(__package__, f"{name}.lua") for name in ("attach", "set_limit", "overview")
-)
+ATTACH, SET_LIMIT, OVERVIEW = (Script(__package__, f"{name}.lua") for name in ("attach", "set_limit", "overview"))
 
 TIMEOUT_SECONDS = 5.0
 # Well within the timeout, which redis-py does not extend for a blocking command.
@@ -66,9 +64,7 @@ class RedisSource:
             now, flat = await self._redis.run(OVERVIEW)
         fields = dict(zip(flat[::2], flat[1::2], strict=True))
         streams = [
-            stored.stream_state(key[7:], 0, value)
-            for key, value in fields.items()
-            if key.startswith(b"stream:")
+            stored.stream_state(key[7:], 0, value) for key, value in fields.items() if key.startswith(b"stream:")
         ]
         limit = int(fields.get(b"limit", default_queue_bytes(self._redis.info)))
         used, losses = (int(fields.get(key, 0)) for key in (b"bytes", b"losses"))
@@ -88,9 +84,7 @@ class RedisSource:
                 "of this one: check the URLs and the name, or run `pgsluice serve --adopt-queue` to drain it here"
             )
         if before is None and has_marks:
-            log.error(
-                "the queue is new or was emptied: writes that it held, and that had not committed, are lost"
-            )
+            log.error("the queue is new or was emptied: writes that it held, and that had not committed, are lost")
         if self._redis.address.check_durability and (problem := durability_problem(self._redis.info)):
             log.warning("producers will refuse the queue, because %s", problem)
 
@@ -99,9 +93,7 @@ class RedisSource:
 
     async def survey(self, also: Collection[str] = ()) -> Survey:
         names = [name.encode("latin-1") for name in also]
-        database, position, now, losses, new_losses, ring, *flat = await self._run(
-            SURVEY, self._position, *names
-        )
+        database, position, now, losses, new_losses, ring, *flat = await self._run(SURVEY, self._position, *names)
         if database != self._identity or position < self._position:
             raise Setback(Cause.OVERTAKEN, "the queue was emptied, restored or adopted")
         if new_losses:
@@ -118,9 +110,7 @@ class RedisSource:
         ends = {read: read.last for read in reads}
         if long := [read for read in reads if read.unread_bytes > read.most_bytes]:
             fences = await self._execute([self._fences_command(read) for read in long])
-            ends |= {
-                r: stored.end_of_read(f, r.most_bytes, r.last) for r, f in zip(long, fences, strict=True)
-            }
+            ends |= {r: stored.end_of_read(f, r.most_bytes, r.last) for r, f in zip(long, fences, strict=True)}
         replies = await self._execute(
             [("XRANGE", self._key("stream", read.stream), read.after + 1, ends[read]) for read in reads]
         )
@@ -131,27 +121,18 @@ class RedisSource:
 
     async def recall(self, entries: Sequence[Entry]) -> list[tuple[str, Verdict]]:
         oldest = {
-            (entry.producer, entry.channel): entry.first
-            for entry in sorted(entries, key=_by_first, reverse=True)
+            (entry.producer, entry.channel): entry.first for entry in sorted(entries, key=_by_first, reverse=True)
         }
         wanted = {(producer, channel_id(channel)): first for (producer, channel), first in oldest.items()}
         found = await self._fetch(_MARKS, *map(list, zip(*wanted, strict=True))) if wanted else []
-        marks = {
-            (producer, channel): last
-            for producer, channel, last in found
-            if last >= wanted[producer, channel]
-        }
+        marks = {(producer, channel): last for producer, channel, last in found if last >= wanted[producer, channel]}
         spans: dict[str, tuple[int, int]] = {}
         for entry in entries if marks else ():
             if (mark := marks.get((entry.producer, channel_id(entry.channel)), 0)) >= entry.first:
                 entry.done = min(entry.rows, mark - entry.first + 1)
                 low, high = spans.get(entry.producer, (entry.first, 0))
                 spans[entry.producer] = min(low, entry.first), max(high, mark)
-        rows = (
-            await self._fetch(_VERDICTS, list(spans), *map(list, zip(*spans.values(), strict=True)))
-            if spans
-            else []
-        )
+        rows = await self._fetch(_VERDICTS, list(spans), *map(list, zip(*spans.values(), strict=True))) if spans else []
         return [(producer, Verdict(*verdict)) for producer, *verdict in rows]
 
     async def acknowledge(self, batches: Sequence[Settled]) -> list[str]:
@@ -172,9 +153,7 @@ class RedisSource:
         """Redis forgets a producer a day after the last of its entries is gone."""
         async with _trouble():
             await self._redis.open()
-        return list(
-            map(bool, await self._execute([("EXISTS", self._key("producer", name)) for name in producers]))
-        )
+        return list(map(bool, await self._execute([("EXISTS", self._key("producer", name)) for name in producers])))
 
     async def close(self) -> None:
         await self._redis.close()

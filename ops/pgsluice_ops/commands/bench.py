@@ -65,9 +65,7 @@ def bench(
     ] = False,
     name: Annotated[
         str,
-        typer.Option(
-            envvar="PGSLUICE_NAME", help="The installation that --apply changes.", rich_help_panel=SWEEP
-        ),
+        typer.Option(envvar="PGSLUICE_NAME", help="The installation that --apply changes.", rich_help_panel=SWEEP),
     ] = "pgsluice",
 ) -> None:
     """Measure pgsluice on private servers, or in a scratch schema on your own. Every result is checked."""

@@ -107,9 +107,5 @@ async def import_file(
 
     settings, named = read_file(path)
     if named not in (None, CUSTOM, settings.preset):
-        warn(
-            f"the file's values are not those of the preset {named}, and they win: remove them to get the preset"
-        )
-    await apply(
-        target, lambda present: with_pauses_of(settings, present), f"config import {path.name!a}", reason
-    )
+        warn(f"the file's values are not those of the preset {named}, and they win: remove them to get the preset")
+    await apply(target, lambda present: with_pauses_of(settings, present), f"config import {path.name!a}", reason)

@@ -34,9 +34,7 @@ def dev(
             exports = "".join(f"export {key}={shlex.quote(value)}\n" for key, value in variables.items())
             (folder / "env").write_text(exports)
             typer.echo(exports, nl=False)
-            typer.echo(
-                f"# Or: source {shlex.quote(str(folder.resolve() / 'env'))}\n# Ctrl-C stops everything."
-            )
+            typer.echo(f"# Or: source {shlex.quote(str(folder.resolve() / 'env'))}\n# Ctrl-C stops everything.")
             raise typer.Exit(service.wait())
     except KeyboardInterrupt:
         typer.echo(f"# Stopped. The data stays in {folder}.")

@@ -19,9 +19,7 @@ _PANEL = "Filters"
 
 Ids = Annotated[list[int] | None, typer.Argument(metavar="ID", help="From `failed list`.")]
 Everything = Annotated[bool, typer.Option("--all", help="Every failed write.")]
-Destination = Annotated[
-    str | None, typer.Option(metavar="NAME", help="A table or function.", rich_help_panel=_PANEL)
-]
+Destination = Annotated[str | None, typer.Option(metavar="NAME", help="A table or function.", rich_help_panel=_PANEL)]
 Sqlstate = Annotated[
     str | None, typer.Option(metavar="CODE", help="Such as 23505, or the class 23.", rich_help_panel=_PANEL)
 ]
@@ -29,9 +27,7 @@ Since = Annotated[
     str | None,
     typer.Option(metavar="TIME", help="An age such as 15m, or a UTC time.", rich_help_panel=_PANEL),
 ]
-Until = Annotated[
-    str | None, typer.Option(metavar="TIME", help="Failed before this.", rich_help_panel=_PANEL)
-]
+Until = Annotated[str | None, typer.Option(metavar="TIME", help="Failed before this.", rich_help_panel=_PANEL)]
 
 
 @app.command("list")
@@ -58,18 +54,12 @@ async def list_failed(
         if installed:
             where = await Selection([], destination, sqlstate, since, until).condition(target, connection)
             causes = await listing.causes(target, connection, where)
-            writes = (
-                await listing.writes(target, connection, where, limit if as_json else shown) if each else []
-            )
+            writes = await listing.writes(target, connection, where, limit if as_json else shown) if each else []
     total = sum(cause.writes for cause in causes)
     if as_json:
         say_json(writes if each else causes[:limit])
     elif not total:
-        say(
-            "No failed write matches."
-            if destination or sqlstate or since or until
-            else "There are no failed writes."
-        )
+        say("No failed write matches." if destination or sqlstate or since or until else "There are no failed writes.")
     elif each:
         say(*map(listing.write_line, writes), f"The latest {len(writes):,} of {counted(total, 'write')}.")
     else:
@@ -99,9 +89,7 @@ async def show(
     selection.require(everything)
     async with target.reading() as (connection, installed):
         if ids and not installed:
-            raise CommandError(
-                f"no service has run here as {target.name}, so nothing has failed: check --name"
-            )
+            raise CommandError(f"no service has run here as {target.name}, so nothing has failed: check --name")
         chosen = await selection.fixed(target, connection) if installed else []
         writes = await listing.writes(target, connection, among(chosen), None) if chosen else []
     if as_json:

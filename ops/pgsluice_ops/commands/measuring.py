@@ -70,9 +70,7 @@ def own_urls(database_url: str | None, queue_url: str | None, own_servers: bool)
 
 
 @contextmanager
-def open_bench(
-    urls: Urls | None, queue: str, *, scale: float = 1, peers: Path | None = None
-) -> Iterator["Bench"]:
+def open_bench(urls: Urls | None, queue: str, *, scale: float = 1, peers: Path | None = None) -> Iterator["Bench"]:
     from pgsluice_benchmarks.bench import Bench
     from pgsluice_benchmarks.crew import Crew
     from pgsluice_benchmarks.servers import QUEUE_NAMES, Servers

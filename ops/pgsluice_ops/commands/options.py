@@ -16,9 +16,7 @@ Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
 Reason = Annotated[
     str | None,
     # Bytes that are not text could not be stored.
-    typer.Option(
-        metavar="TEXT", help="Why, for `config history`.", callback=lambda text: text and printable(text)
-    ),
+    typer.Option(metavar="TEXT", help="Why, for `config history`.", callback=lambda text: text and printable(text)),
 ]
 DatabaseUrl = Annotated[
     str | None,

@@ -57,9 +57,7 @@ async def bounds(
 @on_target
 async def preset(
     target: "Target",
-    choice: Annotated[
-        PresetChoice, typer.Argument(metavar="PRESET", help="normal, high-scale or emergency-flush.")
-    ],
+    choice: Annotated[PresetChoice, typer.Argument(metavar="PRESET", help="normal, high-scale or emergency-flush.")],
     reason: Reason = None,
 ) -> None:
     """Apply a set of scaling rules, and print what changed.

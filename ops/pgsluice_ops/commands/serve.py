@@ -54,9 +54,7 @@ async def serve(
     ] = LogLevel.INFO,
     log_format: Annotated[
         LogFormat,
-        typer.Option(
-            metavar="FORMAT", envvar="PGSLUICE_LOG_FORMAT", case_sensitive=False, help="text or json."
-        ),
+        typer.Option(metavar="FORMAT", envvar="PGSLUICE_LOG_FORMAT", case_sensitive=False, help="text or json."),
     ] = LogFormat.TEXT,
 ) -> None:
     """Run the service. A second one stands by."""

@@ -15,18 +15,12 @@ async def read_settings(target: Target) -> tuple[int, Settings]:
         return await current_settings(connection, target.name) if installed else (0, Settings())
 
 
-async def apply(
-    target: Target, change: Callable[[Settings], Settings], action: str, reason: str | None
-) -> None:
+async def apply(target: Target, change: Callable[[Settings], Settings], action: str, reason: str | None) -> None:
     async with target.changing() as connection:
-        await announce(
-            target, connection, *await change_settings(connection, target.name, change, action, reason)
-        )
+        await announce(target, connection, *await change_settings(connection, target.name, change, action, reason))
 
 
-async def announce(
-    target: Target, connection: Connection, version: int, before: Settings, after: Settings
-) -> None:
+async def announce(target: Target, connection: Connection, version: int, before: Settings, after: Settings) -> None:
     if before == after:
         say(f"Nothing changed: version {version} already has these settings.")
     else:

@@ -38,9 +38,7 @@ def from_toml(text: str) -> tuple[Settings, str | None]:
     try:
         values = _flattened(tomllib.loads(text))
     except (ValueError, RecursionError) as error:
-        raise InvalidSetting(
-            f"this is not TOML: {error}; `pgsluice config export` prints an example"
-        ) from None
+        raise InvalidSetting(f"this is not TOML: {error}; `pgsluice config export` prints an example") from None
     if not values:
         raise InvalidSetting('there are no settings in it; for the defaults, write preset = "normal"')
     for key, value in values.items():
@@ -110,9 +108,7 @@ def _advice(key: str) -> str:
     if last.startswith("paused"):
         return "a file holds no pauses; use `pgsluice pause`"
     if re.search("batch|chunk", key, re.IGNORECASE) and not re.search("wait|partial", key, re.IGNORECASE):
-        return (
-            "nobody sets a batch size, since it follows from each write's width and measured cost; remove it"
-        )
+        return "nobody sets a batch size, since it follows from each write's width and measured cost; remove it"
     close = difflib.get_close_matches(key.lower(), _TYPES, 1, cutoff=0.75)
     return f"did you mean {close[0]}?" if close else f"the keys are {', '.join(_TYPES)}"
 
@@ -120,7 +116,5 @@ def _advice(key: str) -> str:
 def _overlaid(settings: Settings, values: dict[str, Any]) -> Settings:
     for key, value in values.items():
         lane, _, bound = key.partition(".")
-        settings = replace(
-            settings, **{lane: replace(getattr(settings, lane), **{bound: value}) if bound else value}
-        )
+        settings = replace(settings, **{lane: replace(getattr(settings, lane), **{bound: value}) if bound else value})
     return settings

@@ -72,8 +72,6 @@ def version_before(records: Sequence[Record]) -> int:
 def settings_at(records: Sequence[Record], version: int) -> Settings:
     """Those in force once that version was recorded."""
     if version > (latest := records[-1].version if records else 0):
-        raise InvalidSetting(
-            f"there is no version {version}, as the latest is {latest}: see `pgsluice config history`"
-        )
+        raise InvalidSetting(f"there is no version {version}, as the latest is {latest}: see `pgsluice config history`")
     earlier = (record.settings for record in reversed(records) if record.version <= version)
     return next(filter(None, earlier), Settings())

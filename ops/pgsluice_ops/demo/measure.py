@@ -26,9 +26,7 @@ class DemoError(CommandError):
         super().__init__(message, ExitCode.INCOMPLETE)
 
 
-def rate_through_service(
-    scene: Scene, actions: Iterable[Any], db: Producer, service: subprocess.Popen[bytes]
-) -> float:
+def rate_through_service(scene: Scene, actions: Iterable[Any], db: Producer, service: subprocess.Popen[bytes]) -> float:
     """Writes a second, from the first call to the last commit."""
     started = time.perf_counter()
     scene.send(db, actions)

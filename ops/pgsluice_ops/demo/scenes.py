@@ -100,9 +100,7 @@ def carts(random: Random, count: int) -> Scene:
         customer, total = change
         if total is None:
             return [("delete from carts where customer_id = %s", [customer])]
-        put = (
-            "insert into carts values (%s, %s) on conflict (customer_id) do update set total = excluded.total"
-        )
+        put = "insert into carts values (%s, %s) on conflict (customer_id) do update set total = excluded.total"
         return [(put, change)]
 
     left: list[Row] = [(customer, total) for customer, total in dict(changes).items() if total is not None]

@@ -62,14 +62,10 @@ def run(scale: float) -> None:
 
 @contextmanager
 def _shop(urls: ServerUrls, schema: str) -> Iterator[psycopg.Connection[Row]]:
-    with psycopg.connect(
-        urls.database_url, autocommit=True, options=f"-c search_path={schema}"
-    ) as connection:
+    with psycopg.connect(urls.database_url, autocommit=True, options=f"-c search_path={schema}") as connection:
         connection.execute(f"create schema if not exists {schema}")
         connection.execute(files(__package__).joinpath("schema.sql").read_bytes())
-        connection.execute(
-            "insert into products select generate_series(0, %s::int), %s", [PRODUCTS - 1, FULL_STOCK]
-        )
+        connection.execute("insert into products select generate_series(0, %s::int), %s", [PRODUCTS - 1, FULL_STOCK])
         yield connection
 
 
@@ -96,9 +92,7 @@ def _send_a_bad_write(db: Producer) -> None:
     try:
         db.update("products", {"stock": -1}, where={"id": 0}).wait(timeout=measure.COMMIT_SECONDS)
     except WriteFailed as failure:
-        console.print(
-            f"A write that breaks a rule on purpose is kept in pgsluice.failed:\n  {failure}", soft_wrap=True
-        )
+        console.print(f"A write that breaks a rule on purpose is kept in pgsluice.failed:\n  {failure}", soft_wrap=True)
     else:
         raise measure.DemoError("a write that breaks a check constraint was reported as committed")
 

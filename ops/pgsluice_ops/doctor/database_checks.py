@@ -44,17 +44,13 @@ _UNINDEXED = """
 async def check_server(target: Target, connection: Connection) -> list[Finding]:
     [(major, version, database, role, read_only, fsync)] = await target.fetch(connection, _SERVER)
     if major < OLDEST_VERSION:
-        return [
-            Finding("database", "problem", f"PostgreSQL {version} is too old: use {OLDEST_VERSION} or later")
-        ]
+        return [Finding("database", "problem", f"PostgreSQL {version} is too old: use {OLDEST_VERSION} or later")]
     if read_only:
         text = "it is read-only, so writes wait: name the primary, or turn default_transaction_read_only off"
         return [Finding("database", "problem", text)]
     findings = [Finding("database", "ok", f"PostgreSQL {version}, database {database}, role {role}")]
     if not fsync:
-        findings.append(
-            Finding("fsync", "warning", "a power cut may lose committed writes: set `fsync = on`")
-        )
+        findings.append(Finding("fsync", "warning", "a power cut may lose committed writes: set `fsync = on`"))
     return findings
 
 
@@ -86,14 +82,10 @@ async def check_grants(target: Target, connection: Connection) -> list[Finding]:
     rows = await target.fetch(connection, _WRITTEN)
     findings = []
     if lost := [f"{', '.join(p).upper()} on {Name(s, n)}" for s, n, exists, p in rows if exists and p]:
-        findings.append(
-            Finding("grants", "problem", f"writes are held: grant this role {listed(lost)} again")
-        )
+        findings.append(Finding("grants", "problem", f"writes are held: grant this role {listed(lost)} again"))
     if gone := [str(Name(schema, name)) for schema, name, exists, _ in rows if not exists]:
         fix = "restore it, or if it is gone for good, `pgsluice evict` it"
-        findings.append(
-            Finding("tables", "warning", f"{listed(gone)}: written before, and now missing; {fix}")
-        )
+        findings.append(Finding("tables", "warning", f"{listed(gone)}: written before, and now missing; {fix}"))
     return findings or [Finding("grants", "ok", f"enough for each table written so far ({len(rows):,})")]
 
 

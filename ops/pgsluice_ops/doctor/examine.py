@@ -59,9 +59,7 @@ def judge_status(status: Status) -> Iterator[Finding]:
     if room := status.room:
         used = f"{byte_size(room.used_bytes)} of {byte_size(room.limit_bytes)} used"
         if room.used_bytes >= CROWDED_SHARE * room.limit_bytes:
-            yield Finding(
-                "queue", "warning", f"{used}: `pgsluice status` shows by what; queue_bytes sets the limit"
-            )
+            yield Finding("queue", "warning", f"{used}: `pgsluice status` shows by what; queue_bytes sets the limit")
         else:
             yield Finding("queue", "ok", used)
     if status.running is False:

@@ -40,9 +40,7 @@ def judge_redis(address: RedisAddress, info: Info, fsync: str) -> Iterator[Findi
     yield _eviction(address, info)
     replicas = int(info.get("connected_slaves", 0))
     if replicas < address.replicas:
-        text = (
-            f"the URL asks for {address.replicas}, and Redis has {replicas}: attach more, or lower ?replicas="
-        )
+        text = f"the URL asks for {address.replicas}, and Redis has {replicas}: attach more, or lower ?replicas="
         yield Finding("replicas", "problem", text)
 
 
@@ -50,9 +48,7 @@ def _persistence(address: RedisAddress, info: Info, fsync: str) -> Finding:
     if danger := _danger("persistence", address, info | {"maxmemory_policy": ""}):
         return danger
     if info.get("aof_last_write_status", "ok") != "ok":
-        return Finding(
-            "persistence", "problem", "Redis cannot write its append-only file: free space on its disk"
-        )
+        return Finding("persistence", "problem", "Redis cannot write its append-only file: free space on its disk")
     if fsync == "always":
         return Finding("persistence", "ok", "every write is synced to the append-only file")
     state = f"is {fsync}" if fsync else "cannot be read"

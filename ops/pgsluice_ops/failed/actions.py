@@ -48,9 +48,7 @@ async def rehearse_retry(target: Target, selection: Selection, renames: Renames)
     return None
 
 
-async def retry_writes(
-    target: Target, selection: Selection, renames: Renames, yes: bool, reason: str | None
-) -> None:
+async def retry_writes(target: Target, selection: Selection, renames: Renames, yes: bool, reason: str | None) -> None:
     async with target.changing() as connection:
         await target.check_queue(connection)
         if not (ids := await selection.fixed(target, connection)):
@@ -62,9 +60,7 @@ async def retry_writes(
             confirm(f"{risk}. Retry?")
         renaming = "".join(f", renaming {old} to {new}" for old, new in renames.items())
         # Beforehand, since many writes take many transactions, and the command may be interrupted.
-        await record_action(
-            connection, target.name, f"failed retry: {_audited(ids, found)}{renaming}", reason
-        )
+        await record_action(connection, target.name, f"failed retry: {_audited(ids, found)}{renaming}", reason)
         queued, unreadable = await retry(target, connection, ids, renames)
     say(f"Queued {counted(queued, 'write')} again. Any that fail again come back under new ids.")
     if unreadable:
@@ -85,9 +81,7 @@ async def discard_writes(target: Target, selection: Selection, yes: bool, reason
                       select array(select id from gone order by id)"""
             [(gone,)] = await target.fetch(connection, sql, *where.values)
             if gone:
-                await record_action(
-                    connection, target.name, f"failed discard: {_audited(gone, found)}", reason
-                )
+                await record_action(connection, target.name, f"failed discard: {_audited(gone, found)}", reason)
     return say(f"Discarded {counted(len(gone), 'write')}.")
 
 
@@ -102,17 +96,13 @@ async def _rehearse(target: Target, connection: Connection, ids: list[int], rena
     for old in renames:
         sql = f"select 1 from {{schema}}.failed where {among(ids).sql} and {_HAS_COLUMN} limit 1"
         if not await target.fetch(connection, sql, ids, old):
-            raise CommandError(
-                f"none of these writes has a column {old!r}: `pgsluice failed show ID` lists theirs"
-            )
+            raise CommandError(f"none of these writes has a column {old!r}: `pgsluice failed show ID` lists theirs")
     unreadable = []
     for start in range(0, len(ids), REHEARSAL_WRITES):
         where = among(ids[start : start + REHEARSAL_WRITES])
         sql = f"select id, channel, body from {{schema}}.failed where {where.sql}"
         rows = await target.fetch(connection, sql, *where.values)
-        unreadable += [
-            each for each, channel, body in rows if not draft_of(channel, body, "rehearsal", renames)
-        ]
+        unreadable += [each for each, channel, body in rows if not draft_of(channel, body, "rehearsal", renames)]
     return unreadable
 
 

@@ -53,9 +53,7 @@ async def causes(target: Target, connection: Connection, where: Condition) -> li
     return [Cause(*row) for row in await target.fetch(connection, sql, *where.values)]
 
 
-async def writes(
-    target: Target, connection: Connection, where: Condition, limit: int | None
-) -> list[FailedWrite]:
+async def writes(target: Target, connection: Connection, where: Condition, limit: int | None) -> list[FailedWrite]:
     """The latest `limit`, oldest first."""
     sql = f"""select {", ".join(FailedWrite.__struct_fields__)} from {{schema}}.failed
               where {where.sql} order by id desc limit %s::int8"""

@@ -84,9 +84,7 @@ class PrivateServer(ABC):
         try:
             fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise ServerError(
-                f"{self.home} is in use by a running server: stop it, or use another folder"
-            ) from None
+            raise ServerError(f"{self.home} is in use by a running server: stop it, or use another folder") from None
 
     def _wait_until_ready(self) -> None:
         deadline = time.monotonic() + START_SECONDS

@@ -74,9 +74,7 @@ class PrivatePostgres(PrivateServer):
 
         try:
             if not (self.home / "data" / "PG_VERSION").exists():
-                initdb = spawn(
-                    "initdb", "--no-sync", "--auth=trust", "--username=postgres", "--encoding=UTF8"
-                )
+                initdb = spawn("initdb", "--no-sync", "--auth=trust", "--username=postgres", "--encoding=UTF8")
                 if initdb.wait():
                     raise self._failure()
             return spawn("postgres", *self._options(home))

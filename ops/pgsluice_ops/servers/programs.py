@@ -21,9 +21,7 @@ def postgres_program(name: str) -> Path:
     installed = [path for pattern in POSTGRES_PATTERNS for path in Path("/").glob(pattern)]
     server = shutil.which("postgres") or max(installed, key=_version, default=None)
     if server is None:
-        raise ServerError(
-            "PostgreSQL is not installed: run `apt install postgresql` or `brew install postgresql@17`"
-        )
+        raise ServerError("PostgreSQL is not installed: run `apt install postgresql` or `brew install postgresql@17`")
     return Path(server).resolve().with_name(name)
 
 

@@ -8,7 +8,7 @@ import anyio
 from pgsluice.names import StreamName, parse_destination
 from pgsluice_coordinator.history import current_settings
 from pgsluice_coordinator.lease import running_processes
-from pgsluice_coordinator.queues.choose import source_of
+from pgsluice_coordinator.queues.choose import opened_source
 from pgsluice_coordinator.report import Report
 from pgsluice_coordinator.settings import Settings
 from pgsluice_ops.destinations import Spellings
@@ -43,9 +43,7 @@ async def _ask_database(target: Target, facts: Facts, queue_seen: anyio.Event) -
             async with answering("the database", Cause.CONNECTION):
                 facts.version, facts.settings = await current_settings(connection, target.name)
                 if _is_read_only(connection):
-                    facts.problems.append(
-                        "the database is read-only, so writes wait, and no service can report"
-                    )
+                    facts.problems.append("the database is read-only, so writes wait, and no service can report")
                 else:
                     facts.processes = await running_processes(target, connection)
             await _count(target, connection, facts)
@@ -70,12 +68,8 @@ async def _count(target: Target, connection: Connection, facts: Facts) -> None:
 
 
 async def _ask_queue(target: Target, connection: Connection | None, facts: Facts) -> None:
-    source = source_of(target, connection)
-    try:
-        async with answering("the queue", Cause.QUEUE):
-            facts.overview = await source.overview()
-    finally:
-        await source.close()
+    async with opened_source(target, connection) as source, answering("the queue", Cause.QUEUE):
+        facts.overview = await source.overview()
 
 
 async def _find_paused(target: Target, connection: Connection, facts: Facts) -> None:
@@ -83,17 +77,13 @@ async def _find_paused(target: Target, connection: Connection, facts: Facts) -> 
         names = [parse_destination(text) for text in facts.settings.paused]
         streams = {StreamName.parse(state.name) for state in facts.overview.streams}
         spellings = await Spellings.load(target, connection, names, streams)
-        facts.paused_channels = {
-            s.channel for s in streams if any(spellings.covers(name, s) for name in names)
-        }
+        facts.paused_channels = {s.channel for s in streams if any(spellings.covers(name, s) for name in names)}
 
 
 @asynccontextmanager
 async def _bounded(connection: Connection) -> AsyncIterator[None]:
     async with answering("the database", Cause.CONNECTION), connection.transaction():
-        await connection.execute(
-            "select set_config('statement_timeout', %s, true)", [str(COUNT_MILLISECONDS)]
-        )
+        await connection.execute("select set_config('statement_timeout', %s, true)", [str(COUNT_MILLISECONDS)])
         yield
 
 

@@ -108,9 +108,7 @@ def status_of(facts: Facts, name: str, queue: str) -> Status:
         paused_all=settings.paused_all if settings else None,
         failed=facts.failed,
         processes=[
-            ProcessStatus(
-                p.leader, p.host, p.pid, p.uptime_seconds, max(0, p.silent_seconds), p.report.trouble
-            )
+            ProcessStatus(p.leader, p.host, p.pid, p.uptime_seconds, max(0, p.silent_seconds), p.report.trouble)
             for p in sorted(processes, key=lambda process: not process.leader)
         ],
         lanes={lane: _lane(lane, facts, report) for lane in LANES},
@@ -145,15 +143,11 @@ def _queues(facts: Facts, report: Report | None) -> list[QueueStatus]:
     ]
 
 
-def _queue(
-    name: StreamName, streams: list[StreamState], report: ChannelReport | None, facts: Facts
-) -> QueueStatus:
+def _queue(name: StreamName, streams: list[StreamState], report: ChannelReport | None, facts: Facts) -> QueueStatus:
     result = QueueStatus(name.destination, name.lane, name.kind, 0, 0.0)
     if facts.overview and streams:
         result.depth = sum(stream.rows for stream in streams)
-        result.oldest_seconds = max(
-            0.0, facts.overview.now - min(stream.head_accepted_at for stream in streams)
-        )
+        result.oldest_seconds = max(0.0, facts.overview.now - min(stream.head_accepted_at for stream in streams))
         result.width = max(stream.width for stream in streams)
         result.batch_limit = batch_limit(result.width)
     elif report and not facts.overview:

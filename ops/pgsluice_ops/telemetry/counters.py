@@ -26,12 +26,8 @@ class Counters(Observer):
         place = ["lane", "destination"]
         self._committed = Counter("rows_committed", "Rows committed.", place, **common)
         self._failed = Counter("rows_failed", "Rows moved to the failed table.", place, **common)
-        self._deduplicated = Counter(
-            "rows_deduplicated", "Rows skipped for a used idempotency key.", place, **common
-        )
-        self._unmatched = Counter(
-            "rows_unmatched", "Updates and deletes that matched no row.", place, **common
-        )
+        self._deduplicated = Counter("rows_deduplicated", "Rows skipped for a used idempotency key.", place, **common)
+        self._unmatched = Counter("rows_unmatched", "Updates and deletes that matched no row.", place, **common)
         self._failures = Counter("failures", "Failed rows, by SQLSTATE.", ["sqlstate"], **common)
         self._retries = Counter("retries", "Attempts that will be repeated, by cause.", ["cause"], **common)
         self._resizes = Counter("pool_resizes", "Changes of a lane's wanted workers.", ["lane"], **common)

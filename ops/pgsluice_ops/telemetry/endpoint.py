@@ -65,9 +65,7 @@ class Endpoint(ExitStack):
             try:
                 return self.listen(address)
             except CommandError as error:
-                log.log(
-                    logging.DEBUG if attempt else logging.WARNING, "%s; going on, and trying again", error
-                )
+                log.log(logging.DEBUG if attempt else logging.WARNING, "%s; going on, and trying again", error)
             await anyio.sleep(RETRY_BIND_SECONDS)
         return None
 

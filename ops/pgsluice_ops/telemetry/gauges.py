@@ -69,12 +69,8 @@ class Gauges(Collector):
             groups[queue.lane, self._label(queue)].append(queue)
         place = ["lane", "destination"]
         depths = {key: sum(queue.depth for queue in group) for key, group in groups.items()}
-        ages = {
-            key: max((queue.oldest_seconds for queue in group), default=0) for key, group in groups.items()
-        }
-        held = {
-            key: any(queue.held not in (None, "paused") for queue in group) for key, group in groups.items()
-        }
+        ages = {key: max((queue.oldest_seconds for queue in group), default=0) for key, group in groups.items()}
+        held = {key: any(queue.held not in (None, "paused") for queue in group) for key, group in groups.items()}
         paused = {key: any(queue.held == "paused" for queue in group) for key, group in groups.items()}
         yield _labelled("queue_depth_rows", "Rows accepted, and not yet committed or failed.", place, depths)
         yield _labelled("queue_oldest_age_seconds", "The age of the oldest of those.", place, ages)

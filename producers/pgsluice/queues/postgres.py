@@ -1,5 +1,6 @@
 """Appends to the queue inside the database, through the functions that `pgsluice serve` creates there."""
 
+import re
 import selectors
 import time
 from typing import Any, TypeVar
@@ -37,6 +38,9 @@ ROOM_SHARE = 16
 
 
 def connection_options(url: str, connect_seconds: float = 5) -> dict[str, Any]:
+    # libpq would take the rest of such a password for the host, and repeat it in its errors.
+    if re.match(r"\w+://[^/?@]*(@[^/?]*|:[^/?@]*/[^?]*)@", url.strip()):
+        raise InvalidSetting("the PostgreSQL URL is ambiguous: percent-encode @ as %40, and / as %2F")
     defaults = CONNECTION_DEFAULTS | {"connect_timeout": round(connect_seconds)}
     try:
         return defaults | conninfo_to_dict(url.strip()) | {"client_encoding": "UTF8"}
@@ -139,9 +143,7 @@ class PostgresLink:
         except SluiceError as error:
             await self.close()
             raise QueueUnavailable(str(error)) from None
-        return Progress(
-            sent, pending, forgotten, None if verdict[0] is None else Verdict(*verdict), transaction
-        )
+        return Progress(sent, pending, forgotten, None if verdict[0] is None else Verdict(*verdict), transaction)
 
     async def close(self) -> None:
         connection, self._connection = self._connection, None

@@ -34,19 +34,13 @@ class RedisAddress:
             return cls._parse(url.strip())
         except ValueError as error:
             # The URL is left out of the message, and the cause too, since they may hold a password.
-            reason = (
-                error if isinstance(error, InvalidSetting) else "it is malformed; percent-encode a password"
-            )
+            reason = error if isinstance(error, InvalidSetting) else "it is malformed; percent-encode a password"
             raise InvalidSetting(f"the queue URL cannot be used: {reason}") from None
 
     @classmethod
     def _parse(cls, url: str) -> "RedisAddress":
-        if not (
-            match := re.match(r"(?i)(rediss?|unix)(\+sentinel)?://([^/?#]*@)?([^/?#]*)([^?#]*)(.*)", url)
-        ):
-            raise InvalidSetting(
-                "it must start with redis://, rediss://, redis+sentinel://, unix:// or postgresql://"
-            )
+        if not (match := re.match(r"(?i)(rediss?|unix)(\+sentinel)?://([^/?#]*@)?([^/?#]*)([^?#]*)(.*)", url)):
+            raise InvalidSetting("it must start with redis://, rediss://, redis+sentinel://, unix:// or postgresql://")
         scheme, sentinel, credentials, hosts, path, query = (part or "" for part in match.groups())
         scheme, service = scheme.lower(), None
         if sentinel:
@@ -59,9 +53,7 @@ class RedisAddress:
         options.pop("connection_class", None)
         replicas, durability = int(options.pop("replicas", 0)), options.pop("durability", None)
         sentinel_options = {
-            name: options.pop(f"sentinel_{name}")
-            for name in ("username", "password")
-            if f"sentinel_{name}" in options
+            name: options.pop(f"sentinel_{name}") for name in ("username", "password") if f"sentinel_{name}" in options
         }
         if unknown := [name for name in options if not _OPTIONS.fullmatch(name)]:
             raise InvalidSetting(f"it has the unknown option {unknown[0]!r}")
@@ -69,15 +61,9 @@ class RedisAddress:
             raise InvalidSetting('`durability` can only be "unchecked", and `replicas` cannot be negative')
         if scheme != "rediss" and any(name.startswith("ssl_") for name in options):
             raise InvalidSetting("ssl_ options need rediss://")
-        nodes = (
-            ()
-            if scheme == "unix"
-            else tuple(_node(host, 26379 if sentinel else 6379) for host in hosts.split(","))
-        )
+        nodes = () if scheme == "unix" else tuple(_node(host, 26379 if sentinel else 6379) for host in hosts.split(","))
         service = service and unquote(service)
-        return cls(
-            nodes, scheme == "rediss", options, service, sentinel_options, replicas, durability is None
-        )
+        return cls(nodes, scheme == "rediss", options, service, sentinel_options, replicas, durability is None)
 
     def __str__(self) -> str:
         return ",".join(f"{host}:{port}" for host, port in self.nodes) or self.options["path"]

@@ -49,9 +49,7 @@ class RedisConnection:
 
     async def open(self) -> bool:
         """Make sure of a connection; true if it is new. Nothing has been written when this raises."""
-        if self._connection is not None and (
-            time.monotonic() - self._used_at < FRESH_SECONDS or await self._alive()
-        ):
+        if self._connection is not None and (time.monotonic() - self._used_at < FRESH_SECONDS or await self._alive()):
             return False
         await self.close()
         for node in list(self._nodes):
@@ -90,9 +88,7 @@ class RedisConnection:
 
     async def read_info(self) -> Info:
         [text] = await self.execute(("INFO", "server", "memory", "persistence", "replication", "cluster"))
-        self.info = dict(
-            line.split(":", 1) for line in text.decode(errors="replace").splitlines() if ":" in line
-        )
+        self.info = dict(line.split(":", 1) for line in text.decode(errors="replace").splitlines() if ":" in line)
         return self.info
 
     async def close(self) -> None:

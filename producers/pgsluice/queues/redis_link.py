@@ -51,9 +51,7 @@ class RedisLink:
             )
         except RedisError as error:
             raise QueueUnavailable(f"Redis did not answer: {error}") from None
-        return Progress(
-            sent, bool(pending), forgotten, verdict and msgspec.msgpack.decode(verdict, type=Verdict)
-        )
+        return Progress(sent, bool(pending), forgotten, verdict and msgspec.msgpack.decode(verdict, type=Verdict))
 
     async def close(self) -> None:
         await self._redis.close()

@@ -70,9 +70,7 @@ def describe(relation: Relation, graph: Graph, vocabulary: Vocabulary) -> Table:
         name=Name(relation.schema, relation.name),
         reach=reach,
         columns={column.name: column for column in relation.columns},
-        unique=tuple(
-            UniqueIndex(i.columns, i.regular, i.primary, i.deferrable) for i in relation.indexes if i.unique
-        ),
+        unique=tuple(UniqueIndex(i.columns, i.regular, i.primary, i.deferrable) for i in relation.indexes if i.unique),
         referencing=referencing,
         referenced=frozenset(name for key in graph.keys_to[family] for name in key.referenced),
         guarded=_guarded(relation, computed) | referencing,
@@ -94,9 +92,7 @@ def _reach(relation: Relation, graph: Graph, vocabulary: Vocabulary) -> Reach:
     descendants = graph.descendants(tables)
     joined = [graph.component(table) for table in tables]
     trigger_routines = {trigger.routine for trigger in relation.triggers}
-    named = [
-        found for routine in relation.routines for word in routine.words for found in vocabulary.get(word, ())
-    ]
+    named = [found for routine in relation.routines for word in routine.words for found in vocabulary.get(word, ())]
     touches = graph.families([*filter(None, named), *(relation.policy_relations if relation.secured else ())])
     legible = all(routine.is_legible(routine.oid in trigger_routines) for routine in relation.routines)
     cascades = graph.descendants(touches)

@@ -25,9 +25,7 @@ _CHECKS = """
         x(schema text, name text, found_in text, relations oid[], neighbours oid[], routines oid[])"""
 
 
-async def load_tables(
-    connection: AsyncConnection[Any], schema: str, names: Collection[Name]
-) -> dict[Name, Table]:
+async def load_tables(connection: AsyncConnection[Any], schema: str, names: Collection[Name]) -> dict[Name, Table]:
     """`schema` is the installation's."""
     fetch = partial(_fetch, connection)
     legal = [name for name in names if await _is_legal(connection, name)]

@@ -57,9 +57,7 @@ class Reach:
     """Equal for tables that a chain of foreign keys joins."""
 
     def __or__(self, other: "Reach") -> "Reach":
-        return Reach(
-            *(mine | theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True))
-        )
+        return Reach(*(mine | theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
 
     def follows(self, older: "Reach", removes: bool) -> bool:
         """Whether a write here must wait for an older one there. `removes`: it may delete or change a key."""

@@ -50,9 +50,7 @@ class Routine(msgspec.Struct, frozen=True):
             return True
         if self.compiled:
             return self.name in _ROW_LOCAL or not is_trigger
-        readable = (
-            self.language in ("plpgsql", "sql") and bool(self.source) and 'u&"' not in self.source.lower()
-        )
+        readable = self.language in ("plpgsql", "sql") and bool(self.source) and 'u&"' not in self.source.lower()
         return readable and not any(map(_DYNAMIC.fullmatch, self.words))
 
     def assigned(self, columns: Iterable[tuple[str, int]]) -> set[str]:

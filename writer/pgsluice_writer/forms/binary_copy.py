@@ -21,9 +21,7 @@ _DUMPED_BY_OWN_TYPE = frozenset(
 
 def can_copy(template: Template) -> bool:
     """COPY has no ON CONFLICT, overrides GENERATED ALWAYS, and may run triggers ahead of its inserts."""
-    plain = (
-        template.verb == "insert" and not template.shape.ignore_conflict and not template.table.has_triggers
-    )
+    plain = template.verb == "insert" and not template.shape.ignore_conflict and not template.table.has_triggers
     return plain and not any(column.always_identity or column.generated for column in template.columns)
 
 
@@ -34,10 +32,7 @@ def copy_data(connection: Any, columns: Sequence[Values], rows: Sequence[Row]) -
         return None
     if any(Typed in values.classes for values in columns):
         rows = list(
-            zip(
-                *(_jsonb(values) if Typed in values.classes else values.all for values in columns),
-                strict=True,
-            )
+            zip(*(_jsonb(values) if Typed in values.classes else values.all for values in columns), strict=True)
         )
     output = io.BytesIO()
     try:

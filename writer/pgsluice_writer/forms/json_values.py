@@ -38,7 +38,5 @@ def _inline(value: Any) -> Any:
     if type(value) is list:
         return [_inline(item) for item in value]
     if type(value) is Typed:
-        return (
-            msgspec.Raw(value.text) if value.oid in (*oids.JSONS, oids.NUMERIC, oids.FLOAT4) else value.text
-        )
+        return msgspec.Raw(value.text) if value.oid in (*oids.JSONS, oids.NUMERIC, oids.FLOAT4) else value.text
     return value

@@ -47,14 +47,10 @@ class Binder:
             dumped = transformer.dump_sequence(values, [PyFormat.AUTO] * len(values))
         except (psycopg.Error, ValueError, TypeError, ArithmeticError, RecursionError) as error:
             is_text = isinstance(error, UnicodeError) or "NUL" in str(error)
-            raise Refused(
-                Fault("22021" if is_text else "22000", f"a value cannot be sent: {error}")
-            ) from None
+            raise Refused(Fault("22021" if is_text else "22000", f"a value cannot be sent: {error}")) from None
         return Command(statement, dumped, transformer.types or (), transformer.formats, replan)
 
-    def commands(
-        self, template: Template, rows: Sequence[Row], returning: tuple[str, ...] = ()
-    ) -> Iterator[Command]:
+    def commands(self, template: Template, rows: Sequence[Row], returning: tuple[str, ...] = ()) -> Iterator[Command]:
         if template.refusal:
             raise Refused(template.refusal)
         compared = () if template.inserts else template.matched

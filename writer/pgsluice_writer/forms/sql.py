@@ -32,9 +32,7 @@ def unnest(template: Template, report_misses: bool) -> bytes:
     if template.inserts:
         return _insert(template, f"select {arrays}").encode()
     numbers = f"pg_catalog.generate_subscripts({array.format(1)}, 1)"
-    source = (
-        f"(select {arrays}{f', {numbers}' * report_misses}) u({', '.join(names + ['n'] * report_misses)})"
-    )
+    source = f"(select {arrays}{f', {numbers}' * report_misses}) u({', '.join(names + ['n'] * report_misses)})"
     sql = _update_or_delete(template, {at: f"u.{name}" for at, name in enumerate(names)}, source)
     if report_misses:
         sql = f"with hit as ({sql} returning u.n) select {numbers} except select n from hit"
@@ -42,9 +40,7 @@ def unnest(template: Template, report_misses: bool) -> bytes:
 
 
 def copy(template: Template) -> bytes:
-    return (
-        f"copy {template.table.name.sql} ({', '.join(_names(template))}) from stdin (format binary)".encode()
-    )
+    return f"copy {template.table.name.sql} ({', '.join(_names(template))}) from stdin (format binary)".encode()
 
 
 def _names(template: Template) -> Sequence[str]:
@@ -70,8 +66,7 @@ def _insert(template: Template, source: str) -> str:
 def _update_or_delete(template: Template, values: dict[int, str], source: str | None) -> str:
     names, table = _names(template), template.table.name.sql
     where = " and ".join(
-        f"t.{names[at]} = {values[at]}" if at in values else f"t.{names[at]} is null"
-        for at in template.matched
+        f"t.{names[at]} = {values[at]}" if at in values else f"t.{names[at]} is null" for at in template.matched
     )
     if template.verb == "delete":
         return f"delete from {table} as t{f' using {source}' if source else ''} where {where}"
@@ -82,7 +77,5 @@ def _update_or_delete(template: Template, values: dict[int, str], source: str | 
 def _assignments(template: Template, values: dict[int, str]) -> str:
     names = _names(template)
     if template.adds:
-        return ", ".join(
-            f"{names[at]} = coalesce(t.{names[at]}, 0) + {values[at]}" for at in template.changed
-        )
+        return ", ".join(f"{names[at]} = coalesce(t.{names[at]}, 0) + {values[at]}" for at in template.changed)
     return ", ".join(f"{names[at]} = {values[at]}" for at in template.changed)

@@ -54,9 +54,7 @@ class Describer:
     def row(self, failure: Failure) -> FailedRow:
         (part, fault), entry = failure, failure.part.entry
         operation, payload, body = self._content(part)
-        texts = [
-            text and self._clean(text[:MAX_TEXT_LENGTH]) for text in (fault.message, fault.detail, fault.hint)
-        ]
+        texts = [text and self._clean(text[:MAX_TEXT_LENGTH]) for text in (fault.message, fault.detail, fault.hint)]
         return FailedRow(
             datetime.fromtimestamp(entry.accepted_at, UTC),
             self._clean(StreamName.parse(entry.channel).destination),

@@ -28,10 +28,7 @@ def channel_id(channel: str) -> str:
 def progress_of(parts: Sequence[Part]) -> dict[tuple[str, str], tuple[int, int]]:
     """The first and last sequence number, by producer and channel."""
     keys = list(map(attrgetter("entry.producer", "entry.channel"), parts))
-    firsts, lasts = (
-        dict(zip(reversed(keys), reversed(parts), strict=True)),
-        dict(zip(keys, parts, strict=True)),
-    )
+    firsts, lasts = (dict(zip(reversed(keys), reversed(parts), strict=True)), dict(zip(keys, parts, strict=True)))
     return {
         key: (firsts[key].entry.first + firsts[key].start, last.entry.first + last.stop - 1)
         for key, last in lasts.items()
@@ -50,9 +47,7 @@ class Ledger:
                 claims.setdefault((part.entry.producer, part.entry.first), [part.start, 0])[1] = part.stop
             rows = [(*message, *span) for message, span in claims.items()]
             return self._with_arrays("select {schema}.claim_messages($1, $2, $3, $4)", rows)
-        marks = [
-            (producer, channel_id(channel), *span) for (producer, channel), span in progress_of(parts).items()
-        ]
+        marks = [(producer, channel_id(channel), *span) for (producer, channel), span in progress_of(parts).items()]
         return self._with_arrays("select {schema}.move_marks($1, $2, $3, $4)", sorted(marks))
 
     def check_catalog(self, tables: Iterable[Table]) -> Command:
@@ -74,14 +69,10 @@ class Ledger:
             " on conflict do nothing"
         )
         searched = self._sql("insert into {schema}.searches values ($1, $2, $3) on conflict do nothing")
-        fresh = {
-            (*each.table.name, use) for each in templates for use in each.uses - each.table.uses_on_record
-        }
+        fresh = {(*each.table.name, use) for each in templates for use in each.uses - each.table.uses_on_record}
         for schema, name, use in sorted(fresh, key=str):
             is_privilege = isinstance(use, str)
-            yield binder.bind(
-                written if is_privilege else searched, [schema, name, use if is_privilege else list(use)]
-            )
+            yield binder.bind(written if is_privilege else searched, [schema, name, use if is_privilege else list(use)])
 
     def keep_failed(self, binder: Binder, rows: Iterable[FailedRow]) -> Iterator[Command]:
         marks = ", ".join(f"${number}" for number in range(1, len(FailedRow._fields) + 1))
@@ -96,9 +87,7 @@ class Ledger:
         )
 
     def _with_arrays(self, sql: str, rows: Sequence[Sequence[Any]]) -> Command:
-        return Command(
-            self._sql(sql), [array_literal(column, {str, int}) for column in zip(*rows, strict=True)]
-        )
+        return Command(self._sql(sql), [array_literal(column, {str, int}) for column in zip(*rows, strict=True)])
 
     def _sql(self, sql: str) -> bytes:
         return own_sql(sql, self.name).encode()

@@ -52,9 +52,7 @@ async def migrate(connection: AsyncConnection[Any], name: str) -> None:
     try:
         async with connection.transaction():
             await connection.execute("set transaction isolation level read committed")
-            await connection.execute(
-                "select pg_advisory_xact_lock(%s)", [zlib.crc32(f"pgsluice {name}".encode())]
-            )
+            await connection.execute("select pg_advisory_xact_lock(%s)", [zlib.crc32(f"pgsluice {name}".encode())])
             if not _is_current(current := await installed_version(connection, name), name):
                 await _check_schema(connection, name, current)
                 await connection.execute(migration_sql(name, current).encode())
@@ -67,9 +65,7 @@ async def migrate(connection: AsyncConnection[Any], name: str) -> None:
 
 def _is_current(version: int, name: str) -> bool:
     if version > VERSION:
-        raise InvalidSetting(
-            f"the schema {name} has format {version}, from a newer pgsluice: upgrade this one"
-        )
+        raise InvalidSetting(f"the schema {name} has format {version}, from a newer pgsluice: upgrade this one")
     return version == VERSION
 
 
