@@ -8,9 +8,7 @@ from faults import manual
 from pgsluice import QueueUnavailable, WriteFailed
 from support import Stack
 
-TABLES = (
-    "create table orders (id serial primary key, total int check (total >= 0)); create table payroll (n int)"
-)
+TABLES = "create table orders (id serial primary key, total int check (total >= 0)); create table payroll (n int)"
 
 
 @pytest.fixture

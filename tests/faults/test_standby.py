@@ -11,9 +11,7 @@ from support import Stack, eventually
 
 PROMISED_TAKEOVER_SECONDS = 15
 LEADER = "select pid from pgsluice.processes join pgsluice.lease on id = holder"
-BLOCKED = (
-    "select count(*) from pg_stat_activity where datname = current_database() and wait_event_type = 'Lock'"
-)
+BLOCKED = "select count(*) from pg_stat_activity where datname = current_database() and wait_event_type = 'Lock'"
 
 
 def leader_and_standby(stack, services):

@@ -27,8 +27,6 @@ with (
 ):
     deadline = time.monotonic() + 60 * options.minutes
     rounds = schedule.endless(options.queue, Random(options.seed))
-    report = run(
-        world, itertools.takewhile(lambda _: time.monotonic() < deadline, rounds), partial(print, flush=True)
-    )
+    report = run(world, itertools.takewhile(lambda _: time.monotonic() < deadline, rounds), partial(print, flush=True))
 print(report)
 sys.exit(1 if report.verdict.violations else 0)

@@ -176,6 +176,4 @@ def _drop_all_packets(end):
     """Otherwise our kernel would answer the peer's keepalives, as a dead host's does not."""
     if sys.platform == "linux":
         keep_nothing = ctypes.create_string_buffer(struct.pack("HBBI", BPF_RETURN, 0, 0, 0))
-        end.setsockopt(
-            socket.SOL_SOCKET, SO_ATTACH_FILTER, struct.pack("HP", 1, ctypes.addressof(keep_nothing))
-        )
+        end.setsockopt(socket.SOL_SOCKET, SO_ATTACH_FILTER, struct.pack("HP", 1, ctypes.addressof(keep_nothing)))
