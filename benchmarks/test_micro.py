@@ -11,7 +11,7 @@ from pgsluice.layout import layout_of
 from pgsluice.message import batch_limit
 from pgsluice.names import parse_target
 from pgsluice_benchmarks.workloads.readings import COLUMNS, Readings
-from pgsluice_coordinator.core.backlog import Backlog, StreamState
+from pgsluice_coordinator.core.backlog import Backlog, Chunk, StreamState
 from pgsluice_coordinator.core.cut import cut
 from pgsluice_coordinator.core.sizing import Costs
 from pgsluice_ops.servers import PrivatePostgres
@@ -103,7 +103,7 @@ def test_cut(benchmark, tables, rows_a_message):
         state = StreamState(name, len(WRITES), sum(e.size for e in entries), 1, len(entries), WIDTH, 0)
         backlog.update([state], [], now=0, replayed=False)
         backlog.set_reach(backlog.channels[name], tables[TABLE].reach)
-        backlog.streams[name].extend(entries, through=len(entries))
+        backlog.streams[name].extend(Chunk(entries, through=len(entries)))
         costs.learn({entries[0].work: ROWS}, work_seconds=0.1, fixed_seconds=0.001)
         return (backlog, backlog.channels[name], set(), costs, 1.0), {}
 
@@ -131,5 +131,5 @@ def test_render_unnest(benchmark, tables):
 def test_render_copy(benchmark, tables, database_url):
     [run] = decode(encode(BATCH, ROWS, "insert"), tables)
     with psycopg.connect(database_url) as connection:
-        data = benchmark(lambda: copy_data(connection, by_column(run.template.columns, run.rows), run.rows))
+        data = benchmark(lambda: copy_data(connection, run.template, run.rows))
     assert bytes(data).count(b"reading ") == ROWS

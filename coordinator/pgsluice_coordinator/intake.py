@@ -17,8 +17,8 @@ from pgsluice_writer.catalog.model import Reach, Table
 from pgsluice_writer.reading import NewerFormat, open_bodies
 from pgsluice_writer.template import bind
 
-# Producers choose the names, so the cache needs a bound.
-MAX_TABLES = 20_000
+# Producers choose the names, and the shapes, so both need a bound.
+MAX_TABLES, MAX_SHAPES = 20_000, 100_000
 
 
 class Intake:
@@ -124,10 +124,13 @@ class Intake:
 
     def _take_in(self, stream: Stream, chunk: Chunk) -> None:
         channel, was_empty = stream.channel, not stream.window
-        stream.extend(chunk.entries, chunk.through)
+        stream.extend(chunk)
         if fresh := {shape for entry in chunk.entries for shape, _ in entry.runs} - channel.shapes:
             channel.shapes |= fresh
             channel.removes = channel.removes or self._any_removes(channel, fresh)
+        if len(channel.shapes) > MAX_SHAPES and fresh:
+            waiting = (entry for each in channel.streams.values() for entry in each.window)
+            channel.shapes = {shape for entry in waiting for shape, _ in entry.runs}
         if was_empty and stream.window:
             channel.work, channel.width = stream.window[0].work, stream.window[0].width
         elif not (stream.window or stream.flying or stream.unread):
@@ -154,7 +157,7 @@ def _open(stream: Stream, chunk: Chunk) -> Chunk:
         open_bodies(chunk.entries)
     except NewerFormat as error:
         stream.obstacle = str(error)
-        return Chunk(chunk.entries[: error.index], chunk.entries[error.index].position - 1)
+        return chunk._replace(entries=chunk.entries[: error.index], through=chunk.entries[error.index].position - 1)
     return chunk
 
 

@@ -154,6 +154,13 @@ class Term:
                 if result.cause in (Cause.CATALOG, Cause.HELD):
                     self._intake.forget_tables(None if result.cause == Cause.CATALOG else task.job.tables)
             self._scheduler.settle(task.flight, result, now)
+            if (
+                isinstance(result, Setback)
+                and result.cause == Cause.CATALOG
+                and task.flight.batch.lead.pace.strikes > 3
+            ):
+                # Connections opened at different times can have different search paths.
+                raise Setback(Cause.CATALOG, "its connections disagree about the tables, and are opened again")
         if settled:
             self.batches_committed += len(settled)
             self._intake.strays.update(await self._source.acknowledge(settled))

@@ -21,7 +21,7 @@ log = logging.getLogger("pgsluice")
 SILENT_SECONDS = 5.0
 
 _SESSIONS = """select pid, application_name, coalesce(wait_event_type = 'Client', false) from pg_stat_activity
-               where datname = current_database() and starts_with(application_name, %s)"""
+               where datname = current_database() and (starts_with(application_name, %s) or pid = any(%s::int[]))"""
 # A process that has lost the lease, and does not know it yet, must not end its successor's sessions.
 _END = """select pg_terminate_backend(pid) from pg_stat_activity, {schema}.lease
           where pid = %s and application_name = %s and holder = %s"""
@@ -38,16 +38,19 @@ class Watchdog:
         self._suspects: set[Task] = set()
 
     async def patrol(self, connection: AsyncConnection[Any], tasks: Mapping[int, Task]) -> None:
-        sessions = await self._installation.fetch(connection, _SESSIONS, tag_prefix(self._installation.name))
+        prefix = tag_prefix(self._installation.name)
+        # By process too, since a function may set application_name to report its progress.
+        backends = {task.session.backend: task.job.tag for task in tasks.values() if task.session}
+        sessions = await self._installation.fetch(connection, _SESSIONS, prefix, list(backends))
         live = {task.job.tag: task for task in tasks.values()}
-        working = {tag for _, tag, waits_for_client in sessions if not waits_for_client}
+        working = {tag if tag in live else backends.get(pid) for pid, tag, is_waiting in sessions if not is_waiting}
         silent = {task for tag, task in live.items() if tag not in working and _is_silent(task)}
         # Twice running, since a long statement may have ended just as we looked.
         for task in silent & self._suspects:
             task.scope.cancel()
         self._suspects = silent
         for pid, tag, _ in sessions:
-            if tag not in live:
+            if tag.startswith(prefix) and tag not in live:
                 await self._end(connection, pid, tag)
 
     async def _end(self, connection: AsyncConnection[Any], pid: int, tag: str) -> None:

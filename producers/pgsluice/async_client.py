@@ -51,8 +51,12 @@ class AsyncWriter(BaseWriter[Pending, AsyncReceipt]):
         buffer = AsyncBuffer(self._port)
         try:
             yield buffer
+            await buffer._gatherer.send()
         except BaseException as error:
-            await buffer._gatherer.finish(error)
+            import anyio  # Its cancel scopes, unlike asyncio's, cancel again at every await.
+
+            with anyio.CancelScope(shield=True):
+                await buffer._gatherer.finish(error)
             raise
         await buffer._gatherer.finish(None)
 

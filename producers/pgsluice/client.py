@@ -48,6 +48,7 @@ class Writer(BaseWriter[Receipt, Receipt]):
         buffer = Buffer(self._port)
         try:
             yield buffer
+            run_blocking(buffer._gatherer.send())
         except BaseException as error:
             run_blocking(buffer._gatherer.finish(error))
             raise

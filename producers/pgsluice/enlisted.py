@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from pgsluice.drafts import Draft, Origin
-from pgsluice.errors import InvalidSetting, QueueFull, SluiceError
-from pgsluice.outbox import Send
+from pgsluice.drafts import Origin
+from pgsluice.errors import InvalidSetting, OutcomeUnknown, QueueFull, SluiceError
+from pgsluice.outbox import Parcel, Send
 from pgsluice.outcomes import Span
 from pgsluice.queues import is_postgres
 from pgsluice.sender import Patience, Sender
@@ -17,24 +17,32 @@ class Enlisted:
         from pgsluice.queues.postgres import Appender
 
         self._sender, self._connection = sender, connection
-        self._appender = Appender(sender.name, sender.runtime)
+        sender.appender = sender.appender or Appender(sender.name, sender.runtime)
+        self._appender: Appender = sender.appender
         self._appender.check_connection(connection)
 
-    async def submit(self, drafts: list[Draft]) -> None:
-        sender = self._sender
-        sender.check_open()
-        outbox, patience = sender.outbox, Patience(sender.runtime, sender.timeout)
-        send = Send(outbox.origin.producer, None, False, outbox.number(drafts))
+    async def submit(self, parcel: Parcel) -> None:
+        self._sender.check_open()
+        if parcel.started:
+            raise OutcomeUnknown("sending was interrupted: roll the transaction back")
+        outbox, parcel.started, top_id = self._sender.outbox, True, 0
+        messages, enlistment = outbox.enlist(self._connection, parcel.drafts)
+        try:
+            transaction_id, top_id = await self._append(Send(outbox.origin.producer, None, False, messages))
+        finally:
+            outbox.enlisted(self._connection, enlistment, top_id)
+        for draft in parcel.drafts:
+            draft.accept(Origin(outbox.origin.producer, transaction_id))
+
+    async def _append(self, send: Send) -> tuple[int, int]:
+        patience = Patience(self._sender.runtime, self._sender.timeout)
         while True:
             try:
-                transaction_id = await self._appender.append(self._connection, send)
-                break
-            except QueueFull:
+                return await self._appender.append(self._connection, send)
+            except QueueFull as error:
                 if patience.spent:
-                    raise
+                    raise QueueFull(str(error)) from None
                 await patience.pause()
-        for draft in drafts:
-            draft.accept(Origin(send.producer, transaction_id))
 
     async def wait(self, spans: list[Span], timeout: float | None) -> None:
         if spans and self._appender.in_transaction(self._connection):

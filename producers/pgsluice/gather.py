@@ -8,13 +8,16 @@ from pgsluice.errors import InvalidWrite, SluiceError
 from pgsluice.layout import Layout
 from pgsluice.message import Priority
 from pgsluice.methods import Rows
+from pgsluice.outbox import Parcel
 from pgsluice.receipts import Piece
 from pgsluice.sender import Port
 
 
 class Gatherer:
-    def __init__(self, port: Port) -> None:
-        self._port = port
+    def __init__(self, port: Port, insistent: bool = False) -> None:
+        """`insistent` is for writes whose calls have returned, which not even a cancellation may drop."""
+        self._port, self._insistent = port, insistent
+        self._sending: tuple[Parcel, int] | None = None
         self._pid = getpid()
         self._drafts: list[Draft] = []
         self._rows = self._size = self._accepted = 0
@@ -48,6 +51,7 @@ class Gatherer:
         self.full = self._size >= SEND_BYTES or self._rows >= SEND_ROWS or len(self._drafts) >= SEND_MESSAGES
 
     async def add_all(self, splitter: RowSplitter, rows: Rows, priority: Priority) -> list[Piece]:
+        pieces: list[Piece] = []
         starts: dict[Draft, int] = {}
 
         def add(row: object) -> None:
@@ -56,31 +60,37 @@ class Gatherer:
             if draft not in starts:
                 starts[draft] = draft.rows - 1
 
+        async def send() -> None:
+            await self.send()
+            _fold(starts, pieces)
+
         if isinstance(rows, AsyncIterable):
             async for row in rows:
                 add(row)
                 if self.full:
-                    await self.send()
+                    await send()
         else:
             for row in rows:
                 add(row)
                 if self.full:
-                    await self.send()
-        return [(draft, start, draft.rows - start) for draft, start in starts.items()]
+                    await send()
+        _fold(starts, pieces)
+        return pieces
 
     async def send(self) -> None:
         self._check_usable()
-        drafts, rows = self._drafts, self._rows
-        self._clear()
-        try:
-            if drafts:
-                await self._port.submit(drafts)
-        except BaseException as error:
-            # Later writes must not be accepted after a gap.
-            self._stopped, self._open = error, None
-            self._count_into(error)
-            raise
-        self._accepted += rows
+        while self._sending or self._drafts:
+            if self._sending is None:
+                self._sending = Parcel(self._drafts, self._insistent), self._rows
+                self._clear()
+            try:
+                await self._port.submit(self._sending[0])
+            except BaseException as error:
+                if isinstance(error, SluiceError) or not self._insistent:
+                    self._stopped, self._open = error, None  # Later writes must not be accepted after a gap.
+                    self._count_into(error)
+                raise
+            self._accepted, self._sending = self._accepted + self._sending[1], None
 
     async def finish(self, error: BaseException | None) -> None:
         """Send what is left, even if `error` ended the gathering, unless sending is what failed."""
@@ -100,7 +110,19 @@ class Gatherer:
 
     def _check_usable(self) -> None:
         if self._pid != getpid():
-            self._pid = getpid()
+            self._pid, self._sending = getpid(), None
             self._clear()  # What was gathered before a fork is the parent's to send.
         if self._stopped:
             raise self._stopped
+
+
+def _fold(starts: dict[Draft, int], pieces: list[Piece]) -> None:
+    """Join accepted neighbours, so that a receipt stays small however often the rows' columns change."""
+    for draft, start in starts.items():
+        piece = draft, start, draft.rows - start
+        if pieces and draft.origin:
+            before, offset, count = pieces[-1]
+            if before.origin == draft.origin and before.first + offset + count == draft.first + start:
+                piece = before, offset, pieces.pop()[2] + piece[2]
+        pieces.append(piece)
+    starts.clear()

@@ -6,6 +6,8 @@ import secrets
 import socket
 import threading
 import time
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 import msgspec
 
@@ -29,13 +31,24 @@ class Send(msgspec.Struct):
 class Parcel:
     """One caller's drafts, until they are accepted or withdrawn."""
 
-    __slots__ = ("accepted", "drafts", "error")
+    __slots__ = ("accepted", "drafts", "error", "insistent", "started")
 
-    def __init__(self, drafts: list[Draft]) -> None:
-        self.drafts = drafts
-        self.accepted = False
+    def __init__(self, drafts: list[Draft], insistent: bool = False) -> None:
+        """An `insistent` one is not withdrawn when its caller is interrupted, since the caller will submit it again."""
+        self.drafts, self.insistent = drafts, insistent
+        self.accepted = self.started = False
         self.error: SluiceError | None = None
         """Why its last attempt failed."""
+
+
+@dataclass(eq=False)
+class Enlistment:
+    """Sequence numbers used in one of the caller's own transactions, which a flush must not pass for good."""
+
+    first: int
+    last: int
+    transaction_id: int | None = None
+    """None until the first append has answered."""
 
 
 class Outbox:
@@ -44,6 +57,10 @@ class Outbox:
         self.pid = os.getpid()
         self.origin = Origin(f"{host}-{self.pid}-{secrets.token_hex(8)}")
         self._last_numbered = self.last_accepted = self.last_enlisted = self.last_flushed = 0
+        self._enlistments: WeakKeyDictionary[object, list[Enlistment]] = WeakKeyDictionary()
+        """By connection: its latest transaction, and any append under way."""
+        self.passed_over: list[Enlistment] = []
+        """Those that were open at the last flush."""
         self._accepted_at = time.time()
         self._mutex = threading.Lock()
         self._waiting: dict[Parcel, None] = {}
@@ -61,12 +78,31 @@ class Outbox:
             if not parcel.accepted and parcel not in self._sending:
                 self._waiting[parcel] = None
 
-    def number(self, drafts: list[Draft]) -> list[Message]:
+    def enlist(self, connection: object, drafts: list[Draft]) -> tuple[list[Message], Enlistment]:
         """Number drafts that travel on the caller's connection."""
         with self._mutex:
             messages = self._number(drafts)
             self.last_enlisted = self._last_numbered
-            return messages
+            enlistment = Enlistment(messages[0].first, self._last_numbered)
+            self._enlistments.setdefault(connection, []).append(enlistment)
+            return messages, enlistment
+
+    def enlisted(self, connection: object, enlistment: Enlistment, transaction_id: int) -> None:
+        """`transaction_id` is 0 if the append failed."""
+        with self._mutex:
+            enlistment.transaction_id, known = transaction_id, self._enlistments[connection]
+            same = [each.first for each in known if each.transaction_id == transaction_id]
+            enlistment.first = min(same, default=enlistment.first)
+            kept = [
+                each for each in known if each.transaction_id is None or (each.transaction_id and not transaction_id)
+            ]
+            self._enlistments[connection] = [*kept, enlistment]
+
+    def unflushed(self) -> tuple[int, int, list[Enlistment]]:
+        """The first and last numbers since the last flush, and the transactions that may still hold some."""
+        with self._mutex:
+            recent = [each for known in self._enlistments.values() for each in known if each.last > self.last_flushed]
+            return self.last_flushed + 1, max(self.last_accepted, self.last_enlisted), recent
 
     def next_send(self) -> Send:
         """A send that has had no clear answer is repeated as it was, so that the queue can recognise it."""

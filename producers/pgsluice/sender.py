@@ -3,12 +3,11 @@
 import os
 import threading
 import time
-from typing import Protocol
+from typing import Any, Protocol
 
-from pgsluice.drafts import Draft
 from pgsluice.errors import InvalidSetting, OutcomeUnknown, QueueFull, QueueUnavailable, SluiceError, WaitTimeout
 from pgsluice.names import installation_name
-from pgsluice.outbox import Outbox, Parcel
+from pgsluice.outbox import Enlistment, Outbox, Parcel
 from pgsluice.outcomes import Expired, Progress, Span, problem_with
 from pgsluice.queues import ChannelFull, Link, Unusable, link_factory
 from pgsluice.runtime import Runtime
@@ -24,7 +23,7 @@ MAX_PAUSE_SECONDS = 0.25
 class Port(Protocol):
     """Where drafts go to be accepted, and their receipts ask what became of them."""
 
-    async def submit(self, drafts: list[Draft]) -> None: ...
+    async def submit(self, parcel: Parcel) -> None: ...
 
     async def wait(self, spans: list[Span], timeout: float | None) -> None: ...
 
@@ -58,6 +57,7 @@ class _Line:
         self.lock = runtime.lock()
         self.poll_lock = runtime.lock()
         """Lets only one waiting receipt at a time queue for `lock`, ahead of a send."""
+        self.poll_failure: QueueUnavailable | None = None
 
 
 class Sender:
@@ -73,6 +73,8 @@ class Sender:
         self._line: _Line | None = None
         self._mutexes: dict[int, threading.Lock] = {}
         self.closed = False
+        self.appender: Any = None
+        """Shared by every `using`, so that the queue is not weighed afresh for each."""
 
     @property
     def outbox(self) -> Outbox:
@@ -83,10 +85,9 @@ class Sender:
                     self._outbox = Outbox()
         return self._outbox
 
-    async def submit(self, drafts: list[Draft]) -> None:
+    async def submit(self, parcel: Parcel) -> None:
         self.check_open()
-        outbox, line, parcel = self.outbox, self._current_line(), Parcel(drafts)
-        patience = Patience(self.runtime, self.timeout)
+        outbox, line, patience = self.outbox, self._current_line(), Patience(self.runtime, self.timeout)
         try:
             while True:
                 outbox.add(parcel)
@@ -97,9 +98,11 @@ class Sender:
                 if patience.spent or isinstance(error, Unusable):
                     break
                 await patience.pause()
-        finally:
-            in_doubt = not parcel.accepted and outbox.withdraw(parcel)
-        if in_doubt:
+        except BaseException:
+            if not parcel.insistent:
+                outbox.withdraw(parcel)
+            raise
+        if outbox.withdraw(parcel):
             raise OutcomeUnknown(f"the write may or may not have been accepted: {error}")
         if not parcel.accepted:
             raise _refusal(error)
@@ -133,22 +136,30 @@ class Sender:
 
     async def flush(self, timeout: float | None, check: bool) -> None:
         outbox, patience = self.outbox, Patience(self.runtime, timeout)
-        first, last, accepted = (
-            outbox.last_flushed + 1,
-            max(outbox.last_accepted, outbox.last_enlisted),
-            outbox.last_accepted,
-        )
-        problem = None
-        while first <= last:
-            span = Span(outbox.origin.producer, None, first, last)
-            progress = await self._settled(span, patience)
-            problem = problem_with(span, progress, accepted if accepted >= first else 0, outbox.idle)
-            if not isinstance(problem, Expired):
-                break
-            first, problem = problem.through + 1, None
-        outbox.last_flushed = max(outbox.last_flushed, last)
-        if problem and check:
+        accepted, passed_over, (first, last, recent) = outbox.last_accepted, outbox.passed_over, outbox.unflushed()
+        still_open = [each for each in {*passed_over, *recent} if await self._is_open(each)]
+        ranges = [(each.first, each.last, 0) for each in passed_over if each not in still_open]
+        problems = [await self._problem_within(*each, patience) for each in [*ranges, (first, last, accepted)]]
+        outbox.last_flushed, outbox.passed_over = max(outbox.last_flushed, last), still_open
+        if check and (problem := next(filter(None, problems), None)):
             raise problem
+
+    async def _is_open(self, enlistment: Enlistment) -> bool:
+        if not (transaction_id := enlistment.transaction_id):
+            return transaction_id is None
+        span = Span(self.outbox.origin.producer, None, enlistment.first, enlistment.last, transaction_id)
+        return (await self.progress(span)).transaction == "in progress"
+
+    async def _problem_within(self, first: int, last: int, accepted: int, patience: Patience) -> SluiceError | None:
+        """Outcomes that have expired are passed over: a long idle spell is no failure."""
+        while first <= last:
+            span = Span(self.outbox.origin.producer, None, first, last)
+            progress = await self._settled(span, patience)
+            problem = problem_with(span, progress, accepted if accepted >= first else 0, self.outbox.idle)
+            if not isinstance(problem, Expired):
+                return problem
+            first = problem.through + 1
+        return None
 
     async def _settled(self, span: Span, patience: Patience) -> Progress:
         try:
@@ -168,8 +179,16 @@ class Sender:
 
     async def progress(self, span: Span) -> Progress:
         line = self._current_line()
-        async with line.poll_lock, line.lock:
-            return await line.link.progress(span)
+        failure = line.poll_failure
+        async with line.poll_lock:
+            if line.poll_failure is not failure:  # It failed while we waited, and would keep each of us as long.
+                raise QueueUnavailable(str(line.poll_failure))
+            try:
+                async with line.lock:
+                    return await line.link.progress(span)
+            except QueueUnavailable as error:
+                line.poll_failure = error
+                raise
 
     async def close(self) -> None:
         self.closed = True

@@ -8,10 +8,11 @@ import msgspec
 
 from pgsluice.async_client import AsyncProducer, AsyncWriter
 from pgsluice.client import Producer, Writer
-from pgsluice.drafts import Draft, Origin, number
+from pgsluice.drafts import Origin, number
 from pgsluice.errors import WriteFailed
 from pgsluice.message import Body, Message, Operation, Priority, Shape
 from pgsluice.names import Lane, StreamName
+from pgsluice.outbox import Parcel
 from pgsluice.outcomes import Span, write_failed
 from pgsluice.runtime import Asyncio, Blocking, Runtime
 from pgsluice.values import JSONB_OID, Typed, decode_rows
@@ -50,13 +51,13 @@ class _Local:
 
             self._applier = Applier(connection, runtime)
 
-    async def submit(self, drafts: list[Draft]) -> None:
-        for message in number(drafts, self._count + 1):
+    async def submit(self, parcel: Parcel) -> None:
+        for message in number(parcel.drafts, self._count + 1):
             self._count += message.rows
             self.writes += _writes_of(message)
             for part, fault in await self._applier.apply(message) if self._applier else ():
                 self._failures[message.first + part.start] = write_failed(fault.sqlstate, fault.message)
-        for draft in drafts:
+        for draft in parcel.drafts:
             draft.accept(Origin("test"))
 
     async def wait(self, spans: list[Span], timeout: float | None) -> None:

@@ -10,6 +10,7 @@ from pgsluice.layout import Layout
 from pgsluice.message import Priority
 from pgsluice.methods import LayoutFor, Methods, Result, Rows
 from pgsluice.names import Target
+from pgsluice.outbox import Parcel
 from pgsluice.receipts import BaseReceipt
 from pgsluice.sender import Port
 from pgsluice.transaction import Transaction
@@ -41,7 +42,7 @@ class BaseWriter(Methods[Result], Generic[Result, ReceiptType]):
         transaction._receipt = await self._submit(draft) if draft.rows else self._receipt(self._port, ())
 
     async def _submit(self, draft: Draft) -> ReceiptType:
-        await self._port.submit([draft])
+        await self._port.submit(Parcel([draft]))
         return self._receipt(self._port, [(draft, 0, draft.rows)])
 
     async def _submit_all(self, splitter: RowSplitter, rows: Rows, priority: Priority) -> ReceiptType:
@@ -60,7 +61,7 @@ class BaseBuffer(BaseWriter[Result, ReceiptType]):
 
     def __init__(self, port: Port) -> None:
         super().__init__(port)
-        self._gatherer = Gatherer(port)
+        self._gatherer = Gatherer(port, insistent=True)
 
     @abstractmethod
     def _ready(self, receipt: ReceiptType) -> Result:

@@ -5,7 +5,7 @@ import statistics
 
 import pytest
 
-from pgsluice_coordinator.core import reads
+from pgsluice_coordinator.core import cut, reads
 from pgsluice_coordinator.settings import Bounds, Settings
 from support.simulation import TICK, Database, Simulation
 
@@ -131,3 +131,26 @@ def test_the_window_does_not_grow_with_the_backlog():
     for number in range(20):
         simulation.send(f"row:t{number}", 500_000, per_message=5000)
     assert simulation.run(5).window_bytes <= reads.WINDOW_BYTES + 2 * reads.ROUND_BYTES
+
+
+def test_a_stream_of_small_bulk_loads_does_not_starve_a_large_one():
+    simulation = Simulation(Database(row_seconds=0.003), Settings(bulk=Bounds(1, 1)))
+    simulation.send("bulk:t@job", 2000)
+    simulation.run(30, lambda now: simulation.send(f"bulk:t@web{round(now / TICK)}", 3))
+    assert "bulk:t@job" not in simulation.scheduler.backlog.streams
+
+
+@pytest.mark.parametrize("blocked", ["row:paused,t{}", "bulk:paused@p{}"])
+def test_looking_at_what_is_blocked_does_not_crowd_out_the_rest(blocked, monkeypatch):
+    looked_at = []
+    monkeypatch.setattr(
+        cut._Walk, "run", lambda walk, streams, run=cut._Walk.run: (looked_at.extend(streams), run(walk, streams))
+    )
+    simulation = Simulation(Database())
+    simulation.send("row:paused", 1)
+    simulation.scheduler.backlog.channels["row:paused"].paused = True
+    for number in range(200):
+        simulation.send(blocked.format(number), 40)
+    trace = simulation.run(4, steady(simulation, "row:free", lambda now: 10))
+    assert {name for name, *_ in trace.batches} == {"free"} and trace.waits["row:free"] < 0.5
+    assert len(looked_at) < 250_000  # Every round looking at all of them would be eight million.

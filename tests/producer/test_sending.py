@@ -7,6 +7,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
+import anyio
 import msgspec
 import pydantic
 import pytest
@@ -208,3 +209,25 @@ def test_neither_one_destination_nor_the_bulk_lane_takes_all_the_room(any_stack)
     assert 300 < sum(accepted.values()) < 420
     assert {table: any_stack.value(f"select count(*) from {table}") for table in accepted} == accepted
     db.insert_many("a", [{"pad": bytes(10_000)}] * 100)
+
+
+def test_a_cancelled_buffer_still_sends_every_write_whose_call_returned(any_stack):
+    async def write():
+        returned = 0
+        async with AsyncProducer(any_stack.queue_url) as db:
+            with anyio.CancelScope() as scope:
+                async with db.buffered() as buffer:
+                    scope.cancel()  # It takes effect in the first send.
+                    for returned in range(100_000):
+                        await buffer.insert("log", {"n": returned})
+        return returned
+
+    any_stack.sql(LOG)
+    returned = anyio.run(write)
+    assert 0 < returned < 99_999
+    assert numbers(any_stack) == list(range(returned + 1))
+
+
+def test_a_receipt_stays_small_when_the_columns_keep_changing(stack):
+    receipt = stack.producer().insert_many("log", ({"n": n} if n % 2 else {"who": n} for n in range(5120)))
+    assert (receipt.rows, len(receipt._pieces)) == (5120, 1)

@@ -2,6 +2,7 @@
 
 import psycopg
 
+from pgsluice_coordinator import watchdog
 from support.twins import drain_here, serve_here
 
 LOG = "create table log (at int generated always as identity, what text);"
@@ -80,3 +81,11 @@ def test_blocked_calls_leave_a_bulk_worker_and_all_row_workers_free(any_stack):
         for call in calls:
             call.wait(20)
     assert logged(any_stack) == ["row", "bulk"]
+
+
+def test_a_long_call_that_renames_its_session_is_left_to_finish(stack, monkeypatch):
+    monkeypatch.setattr(watchdog, "SILENT_SECONDS", 0.1)
+    stack.sql(function("f()", "perform set_config('application_name', 'step 1', true), pg_sleep(2)"))
+    receipt = stack.producer().call("f")
+    assert not drain_here(stack).retries
+    receipt.wait(0)

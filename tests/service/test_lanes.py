@@ -122,3 +122,32 @@ def test_sigterm_finishes_the_batch_in_flight(stack):
         service.send_signal(signal.SIGTERM)
     assert service.wait(30) == 0
     receipt.wait(0)
+
+
+def test_a_missing_table_holds_the_transactions_that_name_it_and_nothing_before_them(any_stack):
+    any_stack.sql("create table a (n int); create table b (n int)")
+    db = any_stack.producer()
+    db.insert("b", {"n": 0})
+    drain_here(any_stack)
+    any_stack.sql("drop table b")
+    db.insert("a", {"n": 1})
+    with db.transaction() as tx:
+        tx.insert("a", {"n": 2})
+        tx.insert("b", {"n": 2})
+    db.insert("a", {"n": 3})
+    assert not drain_here(any_stack).drained
+    assert any_stack.sql("select n from a") == [(1,)]
+
+
+def test_a_changed_search_path_is_followed(stack):
+    stack.sql("create table t (n int); create schema other; create table other.t (n int)")
+    db = stack.producer()
+    with serve_here(stack):
+        db.insert("t", {"n": 1}).wait(20)
+        stack.sql(f"alter database {stack.database} set search_path = other")
+        stack.sql("""select pg_terminate_backend(pid, 5000) from pg_stat_activity
+                     where datname = current_database() and query = 'commit' and backend_start = (
+                         select max(backend_start) from pg_stat_activity where datname = current_database()
+                             and query = 'commit')""")
+        db.insert("t", {"n": 2}).wait(20)
+    assert stack.sql("select n from other.t") == [(2,)]

@@ -1,15 +1,16 @@
 """What only the queue inside the database can do: join the application's own transaction."""
 
 import asyncio
+import contextlib
 
 import psycopg
 import pytest
 from psycopg.rows import dict_row
 
-from pgsluice import AsyncProducer, InvalidSetting, Producer, QueueUnavailable, SluiceError, WriteFailed
+from pgsluice import AsyncProducer, InvalidSetting, Producer, QueueFull, QueueUnavailable, SluiceError, WriteFailed
 from pgsluice_coordinator import housekeeping
 from support import Stack, eventually, new_database
-from support.twins import drain_here, serve_here
+from support.twins import configure, drain_here, serve_here
 
 
 @pytest.fixture
@@ -95,3 +96,44 @@ def test_mistakes_name_their_fix(postgres, stack):
     stack.queue_url = elsewhere
     with pytest.raises(InvalidSetting, match="in the database that it writes"):
         drain_here(stack)
+
+
+def test_transactions_may_commit_in_another_order_than_they_were_numbered(stack):
+    db = stack.producer()
+    with serve_here(stack), stack.connect() as first, stack.connect() as second:
+        db.insert("t", {"n": 0})
+        receipts = [db.using(connection).insert("t", {"n": 1}) for connection in (first, second)]
+        with stack.connect() as lock:
+            lock.execute("lock table t")  # Keeps the stream from emptying in between.
+            db.insert("t", {"n": 0})
+            second.commit()
+            eventually(lambda: not stack.value("select count(*) from pgsluice.queue where position is null"), "read")
+            first.commit()
+        for receipt in receipts:
+            receipt.wait(20)
+    assert stack.value("select sum(n) from t") == 2
+
+
+def test_a_flush_inside_a_transaction_leaves_its_writes_to_the_next_flush(stack):
+    db = stack.producer()
+    with stack.connect() as connection:
+        db.using(connection).insert("t", {"n": "bad"})
+        db.flush(5)
+        db.flush(5)
+    with pytest.raises(TimeoutError):
+        db.flush(0.01)
+    drain_here(stack)
+    with pytest.raises(WriteFailed):
+        db.flush(5)
+    db.flush(5)
+
+
+def test_a_healthy_table_does_not_lend_its_room_to_a_stuck_one(stack):
+    configure(stack, queue_bytes=1 << 20)
+    drain_here(stack)
+    db = stack.producer(timeout=0)
+    for _ in range(400):
+        with contextlib.suppress(QueueFull):
+            db.insert("stuck", {"pad": bytes(4000)})
+        db.insert("t", {"n": 1})
+    assert 0.6 < stack.value("select sum(size) from pgsluice.queue where channel = 'row:stuck'") / (1 << 20) < 0.8

@@ -8,7 +8,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from pgsluice.names import StreamName
-from pgsluice_coordinator.core.backlog import StreamState
+from pgsluice_coordinator.core.backlog import Chunk, StreamState
 from pgsluice_coordinator.core.reads import plan_reads
 from pgsluice_coordinator.core.scheduler import LANES, Scheduler
 from pgsluice_coordinator.core.sizing import Costs
@@ -104,7 +104,7 @@ class Simulation:
         while unread and size < read.most_bytes:
             entries.append(unread.popleft())
             size += entries[-1].size
-        stream.extend(entries, entries[-1].position)
+        stream.extend(Chunk(entries, entries[-1].position))
         stream.channel.work, stream.channel.width = entries[0].work, 3
 
     def _advance(self):

@@ -15,7 +15,7 @@ from pgsluice_writer.ledger.failures import Failure
 from pgsluice_writer.reading import rows_of
 from pgsluice_writer.row_names import Row
 from pgsluice_writer.session import Command, Runner
-from pgsluice_writer.transaction import IMMEDIATE, Transactions
+from pgsluice_writer.transaction import Transactions
 from pgsluice_writer.unpack import key_digest
 
 _CANDIDATES = b"""
@@ -43,10 +43,6 @@ class Candidate(msgspec.Struct):
         return position < len(self.types) and self.types[position] in oids.JSONS
 
 
-# A function may leave settings behind, which would change later writes on this connection.
-_RESET = [IMMEDIATE, Command(b"reset all"), Command(b"reset role"), Command(b"discard temp")]
-
-
 def is_call(entry: Entry) -> bool:
     return bool(entry.runs) and entry.runs[0][0].operation == "call"
 
@@ -63,7 +59,7 @@ async def commit_call(transactions: Transactions, part: Part) -> None:
             transactions.outcome.deduplicated = 1
             await transactions.begin()
         else:
-            fault = await transactions.attempt_alone([], [command, *_RESET, transactions.settings])
+            fault = await transactions.attempt_alone([], [command])
             digests = [digest] if digest and not fault else []
     await transactions.commit([part], digests=digests, failures=[Failure(part, fault)] if fault else [])
 

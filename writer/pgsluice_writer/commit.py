@@ -35,6 +35,8 @@ async def commit_batch(session: Session, job: Job, turn: Turn) -> Outcome:
     transactions = Transactions(session, job)
     parts = [part for part in job.parts if part.start < part.stop]
     if not parts:
+        turn.announce(Touched())
+        await turn.wait()  # The queue is trimmed in order.
         return transactions.outcome
     if is_call(parts[0].entry):
         await commit_call(transactions, parts[0])
@@ -107,6 +109,8 @@ def _check_privileges(job: Job, parts: list[Part]) -> None:
     for shape in {shape for part in parts for shape, _ in part.entry.runs}:
         table = job.tables[shape.table]
         if not table.exists and table.lost_privileges:
-            raise Setback(Cause.HELD, f"the table {shape.table} was written before, and is now missing")
+            raise Setback(Cause.HELD, f"the table {shape.table} was written before, and is now missing", shape.table)
         if lost := table.lost_privileges & bind(shape, table).privileges:
-            raise Setback(Cause.HELD, f"the service has lost its {min(lost).upper()} grant on {shape.table}")
+            raise Setback(
+                Cause.HELD, f"the service has lost its {min(lost).upper()} grant on {shape.table}", shape.table
+            )

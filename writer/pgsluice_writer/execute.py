@@ -71,9 +71,8 @@ class Execution:
         count = len(each.rows)
         if count < MIN_UNNEST_ROWS:
             return self._add_reference(template, each)
-        columns = by_column(template.columns, each.rows)
         if count >= MIN_COPY_ROWS and can_copy(template):
-            data = copy_data(session.connection, columns, each.rows)
+            data = copy_data(session.connection, template, each.rows)
             if data is not None:
                 await self._flush()
                 await session.copy(sql.copy(template), data)
@@ -81,7 +80,7 @@ class Execution:
                 return None
         # The count of rows changed is enough unless one write can change several, or stands for several.
         report = not template.inserts and (not template.names_one_row or each.weights is not None)
-        if (command := unnest_command(template, columns, report)) is None:
+        if (command := unnest_command(template, by_column(template.columns, each.rows), report)) is None:
             return self._add_reference(template, each)
         handle = None if template.inserts else partial(self._count_unnest, each, report)
         return self._queue([command], 1, handle, "unnest", count)

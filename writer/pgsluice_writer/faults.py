@@ -4,6 +4,8 @@ from enum import StrEnum
 
 import msgspec
 
+from pgsluice.names import Name
+
 
 class Fault(msgspec.Struct, frozen=True):
     sqlstate: str
@@ -12,8 +14,8 @@ class Fault(msgspec.Struct, frozen=True):
     hint: str | None = None
     general: bool = False
     """It follows from the statement and its types, whatever the values."""
-    in_parameter: bool = False
-    """It arose while the server read a value's text."""
+    about_a_value: bool = False
+    """It arose while the server read a value's text, or within PostGIS."""
 
 
 class Refused(Exception):
@@ -43,9 +45,10 @@ class Cause(StrEnum):
 class Setback(Exception):
     """`reason` is fit for a log: it never holds a value."""
 
-    def __init__(self, cause: Cause, reason: str) -> None:
+    def __init__(self, cause: Cause, reason: str, table: Name | None = None) -> None:
+        """`table` is the one at fault, where that is known."""
         super().__init__(reason)
-        self.cause, self.reason = cause, reason
+        self.cause, self.reason, self.table = cause, reason, table
 
 
 _BY_CODE = {
@@ -74,8 +77,8 @@ _BY_CLASS = {
 def setback_for(fault: Fault) -> Setback | None:
     """None if the fault is the write's own, should it recur when the write runs alone."""
     code = fault.sqlstate
-    if fault.in_parameter and code == "XX000":
-        return None  # Extensions such as PostGIS give bad input no code of its own.
+    if fault.about_a_value and code == "XX000":
+        return None  # Some extensions give bad input no code of its own.
     if found := _BY_CODE.get(code) or _BY_CLASS.get(code[:2]):
         return Setback(found[0], f"{found[1]} (SQLSTATE {code})")
     return None

@@ -119,7 +119,7 @@ class _Planner:
         placed, taken = slot.rows, set[Hashable]()
         for others in slot.busy_rows:
             taken |= others.intersection(names)
-        if not taken and placed.keys().isdisjoint(names):
+        if not taken and (not placed or placed.keys().isdisjoint(names)):
             self._put(run, template, slot, rows, names, floor)
             return
         if template.commutes and len(rows) > 1:

@@ -13,6 +13,7 @@ from typing import Any, Protocol, Self
 
 import msgspec
 import psycopg
+from msgspec.structs import replace
 from psycopg.abc import Buffer
 from psycopg.pq import DiagnosticField, ExecStatus, TransactionStatus
 from psycopg.pq.abc import PGresult
@@ -47,6 +48,8 @@ class Session:
         self.connection, self._pgconn = connection, connection.pgconn
         self.trips = 0
         """Round trips so far."""
+        self.backend = 0
+        """The server process of its last transaction. Behind a pooler it changes."""
         self.silent_since: float | None = None
         """While it waits for the server, when it last heard from it or could send to it."""
 
@@ -106,7 +109,9 @@ class Session:
         except psycopg.OperationalError as error:
             raise lost_connection(error) from None
         if result is not None and result.status != ExecStatus.COMMAND_OK:
-            raise Refused(fault_of(result, False))
+            fault = fault_of(result, False)
+            # Data that no longer fits a column's type reads as a protocol violation, though the connection is sound.
+            raise Refused(replace(fault, sqlstate="22P03") if fault.sqlstate == "08P01" else fault)
 
     async def rollback(self) -> None:
         """One that was interrupted in mid-statement is closed instead."""
@@ -217,9 +222,14 @@ def fault_of(result: PGresult, parsing: bool) -> Fault:
         field(DiagnosticField.MESSAGE_DETAIL),
         field(DiagnosticField.MESSAGE_HINT),
         general=parsing or lacks_grant,
-        # The server's words depend on its language; the parameter's number does not.
-        in_parameter=bool(context and re.fullmatch(r"[^\n\"]*\$\d+( = '.*')?", context, re.DOTALL)),
+        about_a_value=_is_about_a_value(context, field(DiagnosticField.SOURCE_FILE)),
     )
+
+
+def _is_about_a_value(context: str | None, source_file: str | None) -> bool:
+    # The server's words depend on its language, but a parameter's number does not.
+    in_parameter = re.fullmatch(r"[^\n\"]*\$\d+( = '.*')?", context or "", re.DOTALL)
+    return bool(in_parameter or re.match("lwgeom|gserialized|geography|postgis|rtpg", source_file or ""))
 
 
 async def connect(options: dict[str, Any]) -> psycopg.AsyncConnection[Any]:

@@ -107,7 +107,7 @@ class _Sifter:
         self._keep(stretch[:good])
         self._stretch = min(MAX_REFERENCE_STRETCH, max(MIN_STRETCH, self._stretch // 2 + good))
         unit = stretch[good]
-        if not refused.fault.general and _might_pass_alone(unit):
+        if not refused.fault.general and _might_pass_alone(unit, has_company=bool(self._applied)):
             return unit
         if refused.fault.general and (signature := self._signature(unit)):
             self._general[signature] = refused.fault
@@ -182,9 +182,15 @@ def _is_solo(unit: Unit) -> bool:
     return needs_own_transaction([run.template for run in unit.runs], [unit.part])
 
 
-def _might_pass_alone(unit: Unit) -> bool:
-    atomic = unit.part.entry.atomic
-    return any(run.template.sees_its_transaction or (atomic and run.template.table.deferrable) for run in unit.runs)
+def _might_pass_alone(unit: Unit, has_company: bool) -> bool:
+    """Constraints were checked early, and earlier writes shared its transaction. Could either be why it failed?"""
+    for template in {run.template for run in unit.runs}:
+        may_defer = template.footprint.barrier or (
+            template.table.deferrable and (unit.part.entry.atomic or template.sees_its_transaction)
+        )
+        if may_defer or (has_company and template.sees_its_transaction):
+            return True
+    return False
 
 
 def _joined(units: list[Unit]) -> list[Run]:

@@ -111,7 +111,7 @@ class Template:
             needs=reach.ancestors if refers else nothing,
             supplies=self.inserts,
             sweeps=reach.descendants if self.removes else nothing,
-            barrier=table.opaque or (self.removes and not table.deletes_commute),
+            barrier=table.opaque or (self.removes and (table.cascades_unseen or not table.deletes_commute)),
         )
 
     @cached_property
@@ -147,21 +147,24 @@ class Template:
         return self.inserts and any(column.default == "fresh" for column in self._omitted)
 
     @cached_property
-    def keyed_by_clock(self) -> bool:
-        """Rows that would differ by the time of their own transactions could collide in a batch."""
-        unique = {name for index in self.table.unique for name in index.columns}
-        return self.inserts and any(column.default == "varying" and column.name in unique for column in self._omitted)
-
-    @cached_property
     def solo(self) -> bool:
-        """It needs a transaction of its own, since a collision would pass for a duplicate."""
-        return self.keyed_by_clock and (self.verb == "upsert" or self.shape.ignore_conflict)
+        """It needs a transaction of its own: code can tell, or a collision in time would pass for a duplicate."""
+        skips = [each for each in self._keyed_by_clock if self.shape.ignore_conflict or set(each) == set(self.key)]
+        return self.table.solo or bool(skips)
 
     @cached_property
     def sees_its_transaction(self) -> bool:
         """Whether it might fail in a batch, and pass in a transaction of its own."""
-        table = self.table
-        return table.opaque or table.has_triggers or self.keyed_by_clock or self.footprint.barrier
+        verbs = {"insert", "update"} if self.verb == "upsert" else {self.verb}
+        return bool(self.footprint.barrier or self._keyed_by_clock or verbs & self.table.triggered_by)
+
+    @cached_property
+    def _keyed_by_clock(self) -> list[tuple[str, ...]]:
+        """Unique columns in which rows that would differ by their own transactions' time could collide."""
+        timed = self.table.stamped.union(column.name for column in self._omitted if column.default == "clock")
+        fresh = {column.name for column in self._omitted if column.default == "fresh"}
+        unique = [index.columns for index in self.table.unique] if self.inserts else []
+        return [columns for columns in unique if fresh.isdisjoint(columns) and not timed.isdisjoint(columns)]
 
     @cached_property
     def _altered(self) -> frozenset[str]:

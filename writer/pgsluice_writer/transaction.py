@@ -21,9 +21,11 @@ SAVE, RELEASE, UNDO = (Command(verb + b" attempt") for verb in (b"savepoint", b"
 # All local to the transaction, which is the only kind of setting that PgBouncer keeps apart.
 # A commit that is not yet on disk could vanish after its messages have left the queue.
 _SETTINGS = b"""
-    select set_config('application_name', $1, true), set_config('lock_timeout', $2, true),
+    select pg_backend_pid(), set_config('application_name', $1, true), set_config('lock_timeout', $2, true),
         set_config('idle_in_transaction_session_timeout', '60s', true), set_config('jit', $3, true),
         case current_setting('synchronous_commit') when 'off' then set_config('synchronous_commit', 'on', true) end"""
+# A function or trigger may leave settings behind, which would change the ledger's statements and later writes.
+_RESET = [Command(b"reset all"), Command(b"reset role"), Command(b"discard temp")]
 _OWN_SETBACKS = {
     CATALOG_CHANGED: (Cause.CATALOG, "a table's definition changed"),
     ALREADY_APPLIED: (Cause.OVERTAKEN, "its writes were already applied"),
@@ -51,6 +53,9 @@ class Transactions:
         self.outcome = Outcome()
         self._trip_seconds = float("inf")
         self._tallies: list[Tally] = []
+        self._checks_first = any(table.opaque for table in job.tables.values())
+        """Code that we cannot see into may change the catalog itself, as a partitioning trigger does. Such a batch
+        checks the catalog before its writes, and so keeps to the reference form, which assumes least of it."""
 
     @property
     def settings(self) -> Command:
@@ -62,7 +67,9 @@ class Transactions:
     async def begin(self, *then: Command) -> None:
         self._tallies = []
         started = time.monotonic()
-        await self.run_own([Command(b"begin isolation level read committed"), self.settings, *then])
+        check = [self.job.ledger.check_catalog(self.job.tables.values())] if self._checks_first else []
+        replies = await self.run_own([Command(b"begin isolation level read committed"), self.settings, *check, *then])
+        self.session.backend = int(replies[1].rows[0][0] or 0)
         self._trip_seconds = min(self._trip_seconds, time.monotonic() - started)
         self.outcome.fixed_seconds += time.monotonic() - started
 
@@ -76,7 +83,9 @@ class Transactions:
         """Raises Refused for what may be a write's fault, and Setback for what is not."""
         started, trips = time.monotonic(), self.session.trips
         try:
-            execution = Execution(self.session, self.binder, None if reference_only else self.session)
+            execution = Execution(
+                self.session, self.binder, None if reference_only or self._checks_first else self.session
+            )
             self._tallies.append(await execution.run(steps, before, after))
         except Refused as refused:
             raise setback_for(refused.fault) or refused from None
@@ -90,7 +99,7 @@ class Transactions:
         """Begin a transaction for one write, with constraints deferred as declared. A fault leaves it empty."""
         await self.begin(SAVE)
         try:
-            await self.execute(steps, after=[*commands, IMMEDIATE], reference_only=True)
+            await self.execute(steps, after=[*commands, IMMEDIATE, *_RESET, self.settings], reference_only=True)
         except Refused as refused:
             await self.run_own([UNDO])
             return refused.fault
@@ -109,7 +118,7 @@ class Transactions:
         verdicts = describer.verdicts(failures)
 
         def commands() -> Iterator[Command]:
-            if job.tables:
+            if job.tables and not self._checks_first:
                 yield job.ledger.check_catalog(job.tables.values())
             if parts:
                 yield job.ledger.claim(parts)

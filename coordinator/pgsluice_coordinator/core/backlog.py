@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -26,7 +26,7 @@ class StreamState(NamedTuple):
     width: int
     head_accepted_at: float
     additional: bool = False
-    """It describes only what was added since the last report."""
+    """Its rows and bytes are only what was added since the last report."""
 
 
 class Read(NamedTuple):
@@ -42,6 +42,8 @@ class Chunk(NamedTuple):
     entries: list[Entry]
     through: int
     """The stream holds nothing else up to this position."""
+    may_repeat: bool = False
+    """A producer's numbers rise within the stream, so one that does not is a second copy."""
 
 
 @dataclass(eq=False)
@@ -136,11 +138,11 @@ class Stream:
         floor = self.floor
         return "high" if floor <= self.high_until else "normal" if floor <= self.normal_until or self.unread else "low"
 
-    def extend(self, entries: list[Entry], through: int) -> None:
-        seen, rows, size = self.seen, 0, 0
+    def extend(self, chunk: Chunk) -> None:
+        (entries, through, may_repeat), seen, rows, size = chunk, self.seen, 0, 0
         for entry in entries:
-            if entry.first <= seen.get(entry.producer, 0):
-                entry.done = entry.rows  # A second copy.
+            if may_repeat and entry.first <= seen.get(entry.producer, 0):
+                entry.done = entry.rows
             else:
                 seen[entry.producer] = entry.first + entry.rows - 1
             if entry.priority == "normal":
@@ -181,8 +183,8 @@ class Backlog:
             if (stream := self.streams.get(state.name)) is None:
                 stream = self._add(state, now)
                 stream.replayed = replayed or state.name in forgotten
-                if state.name in forgotten:
-                    stream.served_at = forgotten[state.name].served_at
+                if before := forgotten.get(state.name):
+                    stream.served_at, stream.depth, stream.bytes = before.served_at, before.depth, before.bytes
             stream.last = max(stream.last, state.last)
             stream.depth = state.rows + stream.depth * state.additional
             stream.bytes = state.bytes + stream.bytes * state.additional
@@ -211,19 +213,16 @@ class Backlog:
     def needed_by(self, lead: Channel) -> set[Channel]:
         """The lead, and every channel whose older writes it may have to follow, directly or not."""
         found, frontier = {lead}, [lead]
+        unvisited: dict[Hashable, set[Channel]] = {}
         while frontier:
             channel = frontier.pop()
-            fresh = {other for other in self._near(channel) if other not in found and channel.follows(other)}
-            found |= fresh
-            frontier += fresh
+            for table in _looked_up_by(channel):
+                others = unvisited.get(table, self._by_table.get(table, set())) - found
+                fresh = set(filter(channel.follows, others))
+                unvisited[table] = others - fresh
+                found |= fresh
+                frontier += fresh
         return found
-
-    def _near(self, channel: Channel) -> Iterator[Channel]:
-        if reach := channel.reach:
-            for table in reach.tables.union(
-                reach.ancestors, reach.touches, reach.descendants if channel.removes else ()
-            ):
-                yield from self._by_table.get(table, ())
 
     def _add(self, state: StreamState, now: float) -> Stream:
         name = StreamName.parse(state.name)
@@ -232,6 +231,7 @@ class Backlog:
             channel.pace.waiting_since = now
             self.channels[name.channel] = channel
         stream = Stream(state.name, channel, name.owner, state.head - 1, state.last, state.head_accepted_at)
+        stream.served_at = now
         self.streams[state.name] = channel.streams[state.name] = stream
         if name.owner:
             self.by_owner.setdefault(name.owner, set()).add(stream)
@@ -240,3 +240,9 @@ class Backlog:
 
 def _indexed_by(reach: Reach | None) -> frozenset[Hashable]:
     return reach.tables | reach.touches | reach.descendants if reach else frozenset()
+
+
+def _looked_up_by(channel: Channel) -> frozenset[Hashable]:
+    if (reach := channel.reach) is None:
+        return frozenset()
+    return reach.tables.union(reach.ancestors, reach.touches, reach.descendants if channel.removes else ())

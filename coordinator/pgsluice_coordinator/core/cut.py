@@ -31,23 +31,24 @@ class Wait:
     unread: list[Stream]
     """Reading these may let it go on."""
     blocker: Channel | None
+    streams: int
+    """How many it had to look at."""
 
 
 def cut(backlog: Backlog, lead: Channel, owners: set[str], costs: Costs, now: float) -> Batch | Wait:
     """`owners` are the producers whose bulk writes it may take. It takes them from the streams' windows."""
     walk = _Walk(backlog, lead, owners, costs, now)
-    walk.run()
-    return walk.batch if walk.batch.parts else Wait(walk.unread, walk.blocker)
+    streams = [stream for channel in backlog.needed_by(lead) for stream in channel.streams.values()]
+    walk.run(streams)
+    return walk.batch if walk.batch.parts else Wait(walk.unread, walk.blocker, len(streams))
 
 
 def take_one(stream: Stream) -> Batch:
     """A call is a batch by itself."""
     entry = stream.window.popleft()
     part = Part(entry, entry.done, entry.rows)
-    stream.window_rows, stream.window_bytes = (
-        stream.window_rows - entry.rows + entry.done,
-        stream.window_bytes - entry.size,
-    )
+    stream.window_rows -= entry.rows - entry.done
+    stream.window_bytes -= entry.size
     entry.done = entry.rows
     return Batch(stream.channel, [part], {stream: [part]}, Counter({entry.work: part.stop - part.start}))
 
@@ -71,8 +72,7 @@ class _Walk:
         self._sizes: dict[tuple[str, int], Size] = {}
         self._time_left, self._values_left, self._bytes_left = 1.0, MAX_BOUND_VALUES, MAX_BATCH_BYTES
 
-    def run(self) -> None:
-        streams = [stream for channel in self._backlog.needed_by(self._lead) for stream in channel.streams.values()]
+    def run(self, streams: list[Stream]) -> None:
         heap = [(floor, stream.name, stream) for stream in streams if (floor := stream.floor) < math.inf]
         heapq.heapify(heap)
         leading = {stream for _, _, stream in heap if stream.channel is self._lead and self._may_take(stream)}

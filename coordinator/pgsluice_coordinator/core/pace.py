@@ -36,6 +36,8 @@ class Pace:
     limit: str | None = None
     """Of its last batch."""
     waits_for: str | None = None
+    blocked_until: float = -math.inf
+    """Until then it is taken to be waiting still, without another look."""
     setback: Setback | None = None
     """The last one, until a batch commits."""
     strikes: int = 0
@@ -78,17 +80,16 @@ class Pace:
     def committed(self, early_share: float | None) -> None:
         """`early_share` is None for a batch that had no other to follow."""
         self.flying -= 1
-        self.strikes, self.setback = 0, None
         if early_share is not None:
             self.serial = early_share < MIN_EARLY_SHARE
 
     def set_back(self, setback: Setback, now: float) -> None:
-        company, self.flying = self.flying, self.flying - 1
-        if setback.cause == Cause.PREDECESSOR:
-            return
+        company, self.flying, self.waits_for = self.flying, self.flying - 1, None
         # Later batches may hold what it waited for: a lock, or a pooler's last connection.
         if setback.cause in (Cause.LOCKED, Cause.CONNECTION) and company > 1:
             self._collided_at, self._after_collision = now, company // 2
+
+    def hold(self, setback: Setback, now: float) -> None:
         backoff = min(MAX_BACKOFF_SECONDS, FIRST_BACKOFF_SECONDS * 2 ** min(self.strikes, 16))
         self.setback, self.strikes = setback, self.strikes + 1
         self.held_until = now + (MAX_BACKOFF_SECONDS if setback.cause == Cause.HELD else backoff)

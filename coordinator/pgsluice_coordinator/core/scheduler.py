@@ -10,6 +10,7 @@ from pgsluice.names import Lane
 from pgsluice_coordinator.core.backlog import Backlog, Channel, Stream
 from pgsluice_coordinator.core.cut import Batch, Wait, cut, oldest_call, take_one
 from pgsluice_coordinator.core.flight import Flight
+from pgsluice_coordinator.core.owners import owner_groups
 from pgsluice_coordinator.core.pace import Trigger
 from pgsluice_coordinator.core.scaling import Decision, Load, Scaler
 from pgsluice_coordinator.core.sizing import MAX_BATCH_BYTES, Costs, Size
@@ -21,6 +22,10 @@ LANES: tuple[Lane, Lane] = ("row", "bulk")
 # A busy channel leaves the last worker free while another has had writes this recently.
 COMPANY_SECONDS = 10.0
 REST_SECONDS = 60.0
+# Looking in vain at blocked streams must not crowd out the others. Each round looks at so many, and a blocked
+# channel then rests ten times as long as looking at all blocked channels takes.
+MAX_WASTED_STREAMS = 5000
+LOOK_SECONDS, MAX_BLOCKED_SECONDS = 50e-6, 5.0
 
 
 @dataclass
@@ -29,6 +34,10 @@ class Dispatch:
     needed: set[Stream] = field(default_factory=set)
     """To be read before a batch can be cut."""
     wake_at: float = math.inf
+    channels: int = 0
+    """That are waiting for another, or one."""
+    wasted: int = 0
+    """Streams looked at for batches that could not be cut."""
 
 
 class Scheduler:
@@ -62,7 +71,7 @@ class Scheduler:
 
     def dispatch(self, free: Mapping[Lane, int], filling: set[Channel], now: float) -> Dispatch:
         """`free` counts idle workers. Channels in `filling` are being read, and will soon have a fuller batch."""
-        result = Dispatch()
+        result = Dispatch(channels=1 + sum(bool(each.pace.waits_for) for each in self.backlog.channels.values()))
         for lane in LANES:
             room = free[lane]
             candidates = self._channels(lane) if room else []
@@ -74,6 +83,8 @@ class Scheduler:
                     if room and (flight := self._serve(channel, channel in filling, result, now)):
                         result.flights.append(flight)
                         served.append(channel)
+                        if any(stream.unread for stream in channel.streams.values()):
+                            filling = filling | {channel}
                         room -= 1
                     elif len(result.needed) > before:
                         room -= 1  # Its worker is kept for it.
@@ -83,7 +94,7 @@ class Scheduler:
     def settle(self, flight: Flight, result: Outcome | Setback, now: float) -> None:
         batch, pace = flight.batch, flight.batch.lead.pace
         del self.flights[flight.number]
-        followed, flight.after, flight.beside = (bool(flight.after), [], [])  # Or each would keep all before it.
+        followed, flight.after, flight.beside = bool(flight.after), [], []  # Or each would keep all before it.
         for stream, parts in batch.by_stream.items():
             rows = sum([part.stop - part.start for part in parts])
             stream.flying.remove(parts[0].entry.position)
@@ -95,11 +106,16 @@ class Scheduler:
                 self._release(stream, rows, sum([p.entry.size for p in parts if p.stop == p.entry.rows]), flight)
         if isinstance(result, Setback):
             pace.set_back(result, now)
+            at_fault = [channel for channel in flight.channels if result.table in channel.name.names] or [batch.lead]
+            for channel in at_fault if result.cause != Cause.PREDECESSOR else ():
+                channel.pace.hold(result, now)
             if result.cause == Cause.RESOURCES:
                 self.costs.shrink(batch.rows)
             elif result.cause == Cause.CATALOG:
                 self.costs.forget(batch.rows)
             return
+        for channel in flight.channels:
+            channel.pace.strikes, channel.pace.setback = 0, None
         pace.committed(result.early_share if followed and flight.trigger == "full" else None)
         if flight.rows and not flight.is_call:
             self.costs.learn(batch.rows, result.work_seconds, result.fixed_seconds)
@@ -144,8 +160,8 @@ class Scheduler:
         pace = channel.pace
         if channel.paused or channel.reach is None or self._must_leave_a_worker(channel, now):
             return None
-        if pace.held_until > now:
-            result.wake_at = min(result.wake_at, pace.held_until)
+        if (until := max(pace.held_until, pace.blocked_until if pace.waits_for else -math.inf)) > now:
+            result.wake_at = min(result.wake_at, until)
             return None
         if channel.name.kind == "call":
             return self._launch(self._next_call(channel, result), "call", now)
@@ -155,14 +171,25 @@ class Scheduler:
         if not isinstance(trigger, str):
             result.wake_at = min(result.wake_at, trigger)
             return None
-        for owners in self._owner_groups(channel):
+        return self._cut(channel, trigger, result, now)
+
+    def _cut(self, channel: Channel, trigger: Trigger, result: Dispatch, now: float) -> Flight | None:
+        if result.wasted > MAX_WASTED_STREAMS:
+            result.wake_at = now
+            return None
+        wasted_before = result.wasted
+        for owners in owner_groups(self.backlog, channel, self.size):
             outcome = cut(self.backlog, channel, owners, self.costs, now)
             if not isinstance(outcome, Wait):
                 return self._launch(outcome, trigger if outcome.limit in ("depth", "order") else "full", now)
             result.needed.update(outcome.unread)
-            pace.waits_for = outcome.blocker.name.destination if outcome.blocker and not outcome.unread else None
+            result.wasted += outcome.streams
+            blocker = None if outcome.unread else outcome.blocker
+            channel.pace.waits_for = blocker.name.destination if blocker else None
             if outcome.unread:
-                break
+                return None
+        wasted = result.wasted - wasted_before
+        channel.pace.blocked_until = now + min(MAX_BLOCKED_SECONDS, wasted * result.channels * LOOK_SECONDS)
         return None
 
     def _trigger(self, channel: Channel, filling: bool, now: float) -> Trigger | float:
@@ -191,27 +218,6 @@ class Scheduler:
         others = [at for other, at in self._recent[lane].items() if other is not channel]
         return pace.flying > 0 and now - max(others, default=-math.inf) < COMPANY_SECONDS
 
-    def _owner_groups(self, channel: Channel) -> Iterator[set[str]]:
-        """Whose bulk writes a batch may take, in order of preference."""
-        size = self.size(channel).rows
-        if channel.name.kind == "row":
-            # A producer's few bulk writes go along. Many would keep others' row writes waiting.
-            yield {s.owner for s in channel.streams.values() if s.owner and self._bulk_rows(s.owner) <= size}
-            return
-        # Producers take turns, and small loads share a batch, so none waits for another's millions.
-        waiting = [stream for stream in channel.streams.values() if stream.window or stream.unread]
-        group, rows = set[str](), 0
-        for stream in sorted(waiting, key=lambda each: (each.served_at, each.floor)):
-            if group and rows + stream.waiting_rows > size:
-                yield group
-                group, rows = set(), 0
-            group.add(stream.owner or "")
-            rows += stream.waiting_rows
-        yield group
-
-    def _bulk_rows(self, owner: str) -> int:
-        return sum(stream.depth for stream in self.backlog.by_owner[owner] if stream.channel.name.kind == "bulk")
-
     def _next_call(self, channel: Channel, result: Dispatch) -> Batch | None:
         tables = (stream for stream in self.backlog.streams.values() if stream.channel.name.kind != "call")
         oldest = min(tables, key=lambda stream: stream.oldest_unfinished, default=None)
@@ -239,6 +245,7 @@ class Scheduler:
         for stream, parts in batch.by_stream.items():
             stream.flying.append(parts[0].entry.position)
             stream.flying_rows += sum([part.stop - part.start for part in parts])
+            stream.channel.pace.waits_for = None
             stream.served_at, head = now, stream.window[0] if stream.window else parts[-1].entry
             stream.channel.work, stream.channel.width = head.work, head.width
         batch.lead.pace.dispatched(trigger, batch.limit, flight.rows, now)

@@ -1,5 +1,6 @@
 """How many rows go in a batch: the parameter limit, and below it whatever takes about half a second."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -16,6 +17,8 @@ MAX_BATCH_BYTES = 4 << 20
 FIRST_ROWS, GROWTH = 32, 8
 # How much of the past each new batch leaves. Weighing by rows keeps a small batch from undoing a large one.
 MEMORY = 0.5
+# A size that the server refused is tried again only after some 700 commits.
+CEILING_RISE = 1.001
 MAX_KNOWN = 10_000
 
 
@@ -32,6 +35,8 @@ class Cost:
     fixed_seconds: float
     proven_rows: int
     """The largest batch that has committed."""
+    ceiling_rows: float = math.inf
+    """Below a size that was too much. It rises a little with each commit."""
 
     @property
     def row_seconds(self) -> float:
@@ -44,7 +49,10 @@ def size_for(cost: Cost | None, width: int) -> Size:
         return min(*sizes, Size(FIRST_ROWS, "growth"), key=lambda size: size.rows)
     # Where round trips are slow, a longer batch keeps them a small share of the whole.
     seconds = TARGET_SECONDS + 2 * cost.fixed_seconds
-    sizes += [Size(max(1, int(seconds / cost.row_seconds)), "time"), Size(_grown(cost.proven_rows), "growth")]
+    sizes += [
+        Size(max(1, int(min(seconds / cost.row_seconds, cost.ceiling_rows))), "time"),
+        Size(_grown(cost.proven_rows), "growth"),
+    ]
     return min(sizes, key=lambda size: size.rows)
 
 
@@ -80,6 +88,7 @@ class Costs:
             # A busy moment only ever adds to a round trip, so the lowest figure is the truest.
             cost.fixed_seconds = min(fixed_seconds, cost.fixed_seconds * 0.95 + fixed_seconds * 0.05)
             cost.proven_rows = max(cost.proven_rows, rows[work])
+            cost.ceiling_rows *= CEILING_RISE
             self._known[work] = cost
         while len(self._known) > MAX_KNOWN:
             del self._known[next(iter(self._known))]
@@ -88,7 +97,7 @@ class Costs:
         """After a batch that was too much for the server, or that ran too long."""
         for work, count in rows.items():
             smaller = max(1, count // GROWTH)
-            self._known[work] = Cost(smaller, TARGET_SECONDS, 0.0, smaller)
+            self._known[work] = Cost(smaller, TARGET_SECONDS, 0.0, smaller, count / 2)
 
     def forget(self, rows: Mapping[str, int]) -> None:
         for work in rows:

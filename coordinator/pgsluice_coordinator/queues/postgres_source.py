@@ -31,8 +31,13 @@ _STATE = """sum(rows - done)::int8, sum(size)::int8, coalesce(min(position), 0),
             extract(epoch from min(accepted_at))::float8"""
 _IN_STREAM = "hashtextextended(stream, 0) = hashtextextended(wanted.name, 0) and stream = wanted.name"
 _ALL = f"select stream, {_STATE} from {{schema}}.queue where position <= %s group by 1"
-_NAMED = f"""select stream, {_STATE} from unnest(%s::text[]) wanted(name)
-             join {{schema}}.queue on {_IN_STREAM} and position <= %s group by 1"""
+# Only its two ends: counting a deep stream at each retry would hold up every other.
+_NAMED = f"""
+    select name, 0, 0, head.position, tail.position, head.width, extract(epoch from head.accepted_at)::float8, true
+    from unnest(%s::text[]) wanted(name),
+    lateral (select * from {{schema}}.queue where {_IN_STREAM} and position > 0 order by position limit 1) head,
+    lateral (select * from {{schema}}.queue where {_IN_STREAM} and position <= %s
+        order by position desc limit 1) tail"""
 _OVERVIEW = f"select channel, {_STATE} from {{schema}}.queue group by 1"
 _READ = f"""
     select number, producer, first, rows, width, body, position, extract(epoch from accepted_at)::float8,

@@ -115,7 +115,7 @@ class RedisSource:
             [("XRANGE", self._key("stream", read.stream), read.after + 1, ends[read]) for read in reads]
         )
         return [
-            Chunk(stored.entries_of(read.stream.partition("@")[0], reply), ends[read])
+            Chunk(stored.entries_of(read.stream.partition("@")[0], reply), ends[read], may_repeat=True)
             for read, reply in zip(reads, replies, strict=True)
         ]
 

@@ -35,6 +35,8 @@ CONNECTION_DEFAULTS = {
 # share of the room that it saw.
 WEIGH_SECONDS = 1.0
 ROOM_SHARE = 16
+# As the append function counts it.
+ROW_OVERHEAD_BYTES = 128
 
 
 def connection_options(url: str, connect_seconds: float = 5) -> dict[str, Any]:
@@ -56,7 +58,9 @@ class Appender:
 
     def __init__(self, name: str, runtime: Runtime) -> None:
         self._schema, self._runtime = quote_identifier(name), runtime
-        self._allowance, self._weighed_at = 0, 0.0
+        self._allowances: dict[str, int] = {}
+        """By channel, the bytes that may go before the queue is weighed again."""
+        self._weighed_at = 0.0
 
     def check_connection(self, connection: object) -> None:
         kind = psycopg.Connection if self._runtime.blocking else psycopg.AsyncConnection
@@ -66,12 +70,16 @@ class Appender:
     def in_transaction(self, connection: Any) -> bool:
         return connection.info.transaction_status in (TransactionStatus.INTRANS, TransactionStatus.INERROR)
 
-    async def append(self, connection: Any, send: Send) -> int | None:
-        """Returns the id of the transaction, or subtransaction, that holds the messages."""
-        self._allowance -= sum(len(message.body) for message in send.messages)
-        weigh = self._allowance < 0 or time.monotonic() - self._weighed_at > WEIGH_SECONDS
+    async def append(self, connection: Any, send: Send) -> tuple[int, int]:
+        """Returns the ids of the savepoint and the transaction that hold the messages, if they are the caller's."""
+        if (now := time.monotonic()) - self._weighed_at > WEIGH_SECONDS:
+            self._allowances, self._weighed_at = {}, now
+        allowances = self._allowances
+        for message in send.messages:
+            allowances[message.channel] = allowances.get(message.channel, 0) - len(message.body) - ROW_OVERHEAD_BYTES
+        weigh = any(allowances[message.channel] < 0 for message in send.messages)
         columns = zip(*((m.channel, m.first, m.rows, m.width, m.body) for m in send.messages), strict=True)
-        full, room, transaction_id = await self.call(
+        full, room, savepoint_id, transaction_id = await self.call(
             connection,
             "append(%s, %s, %s, %s, %b::text[], %b::bigint[], %b::int[], %b::int[], %b::bytea[])",
             [send.producer, send.previous, send.idle, weigh, *map(list, columns)],
@@ -79,8 +87,8 @@ class Appender:
         if full:
             raise channel_full(full)
         if room is not None:
-            self._allowance, self._weighed_at = room // ROOM_SHARE, time.monotonic()
-        return None if transaction_id is None else int(transaction_id)
+            allowances.update({message.channel: room // ROOM_SHARE for message in send.messages})
+        return int(savepoint_id or 0), int(transaction_id or 0)
 
     async def call(self, connection: Any, function: str, values: list[Any]) -> Any:
         kind: Any = psycopg.Cursor if self._runtime.blocking else psycopg.AsyncCursor

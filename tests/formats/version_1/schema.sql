@@ -275,7 +275,7 @@ end $$;
 create function "pgsluice".append(
     sender text, previous bigint, idle boolean, weigh boolean,
     channels text[], firsts bigint[], counts integer[], widths integer[], bodies bytea[],
-    out full_channel text, out room bigint, out transaction_id text)
+    out full_channel text, out room bigint, out transaction_id text, out top_transaction_id text)
 language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
 declare
     known bigint;
@@ -317,6 +317,7 @@ begin
     if previous is null then
         -- The savepoint's own id, widened by the epoch, so that a rollback to it can be told later.
         known := pg_current_xact_id()::text::bigint;
+        top_transaction_id := known;
         transaction_id := known + ((subtransaction - known) & 4294967295);
     else
         if known < previous then

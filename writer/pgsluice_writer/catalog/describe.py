@@ -5,12 +5,14 @@ from collections.abc import Mapping
 import msgspec
 
 from pgsluice.names import Name
+from pgsluice_writer import oids
 from pgsluice_writer.catalog.graph import Graph
 from pgsluice_writer.catalog.model import Column, Reach, Table, UniqueIndex
 from pgsluice_writer.catalog.routines import Routine
 
 SCHEMA_NOTE = "Managed by pgsluice."
 """Marks every installation's schema, so that producers can reach none of them."""
+_EVENTS = {4: "insert", 8: "delete", 16: "update"}
 
 
 class Index(msgspec.Struct):
@@ -24,6 +26,7 @@ class Index(msgspec.Struct):
 
 class Trigger(msgspec.Struct):
     routine: int
+    events: int
     before_row: bool
     deferrable: bool
 
@@ -59,16 +62,21 @@ def is_forbidden(schema: str, note: str | None) -> bool:
 
 
 def describe(relation: Relation, graph: Graph, vocabulary: Vocabulary) -> Table:
-    family, reach = graph.family(relation.oid), _reach(relation, graph, vocabulary)
+    family, tables = graph.family(relation.oid), graph.families([relation.oid])
+    own = [routine for routine in relation.routines if not routine.cascaded]
+    touches = _touched_by(own, relation, graph, vocabulary)
+    cascaded = _touched_by([each for each in relation.routines if each.cascaded], relation, graph, vocabulary)
+    components = frozenset(min(graph.component(table)) for table in tables)
+    solo = any(routine.sees_transaction for routine in own) or graph.any_deferred_trigger(touches - tables)
     inherited = relation.kind == "r" and graph.has_heirs(relation.oid)
     unusual = relation.kind not in "rp" or relation.ruled or relation.secured or relation.foreign or inherited
-    opaque = unusual or bool(reach.touches)
-    keys_from = [key for table in graph.families([relation.oid]) for key in graph.keys_from[table]]
+    opaque = unusual or solo or bool(touches)
+    keys_from = [key for table in tables for key in graph.keys_from[table]]
     referencing = frozenset(name for key in keys_from for name in key.referencing)
     computed = _computed(relation)
     return Table(
         name=Name(relation.schema, relation.name),
-        reach=reach,
+        reach=Reach(tables, graph.ancestors(tables), graph.descendants(tables), touches | cascaded, components),
         columns={column.name: column for column in relation.columns},
         unique=tuple(UniqueIndex(i.columns, i.regular, i.primary, i.deferrable) for i in relation.indexes if i.unique),
         referencing=referencing,
@@ -76,7 +84,12 @@ def describe(relation: Relation, graph: Graph, vocabulary: Vocabulary) -> Table:
         guarded=_guarded(relation, computed) | referencing,
         computed=computed,
         opaque=opaque,
-        has_triggers=bool(relation.triggers),
+        triggered_by=frozenset(
+            verb for bit, verb in _EVENTS.items() for each in relation.triggers if each.events & bit
+        ),
+        stamped=_stamped(relation),
+        solo=solo,
+        cascades_unseen=bool(cascaded),
         one_by_one=opaque or not all(trigger.before_row for trigger in relation.triggers),
         deletes_commute=graph.deletes_commute(family),
         deferrable=relation.deferrable,
@@ -87,26 +100,33 @@ def describe(relation: Relation, graph: Graph, vocabulary: Vocabulary) -> Table:
     )
 
 
-def _reach(relation: Relation, graph: Graph, vocabulary: Vocabulary) -> Reach:
-    tables = graph.families([relation.oid])
-    descendants = graph.descendants(tables)
-    joined = [graph.component(table) for table in tables]
-    trigger_routines = {trigger.routine for trigger in relation.triggers}
-    named = [found for routine in relation.routines for word in routine.words for found in vocabulary.get(word, ())]
+def _touched_by(routines: list[Routine], relation: Relation, graph: Graph, vocabulary: Vocabulary) -> frozenset[int]:
+    """The families that these may use. Where that cannot be told, all that foreign keys join to the relation."""
+    tables, of_triggers = graph.families([relation.oid]), {trigger.routine for trigger in relation.triggers}
+    named = [found for routine in routines for word in routine.words for found in vocabulary.get(word, ())]
     touches = graph.families([*filter(None, named), *(relation.policy_relations if relation.secured else ())])
-    legible = all(routine.is_legible(routine.oid in trigger_routines) for routine in relation.routines)
     cascades = graph.descendants(touches)
-    if not legible or None in named or graph.any_triggered((touches | cascades) - tables):
-        touches = touches.union(*joined)
-    touches |= graph.ancestors(touches) | cascades
-    return Reach(tables, graph.ancestors(tables), descendants, touches, frozenset(map(min, joined)))
+    legible = all(routine.is_legible(routine.cascaded or routine.oid in of_triggers) for routine in routines)
+    uses_session = any(column.default == "session" for column in relation.columns)
+    if not legible or uses_session or None in named or graph.any_triggered((touches | cascades) - tables):
+        touches = touches.union(*map(graph.component, tables))
+    return touches | graph.ancestors(touches) | cascades
+
+
+def _before_row(relation: Relation) -> list[Routine]:
+    wanted = {trigger.routine for trigger in relation.triggers if trigger.before_row}
+    return [routine for routine in relation.routines if routine.oid in wanted]
 
 
 def _computed(relation: Relation) -> frozenset[str]:
-    before_row = {trigger.routine for trigger in relation.triggers if trigger.before_row}
     columns = [(column.name, column.type) for column in relation.columns]
-    assigned = [routine.assigned(columns) for routine in relation.routines if routine.oid in before_row]
+    assigned = [routine.assigned(columns) for routine in _before_row(relation)]
     return frozenset(column.name for column in relation.columns if column.generated).union(*assigned)
+
+
+def _stamped(relation: Relation) -> frozenset[str]:
+    times = [(each.name, each.type) for each in relation.columns if each.type in (oids.TIMESTAMP, oids.TIMESTAMPTZ)]
+    return frozenset().union(*(routine.assigned(times) for routine in _before_row(relation) if routine.reads_clock))
 
 
 def _guarded(relation: Relation, computed: frozenset[str]) -> frozenset[str]:

@@ -10,6 +10,7 @@ class ForeignKey(msgspec.Struct, array_like=True):
     child: int
     parent: int
     on_delete: str
+    on_update: str
     referencing: list[str]
     referenced: list[str]
 
@@ -21,6 +22,7 @@ class Edges(msgspec.Struct):
     rewrites: list[tuple[int, int]]
     foreign_keys: list[ForeignKey]
     triggered: list[int]
+    deferring: list[int]
 
 
 def closure(starts: Iterable[int], edges: Mapping[int, set[int]]) -> frozenset[int]:
@@ -63,6 +65,7 @@ class Graph:
         self._parents, self._children = _index(links), _index((parent, child) for child, parent in links)
         self._components = _groups(links)
         self._triggered = {self.family(relation) for relation in edges.triggered}
+        self._deferring = {self.family(relation) for relation in edges.deferring}
         self.keys_from: dict[int, list[ForeignKey]] = defaultdict(list)
         self.keys_to: dict[int, list[ForeignKey]] = defaultdict(list)
         for key, (child, parent) in zip(edges.foreign_keys, links, strict=True):
@@ -93,6 +96,16 @@ class Graph:
 
     def any_triggered(self, families: Iterable[int]) -> bool:
         return not self._triggered.isdisjoint(families)
+
+    def any_deferred_trigger(self, families: Iterable[object]) -> bool:
+        return not self._deferring.isdisjoint(families)
+
+    def swept_by(self, relation: int) -> frozenset[int]:
+        """The relations that a cascade from this one can write."""
+        families = self.families([relation])
+        if all(key.on_delete in "ar" and key.on_update in "ar" for each in families for key in self.keys_to[each]):
+            return frozenset()
+        return frozenset().union(*(self._kin.get(each, [each]) for each in self.descendants(families)))
 
     def deletes_commute(self, family: int) -> bool:
         """Not if one delete can remove what would have blocked another, or a trigger can watch the cascade."""

@@ -13,10 +13,11 @@ select json_build_object(
         group by ev_class, refobjid),
     'foreign_keys', array(
         select json_build_array(
-            conrelid::int8, confrelid::int8, confdeltype,
+            conrelid::int8, confrelid::int8, confdeltype, confupdtype,
             array(select attname from pg_attribute where attrelid = conrelid and attnum = any(conkey)),
             array(select attname from pg_attribute where attrelid = confrelid and attnum = any(confkey)))
         from pg_constraint
         where contype = 'f' and conparentid = 0),
-    'triggered', array(select distinct tgrelid::int8 from pg_trigger where not tgisinternal)
+    'triggered', array(select distinct tgrelid::int8 from pg_trigger where not tgisinternal),
+    'deferring', array(select distinct tgrelid::int8 from pg_trigger where not tgisinternal and tgdeferrable)
 )::text

@@ -26,8 +26,8 @@ class Column(msgspec.Struct, frozen=True):
     deterministic: bool = True
     """Whether its collation tells all different strings apart."""
     not_null: bool = False
-    default: Literal["constant", "fresh", "varying"] = "constant"
-    """A sequence or a random UUID is fresh: it never repeats. The time is varying."""
+    default: Literal["fresh", "clock", "session", "other"] = "other"
+    """Fresh never repeats, like a sequence. Clock is the same throughout a transaction. Session is `currval`."""
     generated: bool = False
     always_identity: bool = False
     indexed: bool = False
@@ -89,7 +89,14 @@ class Table:
     """Columns that may end with another value than was written: generated ones, and those that triggers set."""
     opaque: bool = False
     """Something may see other rows during a write, so that all order matters."""
-    has_triggers: bool = False
+    triggered_by: frozenset[str] = frozenset()
+    """Of insert, update and delete."""
+    stamped: frozenset[str] = frozenset()
+    """Columns that a trigger may set to the transaction's time."""
+    solo: bool = False
+    """Something can tell whether a write has a transaction to itself."""
+    cascades_unseen: bool = False
+    """Removing a key runs other tables' triggers, which may use any of `reach.touches`."""
     one_by_one: bool = False
     """Something can tell where a statement ends."""
     deletes_commute: bool = True
@@ -108,6 +115,10 @@ class Table:
     """The OIDs that this description rests on. Its own comes first."""
     fingerprint: bytes = b"{}"
     """JSON, from which the database can tell whether all of this still holds."""
+
+    @property
+    def has_triggers(self) -> bool:
+        return bool(self.triggered_by)
 
     @property
     def primary_key(self) -> tuple[str, ...]:

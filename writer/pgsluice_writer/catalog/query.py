@@ -55,8 +55,8 @@ def missing(name: Name) -> Table:
 
 
 async def _relations(fetch: Fetch, graph: Graph, oids: set[int]) -> dict[int, Relation]:
-    wanted = msgspec.json.encode([{"oid": oid, "members": graph.members(oid)} for oid in oids]).decode()
-    documents = await fetch(read_text(__package__, "relations.sql"), [wanted])
+    wanted = [{"oid": oid, "members": graph.members(oid), "swept": graph.swept_by(oid)} for oid in oids]
+    documents = await fetch(read_text(__package__, "relations.sql"), [msgspec.json.encode(wanted).decode()])
     relations = [msgspec.json.decode(document, type=Relation) for (document,) in documents]
     return {relation.oid: relation for relation in relations}
 

@@ -1,4 +1,4 @@
--- One JSON document for each {oid, members} in the parameter.
+-- One JSON document for each {oid, members, swept} in the parameter.
 -- Expressions are read from their stored trees: pg_get_expr would wait for a locked table.
 select json_build_object(
     'oid', c.oid::int8,
@@ -21,15 +21,19 @@ select json_build_object(
             'modifier', base.modifier,
             'is_enum', base.typtype = 'e',
             'deterministic', coalesce((select collisdeterministic from pg_collation where oid = a.attcollation), true),
-            'not_null', a.attnotnull,
+            'not_null', exists(
+                select from pg_attribute where attrelid = any(wanted.members) and attname = a.attname and attnotnull),
             'default', case
                 when a.attidentity <> '' then 'fresh'
-                when tree.text is null then 'constant'
+                when tree.text is null then 'other'
                 when tree.text !~ 'CASE|SQLVALUEFUNCTION' and calls.names <@ array[
                     'nextval', 'gen_random_uuid', 'uuid_generate_v1', 'uuid_generate_v4', 'uuidv4', 'uuidv7']::name[]
                     then 'fresh'
-                when calls.vary or tree.text ~ 'SQLVALUEFUNCTION' then 'varying'
-                else 'constant' end,
+                when calls.names && '{currval,lastval}' then 'session'
+                when base.oid <> 'date'::regtype and (tree.text ~ 'SQLVALUEFUNCTION :op [1-8] ' or calls.names && array[
+                    'now', 'transaction_timestamp', 'statement_timestamp', 'txid_current', 'pg_current_xact_id']::name[])
+                    then 'clock'
+                else 'other' end,
             'generated', a.attgenerated <> '',
             'always_identity', a.attidentity = 'a',
             'indexed', exists(
@@ -47,9 +51,9 @@ select json_build_object(
             select coalesce((select adbin from pg_attrdef where adrelid = c.oid and adnum = a.attnum), t.typdefaultbin)::text
             ) tree(text)
         cross join lateral (
-            select array_agg(proname) filter (where proname !~ '^int[248]$'), bool_or(provolatile <> 'i')
+            select array_agg(proname) filter (where proname !~ '^int[248]$')
             from regexp_matches(tree.text, ':(?:op)?funcid (\d+)', 'g') id
-            join pg_proc on pg_proc.oid = id[1]::oid) calls(names, vary)
+            join pg_proc on pg_proc.oid = id[1]::oid) calls(names)
         where a.attrelid = c.oid and a.attnum > 0 and not a.attisdropped
         order by a.attnum),
     'indexes', array(
@@ -82,7 +86,7 @@ select json_build_object(
         where partrelid = any(wanted.members) or c.relispartition),
     'triggers', array(
         select distinct jsonb_build_object(
-            'routine', tgfoid::int8, 'before_row', tgtype & 67 = 3, 'deferrable', tgdeferrable)
+            'routine', tgfoid::int8, 'events', tgtype & 28, 'before_row', tgtype & 67 = 3, 'deferrable', tgdeferrable)
         from pg_trigger where tgrelid = any(wanted.members) and not tgisinternal and tgtype & 28 <> 0),
     'policy_relations', array(
         select refobjid::int8 from pg_policy
@@ -91,25 +95,30 @@ select json_build_object(
     'routines', array(
         select json_build_object(
             'oid', p.oid::int8, 'name', p.proname, 'language', l.lanname, 'source', p.prosrc,
+            'cascaded', not p.oid = any(own.oids),
             'immutable', p.provolatile = 'i' and p.prorettype <> 'trigger'::regtype)
         from pg_proc p
         join pg_language l on l.oid = p.prolang
-        where p.oid = any(array(
-            select tgfoid from pg_trigger where tgrelid = any(wanted.members) and not tgisinternal
-            union
-            select refobjid from pg_depend
-            join (
-                select 'pg_attrdef'::regclass, oid from pg_attrdef where adrelid = any(wanted.members)
-                union all select 'pg_constraint'::regclass, oid from pg_constraint where conrelid = any(wanted.members)
-                union all select 'pg_constraint'::regclass, pg_constraint.oid
-                    from pg_attribute join pg_constraint on contypid = atttypid where attrelid = c.oid
-                union all select 'pg_type'::regclass, atttypid from pg_attribute join pg_type on oid = atttypid
-                    where attrelid = c.oid and typtype = 'd'
-                union all select 'pg_policy'::regclass, oid from pg_policy where polrelid = any(wanted.members)
-                union all select 'pg_rewrite'::regclass, oid from pg_rewrite where ev_class = any(wanted.members)
-            ) owner(classid, objid) using (classid, objid)
-            where refclassid = 'pg_proc'::regclass)))
+        where p.oid = any(own.oids || array(
+            select tgfoid from pg_trigger where tgrelid = any(wanted.swept) and not tgisinternal and tgtype & 24 <> 0)))
 )::text
-from jsonb_to_recordset($1) wanted(oid oid, members oid[])
+from jsonb_to_recordset($1) wanted(oid oid, members oid[], swept oid[])
 join pg_class c on c.oid = wanted.oid
 join pg_namespace n on n.oid = c.relnamespace
+cross join lateral (
+    select array(
+        select tgfoid from pg_trigger where tgrelid = any(wanted.members) and not tgisinternal
+        union
+        select refobjid from pg_depend
+        join (
+            select 'pg_attrdef'::regclass, oid from pg_attrdef where adrelid = any(wanted.members)
+            union all select 'pg_constraint'::regclass, oid from pg_constraint where conrelid = any(wanted.members)
+            union all select 'pg_constraint'::regclass, pg_constraint.oid
+                from pg_attribute join pg_constraint on contypid = atttypid where attrelid = c.oid
+            union all select 'pg_type'::regclass, atttypid from pg_attribute join pg_type on oid = atttypid
+                where attrelid = c.oid and typtype = 'd'
+            union all select 'pg_policy'::regclass, oid from pg_policy where polrelid = any(wanted.members)
+            union all select 'pg_rewrite'::regclass, oid from pg_rewrite where ev_class = any(wanted.members)
+            union all select 'pg_trigger'::regclass, oid from pg_trigger where tgrelid = any(wanted.members)
+        ) owner(classid, objid) using (classid, objid)
+        where refclassid = 'pg_proc'::regclass)) own(oids)

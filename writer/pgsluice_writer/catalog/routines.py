@@ -11,8 +11,10 @@ import msgspec
 
 _QUOTED = re.compile(r'(?="((?:[^"]|""){1,126})")')
 _WORD = re.compile(r"[^\W\d][\w$]*")
-# These run SQL that is given as text.
-_DYNAMIC = re.compile(r"execute|\w+_to_xml\w*|ts_stat|ts_rewrite|dblink\w*|crosstab\w*|connectby")
+# These run SQL that is given as text, or depend on what the session did before.
+_DYNAMIC = re.compile(r"execute|\w+_to_xml\w*|ts_stat|ts_rewrite|dblink\w*|crosstab\w*|connectby|currval|lastval")
+_CLOCKS = {"now", "current_timestamp", "localtimestamp", "transaction_timestamp", "statement_timestamp"}
+_SEES_TRANSACTION = re.compile(r"\b(?:set_config|xmin|set\s+local|set\s+role)\b", re.IGNORECASE)
 # Well-known C triggers, which read only their own row.
 _ROW_LOCAL = {"moddatetime", "tsvector_update_trigger", "suppress_redundant_updates_trigger"}
 _STAMPED_TYPES = {"moddatetime": {1114, 1184}, "tsvector_update_trigger": {3614}}
@@ -30,6 +32,8 @@ class Routine(msgspec.Struct, frozen=True):
     language: str
     source: str
     immutable: bool = False
+    cascaded: bool = False
+    """It belongs to another table, and runs only when a foreign key cascades to that."""
 
     @property
     def compiled(self) -> bool:
@@ -43,6 +47,15 @@ class Routine(msgspec.Struct, frozen=True):
         bare = (word.encode().lower() for word in _WORD.findall(self.source))
         quoted = (name.replace('""', '"').encode() for name in _QUOTED.findall(self.source))
         return {word[:63].decode(errors="ignore") for word in (*bare, *quoted)}
+
+    @property
+    def reads_clock(self) -> bool:
+        return self.name == "moddatetime" or not _CLOCKS.isdisjoint(self.words)
+
+    @property
+    def sees_transaction(self) -> bool:
+        """It leaves settings for the rest of its transaction, or asks which transaction wrote a row."""
+        return not self.compiled and _SEES_TRANSACTION.search(self.source) is not None
 
     def is_legible(self, is_trigger: bool) -> bool:
         """Whether `words` is all that it can reach."""

@@ -1,6 +1,7 @@
 """The COPY form, for plain inserts. Binary COPY casts nothing, so each value must be of its column's type."""
 
 import io
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,10 +10,12 @@ from psycopg.copy import FileWriter
 
 from pgsluice.values import Typed
 from pgsluice_writer import oids
-from pgsluice_writer.forms.fit import UNKNOWN, Values
+from pgsluice_writer.forms.fit import UNKNOWN, Values, by_column
 from pgsluice_writer.row_names import Row
 from pgsluice_writer.template import Template
 
+# Checking and encoding take several passes, which are far quicker while the rows stay in the processor's cache.
+SLICE_ROWS = 1024
 _DUMPED_BY_OWN_TYPE = frozenset(
     {*oids.INTEGERS, oids.BOOL, oids.BYTEA, oids.FLOAT8, oids.NUMERIC, oids.UUID, oids.INTERVAL}
     | {oids.DATE, oids.TIME, oids.TIMESTAMP, oids.TIMESTAMPTZ}
@@ -25,24 +28,28 @@ def can_copy(template: Template) -> bool:
     return plain and not any(column.always_identity or column.generated for column in template.columns)
 
 
-def copy_data(connection: Any, columns: Sequence[Values], rows: Sequence[Row]) -> memoryview | None:
+def copy_data(connection: Any, template: Template, rows: Sequence[Row]) -> memoryview | None:
     """None if some value might be stored differently than alone."""
-    types = [_dumper_type(values) for values in columns]
-    if not all(types):
-        return None
-    if any(Typed in values.classes for values in columns):
-        rows = list(
-            zip(*(_jsonb(values) if Typed in values.classes else values.all for values in columns), strict=True)
-        )
     output = io.BytesIO()
     try:
         with psycopg.Copy(connection.cursor(), binary=True, writer=FileWriter(output)) as copy:
-            copy.set_types(types)
-            for row in rows:
-                copy.write_row(row)
+            for start in range(0, len(rows), SLICE_ROWS):
+                if not _write(copy, template, rows[start : start + SLICE_ROWS]):
+                    return None
     except (psycopg.DataError, ValueError, OverflowError):
         return None
     return output.getbuffer()
+
+
+def _write(copy: psycopg.Copy, template: Template, rows: Sequence[Row]) -> bool:
+    columns = by_column(template.columns, rows)
+    if not all(types := [_dumper_type(values) for values in columns]):
+        return False
+    if any(Typed in values.classes for values in columns):
+        rows = list(zip(*(_jsonb(each) if Typed in each.classes else each.all for each in columns), strict=True))
+    copy.set_types(types)
+    deque(map(copy.write_row, rows), maxlen=0)
+    return True
 
 
 def _dumper_type(values: Values) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from pgsluice.names import quote_identifier
+from pgsluice_writer import oids
 from pgsluice_writer.template import Positions, Template
 
 
@@ -77,5 +78,8 @@ def _update_or_delete(template: Template, values: dict[int, str], source: str | 
 def _assignments(template: Template, values: dict[int, str]) -> str:
     names = _names(template)
     if template.adds:
-        return ", ".join(f"{names[at]} = coalesce(t.{names[at]}, 0) + {values[at]}" for at in template.changed)
+        zeros = ["'0'" if column.type in (oids.INTERVAL, oids.MONEY) else "0" for column in template.columns]
+        return ", ".join(
+            f"{names[at]} = coalesce(t.{names[at]}, {zeros[at]}) + {values[at]}" for at in template.changed
+        )
     return ", ".join(f"{names[at]} = {values[at]}" for at in template.changed)
