@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass
+from itertools import islice
 
 import msgspec
 
@@ -11,8 +12,8 @@ from pgsluice_coordinator.core.scheduler import Scheduler
 from pgsluice_writer.batch import Outcome
 from pgsluice_writer.faults import Cause
 
-# The report is rewritten twice a second, so it names only the deepest channels.
-MAX_CHANNELS = 1000
+# The report is rewritten twice a second, so it names only the deepest channels, and the last to empty.
+MAX_CHANNELS, MAX_RESTING = 1000, 50
 
 
 class LaneReport(msgspec.Struct):
@@ -93,7 +94,7 @@ def held_reason(channel: Channel) -> str | None:
 
 def channel_reports(scheduler: Scheduler, queue_now: float) -> dict[str, ChannelReport]:
     backlog, now = scheduler.backlog, time.monotonic()
-    lately = [channel for channel in backlog.resting.values() if channel.pace.rate(now) >= 0.5]
+    lately = [each for each in islice(reversed(backlog.resting.values()), MAX_RESTING) if each.pace.rate(now) >= 0.5]
     reports = {}
     for channel in [*sorted(backlog.channels.values(), key=lambda each: -each.depth), *lately][:MAX_CHANNELS]:
         pace, size = channel.pace, scheduler.size(channel)

@@ -64,7 +64,13 @@ class Scheduler:
         return self.costs.size(channel.work, channel.width)
 
     def scale(self, lane: Lane, now: float) -> Decision:
-        self.demand[lane] = sum(self._demand_of(channel, now) for channel in self._channels(lane))
+        channels = self._channels(lane)
+        # Each wants a worker at least. Where that is too many already, the exact figure would cost much for nothing.
+        if (demand := sum(not channel.paused for channel in channels)) <= 2 * self.settings.bounds(lane).max:
+            demand = sum(
+                self._demand_of(channel, now) for channel in channels if not channel.paused or channel.pace.flying
+            )
+        self.demand[lane] = demand
         flying = self.flying(lane)
         load = Load(self.demand[lane], len(flying), sum(flight.is_call for flight in flying))
         return self.scalers[lane].decide(load, self.settings.bounds(lane), now)
