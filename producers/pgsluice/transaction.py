@@ -15,6 +15,9 @@ AnyReceipt = TypeVar("AnyReceipt")
 
 # A transaction's stream is named after its tables.
 MAX_TABLES = 256
+# The service plans a transaction in one go, and must be done well within its lease. A step is a run of writes
+# of one shape, or a write whose values are wanted.
+MAX_STEPS = 200_000
 
 
 class StandIn:
@@ -63,6 +66,7 @@ class Transaction(Methods[FutureRow], Generic[AnyReceipt]):
     def __init__(self, priority: Priority, idempotency_key: str | None) -> None:
         self._draft = Draft("", priority, idempotency_key, atomic=True)
         self._tables: set[Name] = set()
+        self._referenced: set[int] = set()
         self._open = True
         self._receipt: AnyReceipt | None = None
 
@@ -79,6 +83,7 @@ class Transaction(Methods[FutureRow], Generic[AnyReceipt]):
             raise InvalidWrite("a call is a transaction of its own: send it after the block")
         if StandIn in set(map(type, values)):
             values = [value._within(self) if isinstance(value, StandIn) else value for value in values]
+            self._referenced.update(value.write for value in values if isinstance(value, Reference))
         self._add(layout, layout.encode(values))
         return FutureRow(self, self._draft.rows - 1)
 
@@ -98,6 +103,8 @@ class Transaction(Methods[FutureRow], Generic[AnyReceipt]):
             raise InvalidWrite(f"{table}: the transaction is over {MAX_MESSAGE_BYTES >> 20} MiB: split it")
         if len(self._tables) == MAX_TABLES and table not in self._tables:
             raise InvalidWrite(f"{table}: the transaction writes more than {MAX_TABLES} tables: split it")
+        if len(self._draft.runs) + len(self._referenced) > MAX_STEPS:
+            raise InvalidWrite(f"{table}: the transaction has more than {MAX_STEPS:,} steps: split it")
         self._tables.add(table)
         self._draft.add(layout, row)
 

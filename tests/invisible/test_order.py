@@ -154,6 +154,17 @@ def test_generated_values_reach_children_of_every_generation(twins):
     assert twins.check(ddl, writes) == ["23505"] * 10
 
 
+def test_one_generated_id_serves_many_children_and_a_chain_of_one_shape(twins):
+    def writes(db):
+        with db.transaction() as tx:
+            root = link = tx.insert("t", {"id": 0, "up": None})
+            tx.insert_many("t", [{"id": n, "up": root["id"]} for n in range(1, 300)])
+            for n in range(300, 305):
+                link = tx.insert("t", {"id": n, "up": link["id"]})
+
+    assert twins.check("create table t (id int primary key, up int references t)", writes) == []
+
+
 def test_a_table_that_was_replaced_keeps_its_order_with_its_view(twins):
     ddl = "create table t (id int primary key, n int); create view v as select * from t"
     twins.check(ddl, lambda db: db.insert("t", {"id": 1}))

@@ -64,6 +64,14 @@ def test_a_stand_in_cannot_be_looked_at(misuse):
         misuse(tx.insert("t", {})["id"])
 
 
+@pytest.mark.parametrize(("limit", "message"), [("MAX_STEPS", "3 steps"), ("MAX_TABLES", "3 tables")])
+def test_a_transaction_past_a_limit_is_refused(monkeypatch, limit, message):
+    monkeypatch.setattr(f"pgsluice.transaction.{limit}", 3)
+    with pytest.raises(InvalidWrite, match=message), Producer(NOWHERE).transaction() as tx:
+        for number in range(5):
+            tx.insert(f"t{number}", {})
+
+
 def test_a_stand_in_stays_in_its_transaction():
     db = Producer(NOWHERE, timeout=0)
     with pytest.raises(KeyError), db.transaction() as tx:

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Set as AbstractSet
 from dataclasses import dataclass, field
 from itertools import compress, groupby, repeat
 from operator import not_
@@ -42,7 +43,7 @@ class Run(msgspec.Struct):
     """It is in one transaction with the run before it, and must not start earlier."""
     returned: Returned | None = None
     """Only on a run of one row."""
-    awaits: Sequence[Returned] = ()
+    awaits: AbstractSet[Returned] = frozenset()
 
 
 @dataclass(eq=False)

@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import chain
 
 import msgspec
 
@@ -14,7 +13,6 @@ from pgsluice_writer.catalog.model import Table
 from pgsluice_writer.faults import Fault, Refused
 from pgsluice_writer.plan import Awaited, Returned, Run
 from pgsluice_writer.reading import UNREADABLE, rows_of, single_rows
-from pgsluice_writer.row_names import Row
 from pgsluice_writer.template import bind
 
 Tables = Mapping[Name, Table]
@@ -91,32 +89,38 @@ def key_digest(key: str, operation: str, destination: set[Name]) -> str:
 
 
 def _transaction(entry: Entry, tables: Tables) -> list[Run]:
-    shaped = [(shape, rows) for (shape, _), rows in zip(entry.runs, rows_of(entry), strict=True)]
-    if Reference in map(type, chain.from_iterable(row for _, rows in shaped for row in rows)):
-        runs = _with_references([(shape, row) for shape, rows in shaped for row in rows], tables)
-    else:
-        runs = [Run(bind(shape, tables[shape.table]), rows, continues=True) for shape, rows in shaped]
+    runs = [
+        Run(bind(shape, tables[shape.table]), rows, continues=True)
+        for (shape, _), rows in zip(entry.runs, rows_of(entry), strict=True)
+    ]
+    if references := {value for run in runs for row in run.rows for value in row if type(value) is Reference}:
+        runs = _with_references(runs, {reference.write for reference in references})
     runs[0].continues = False
     return runs
 
 
-def _with_references(writes: list[tuple[Shape, Row]], tables: Tables) -> list[Run]:
-    runs: list[Run] = []
-    for shape, row in writes:
-        values = tuple([_awaited(value, runs) if type(value) is Reference else value for value in row])
-        sources = [value.source for value in values if type(value) is Awaited]
-        runs.append(Run(bind(shape, tables[shape.table]), [values], continues=True, awaits=sources))
-    return runs
+def _with_references(runs: list[Run], referenced: set[int]) -> list[Run]:
+    """A write that is referred to becomes a run by itself."""
+    result: list[Run] = []
+    sources: dict[int, Run] = {}
+    for number, (template, row) in enumerate((run.template, row) for run in runs for row in run.rows):
+        values = tuple([_awaited(value, sources) if type(value) is Reference else value for value in row])
+        if not result or result[-1].template is not template or not referenced.isdisjoint((number, number - 1)):
+            result.append(Run(template, [], continues=True, awaits=set()))
+        result[-1].rows.append(values)
+        result[-1].awaits |= {value.source for value in values if type(value) is Awaited}
+        if number in referenced:
+            sources[number] = result[-1]
+    return result
 
 
-def _awaited(reference: Reference, earlier: list[Run]) -> Awaited:
-    if not 0 <= reference.write < len(earlier):
+def _awaited(reference: Reference, sources: dict[int, Run]) -> Awaited:
+    if (run := sources.get(reference.write)) is None:
         raise Refused(Fault(UNREADABLE, "a value refers to a write that does not come before it"))
-    run = earlier[reference.write]
-    table = run.template.shape.table
-    if fault := run.template.refusal or bind(Shape("insert", table, (reference.column,)), run.template.table).refusal:
-        raise Refused(fault)
     run.returned = run.returned or Returned()
     if reference.column not in run.returned.columns:
+        column = bind(Shape("insert", run.template.shape.table, (reference.column,)), run.template.table)
+        if fault := run.template.refusal or column.refusal:
+            raise Refused(fault)
         run.returned.columns += (reference.column,)
     return Awaited(run.returned, reference.column)

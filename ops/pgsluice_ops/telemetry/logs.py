@@ -13,6 +13,8 @@ def configure_logs(level: str, as_json: bool) -> None:
     # Libraries' own debugging lines can quote commands and their values.
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.getLogger("pgsluice").setLevel(level.upper())
+    # It warns of each query that is cancelled, as some are at every stop.
+    logging.getLogger("psycopg").setLevel(logging.ERROR)
 
 
 class TextFormatter(logging.Formatter):
