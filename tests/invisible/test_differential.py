@@ -5,11 +5,14 @@ DIFFERENTIAL_EXAMPLES=2500 makes it the long run, on each queue. DIFFERENTIAL_SE
 
 import os
 import random
+import re
+import traceback
 from collections import Counter
 
 import pytest
 from hypothesis import HealthCheck, Phase, given, note, seed, settings
 from hypothesis import strategies as st
+from hypothesis.errors import Flaky
 
 from pgsluice_coordinator.core import sizing
 from pgsluice_coordinator.settings import Bounds
@@ -92,5 +95,7 @@ def test_batching_is_invisible(postgres, queue, monkeypatch):
 )
 def test_the_search_catches_a_broken_planner(postgres, monkeypatch, name, broken):
     monkeypatch.setattr(plan, name, broken)
-    with pytest.raises(AssertionError, match="differ"):
+    # The wrong result depends on how batches overlap, so Hypothesis may not get it again, and calls that flaky.
+    with pytest.raises((AssertionError, Flaky)) as caught:
         search(postgres, "redis", monkeypatch, 300)
+    assert re.search("AssertionError: the (tables|failures) differ", "".join(traceback.format_exception(caught.value)))

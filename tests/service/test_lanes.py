@@ -1,5 +1,6 @@
 """Promises 5 and 6 on real servers: what waits for what, and how large a batch is."""
 
+import random
 import signal
 
 import psycopg
@@ -82,7 +83,7 @@ def test_huge_values_make_small_batches(stack):
 def test_a_batch_that_runs_far_too_long_is_retried_smaller(stack, monkeypatch):
     monkeypatch.setattr(jobs, "PATIENCE_SECONDS", 0.3)
     stack.sql("""create table t (n int); create function dawdle() returns trigger language plpgsql as
-                     'begin perform pg_sleep(0.02) where new.n between 300 and 360; return new; end';
+                     'begin perform pg_sleep(0.04) where new.n between 300 and 360; return new; end';
                  create trigger dawdle before insert on t for each row execute function dawdle()""")
     stack.producer().insert_many("t", ({"n": n} for n in range(1000)))
     assert drain_here(stack).retries[Cause.RESOURCES]
@@ -95,8 +96,8 @@ def test_one_table_uses_many_workers_and_keeps_each_rows_order(stack):
                      'begin perform pg_sleep(0.001); assert new.n > old.n; return new; end';
                  create trigger rise before update on t for each row execute function rise()""")
     with stack.producer().buffered() as buffer:
-        for n in range(6000):
-            buffer.update("t", {"n": n}, where={"id": n * n % 4999})
+        for n, key in enumerate(random.Random(1).choices(range(5000), k=6000)):
+            buffer.update("t", {"n": n}, where={"id": key})
     seen = drain_here(stack)
     assert max(workers for lane, workers, _ in seen.sizes if lane == "row") >= 6
     assert any(0 < batch.outcome.early_share < 1 for batch in seen.batches)
