@@ -1,9 +1,11 @@
 """The built-in types that the writer treats specially. Their OIDs are the same in every PostgreSQL."""
 
+from pgsluice.values import JSONB_OID
+
 BOOL, BYTEA = 16, 17
 INT8, INT2, INT4 = 20, 21, 23
 TEXT, BPCHAR, VARCHAR = 25, 1042, 1043
-JSON, JSONB = 114, 3802
+JSON, JSONB = 114, JSONB_OID
 FLOAT4, FLOAT8, NUMERIC = 700, 701, 1700
 DATE, TIME, TIMESTAMP, TIMESTAMPTZ, INTERVAL = 1082, 1083, 1114, 1184, 1186
 MONEY, UUID = 790, 2950

@@ -67,9 +67,7 @@ class Scheduler:
         channels = self._channels(lane)
         # Each wants a worker at least. Where that is too many already, the exact figure would cost much for nothing.
         if (demand := sum(not channel.paused for channel in channels)) <= 2 * self.settings.bounds(lane).max:
-            demand = sum(
-                self._demand_of(channel, now) for channel in channels if not channel.paused or channel.pace.flying
-            )
+            demand = sum(self._demand_of(channel, now) for channel in channels)
         self.demand[lane] = demand
         flying = self.flying(lane)
         load = Load(self.demand[lane], len(flying), sum(flight.is_call for flight in flying))
