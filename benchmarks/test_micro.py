@@ -6,24 +6,24 @@ import anyio
 import psycopg
 import pytest
 
-from pgsluice.drafts import Draft, number
-from pgsluice.layout import layout_of
-from pgsluice.message import batch_limit
-from pgsluice.names import parse_target
+from pgsluice._send.drafts import Draft, number
+from pgsluice._send.encode import layout_of
+from pgsluice.wire.message import batch_limit
+from pgsluice.wire.names import parse_target
 from pgsluice_benchmarks.workloads.readings import COLUMNS, Readings
-from pgsluice_coordinator.core.backlog import Backlog, Chunk, StreamState
-from pgsluice_coordinator.core.cut import cut
-from pgsluice_coordinator.core.sizing import Costs
+from pgsluice_coordinator.schedule.backlog import Backlog, Chunk, StreamState
+from pgsluice_coordinator.schedule.cut import cut
+from pgsluice_coordinator.schedule.sizing import Costs
 from pgsluice_ops.servers import PrivatePostgres
 from pgsluice_writer.batch import Entry, Part
 from pgsluice_writer.catalog.load import load_tables
+from pgsluice_writer.decode.body import open_body
+from pgsluice_writer.decode.runs import runs_of
 from pgsluice_writer.forms.arrays import unnest_command
 from pgsluice_writer.forms.binary_copy import copy_data
 from pgsluice_writer.forms.fit import by_column
 from pgsluice_writer.ledger.schema import migrate
-from pgsluice_writer.plan import plan
-from pgsluice_writer.reading import open_body
-from pgsluice_writer.unpack import runs_of
+from pgsluice_writer.order.plan import plan
 
 WIDTH = 5
 ROWS = batch_limit(WIDTH)

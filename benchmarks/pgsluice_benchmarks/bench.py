@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
-from pgsluice_benchmarks.crew import Crew
 from pgsluice_benchmarks.errors import BadInput, BenchError, Skipped
 from pgsluice_benchmarks.figures import Reading, summarise
+from pgsluice_benchmarks.producer_processes import ProducerProcesses
 from pgsluice_benchmarks.report import Report, Sample
 from pgsluice_benchmarks.servers import Queue, Servers
 
@@ -27,7 +27,7 @@ class Progress(Protocol):
 class Bench:
     servers: Servers
     queues: tuple[Queue, ...]
-    crew: Crew
+    processes: ProducerProcesses
     progress: Progress
     scale: float = 1
     peers: Path | None = None

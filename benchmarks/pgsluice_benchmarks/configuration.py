@@ -9,11 +9,11 @@ from psycopg import AsyncConnection
 
 from pgsluice_benchmarks.errors import BadInput, BenchError
 from pgsluice_benchmarks.scratch import Scratch
+from pgsluice_coordinator.election.lease import running_processes
 from pgsluice_coordinator.history import change_settings, current_settings
 from pgsluice_coordinator.installation import Installation
-from pgsluice_coordinator.lease import running_processes
 from pgsluice_coordinator.settings import Bounds, Settings
-from pgsluice_writer.faults import Setback
+from pgsluice_writer.errors import Setback
 from pgsluice_writer.ledger.schema import installed_version, migrate
 
 Result = TypeVar("Result")

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pgsluice_benchmarks.baselines import Direct
 from pgsluice_benchmarks.bench import Bench
 from pgsluice_benchmarks.configuration import install
-from pgsluice_benchmarks.crew import Steps, Team
+from pgsluice_benchmarks.producer_processes import Steps, Team
 from pgsluice_benchmarks.scratch import Address, Scratch, scratch_space
 from pgsluice_benchmarks.servers import QUEUE_NAMES, Queue
 from pgsluice_benchmarks.service import Service, running_service
@@ -99,7 +99,7 @@ def hire_producers(bench: Bench, scratch: Scratch, workload: Workload, *, in_mem
     """Their first step sends, and their second waits for the commits."""
     parts = producers_for(workload)
     shares = [(scratch.address, workload, part, parts, in_memory) for part in range(parts)]
-    with bench.crew.hire(_send_then_flush, shares) as team:
+    with bench.processes.hire(_send_then_flush, shares) as team:
         yield team
 
 

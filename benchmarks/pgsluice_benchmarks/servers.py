@@ -11,7 +11,7 @@ from psycopg.rows import TupleRow
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from pgsluice.queues.redis_address import RedisAddress
+from pgsluice.queues.redis.address import RedisAddress
 from pgsluice_benchmarks.errors import BadInput
 
 Queue = Literal["redis", "postgres"]

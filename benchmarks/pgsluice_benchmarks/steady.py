@@ -10,9 +10,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from pgsluice_benchmarks.bench import Bench
-from pgsluice_benchmarks.crew import Steps, Team
 from pgsluice_benchmarks.errors import WrongResult
 from pgsluice_benchmarks.figures import percentile
+from pgsluice_benchmarks.producer_processes import Steps, Team
 from pgsluice_benchmarks.scratch import Address, Scratch
 from pgsluice_benchmarks.waiting import when
 from pgsluice_benchmarks.workloads.readings import check_table, create_table, reading
@@ -117,7 +117,7 @@ def steady_load(bench: Bench, scratch: Scratch, schedule: Schedule) -> Iterator[
     scratch.connection.execute(f"drop table if exists {scratch.schema}.steady")
     create_table(scratch, "steady")
     shares = [(scratch.address, schedule, producer) for producer in range(schedule.producers)]
-    with bench.crew.hire(_send_on_schedule, shares) as team:
+    with bench.processes.hire(_send_on_schedule, shares) as team:
         yield SteadyLoad(scratch, schedule, team)
 
 

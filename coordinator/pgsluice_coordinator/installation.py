@@ -7,13 +7,13 @@ from typing import Any, Self
 
 from psycopg import AsyncConnection
 
-from pgsluice.names import installation_name
 from pgsluice.queues import is_postgres
-from pgsluice.queues.postgres import connection_options
-from pgsluice.queues.redis_address import RedisAddress
+from pgsluice.queues.postgres.link import connection_options
+from pgsluice.queues.redis.address import RedisAddress
+from pgsluice.wire.names import installation_name
+from pgsluice_writer.commit.session import connect
 from pgsluice_writer.ledger.records import Ledger
 from pgsluice_writer.ledger.schema import own_sql
-from pgsluice_writer.session import connect
 
 
 @dataclass(frozen=True, repr=False)

@@ -6,11 +6,11 @@ from itertools import islice
 
 import msgspec
 
-from pgsluice.names import Lane
-from pgsluice_coordinator.core.backlog import Channel
-from pgsluice_coordinator.core.scheduler import Scheduler
+from pgsluice.wire.names import Lane
+from pgsluice_coordinator.schedule.backlog import Channel
+from pgsluice_coordinator.schedule.scheduler import Scheduler
 from pgsluice_writer.batch import Outcome
-from pgsluice_writer.faults import Cause
+from pgsluice_writer.errors import Cause
 
 # The report is rewritten twice a second, so it names only the deepest channels, and the last to empty.
 MAX_CHANNELS, MAX_RESTING = 1000, 50

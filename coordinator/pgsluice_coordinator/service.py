@@ -8,18 +8,18 @@ import anyio
 import psycopg
 from psycopg import AsyncConnection
 
-from pgsluice_coordinator.heartbeat import Heartbeat
-from pgsluice_coordinator.housekeeping import keep_purging, keep_vacuuming
+from pgsluice_coordinator.election.heartbeat import Heartbeat
+from pgsluice_coordinator.election.lease import BEAT_SECONDS, LEASE_SECONDS, Lease, running_processes
+from pgsluice_coordinator.election.watchdog import tag_prefix
+from pgsluice_coordinator.health import Troubles, answered_within, first_error
 from pgsluice_coordinator.installation import Installation
-from pgsluice_coordinator.lease import BEAT_SECONDS, LEASE_SECONDS, Lease, running_processes
+from pgsluice_coordinator.leader.housekeeping import keep_purging, keep_vacuuming
+from pgsluice_coordinator.leader.loop import Term
 from pgsluice_coordinator.queues import Source
 from pgsluice_coordinator.queues.choose import opened_source
 from pgsluice_coordinator.report import Observer, Report
 from pgsluice_coordinator.shared import Shared
-from pgsluice_coordinator.term import Term
-from pgsluice_coordinator.troubles import Troubles, answered_within, first_error
-from pgsluice_coordinator.watchdog import tag_prefix
-from pgsluice_writer.faults import Setback
+from pgsluice_writer.errors import Setback
 
 # Within the 30 s that Kubernetes allows by default. What is still running then is rolled back, and stays queued.
 STOP_SECONDS = 20.0

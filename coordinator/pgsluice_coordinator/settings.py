@@ -3,7 +3,7 @@
 import msgspec
 
 from pgsluice.errors import InvalidSetting, InvalidWrite
-from pgsluice.names import Lane, parse_destination
+from pgsluice.wire.names import Lane, parse_destination
 
 # Far beyond what one database gains from, and what one process can feed.
 MAX_WORKERS = 256

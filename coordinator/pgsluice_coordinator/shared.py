@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import count
 
-from pgsluice_coordinator.core.sizing import Costs
 from pgsluice_coordinator.installation import Installation
-from pgsluice_coordinator.pool import Task
+from pgsluice_coordinator.leader.workers import Task
 from pgsluice_coordinator.report import Observer
+from pgsluice_coordinator.schedule.sizing import Costs
 from pgsluice_coordinator.settings import Settings
 
 

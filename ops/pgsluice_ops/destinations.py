@@ -4,8 +4,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Self
 
-from pgsluice.names import Name, StreamName
-from pgsluice_coordinator.intake import may_be_one_function
+from pgsluice.wire.names import Name, StreamName
+from pgsluice_coordinator.leader.intake import may_be_one_function
 from pgsluice_ops.target import Connection, Target
 from pgsluice_writer.catalog.load import load_tables
 from pgsluice_writer.catalog.model import Table

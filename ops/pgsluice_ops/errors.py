@@ -26,7 +26,7 @@ def explained() -> Iterator[None]:
     import psycopg
 
     from pgsluice.errors import InvalidSetting, InvalidWrite, SluiceError
-    from pgsluice_writer.faults import Cause, Setback
+    from pgsluice_writer.errors import Cause, Setback
 
     try:
         yield

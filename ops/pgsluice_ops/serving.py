@@ -7,9 +7,9 @@ from importlib.metadata import version
 
 from prometheus_client import CollectorRegistry, ProcessCollector, disable_created_metrics
 
+from pgsluice_coordinator.health import Unreachable
 from pgsluice_coordinator.report import Report
 from pgsluice_coordinator.service import Service
-from pgsluice_coordinator.troubles import Unreachable
 from pgsluice_ops.errors import CommandError, ExitCode
 from pgsluice_ops.status.look import look
 from pgsluice_ops.target import Target

@@ -10,9 +10,9 @@ import anyio
 from psycopg import AsyncConnection
 
 from pgsluice.errors import InvalidSetting
+from pgsluice_coordinator.election.lease import Process, running_processes
 from pgsluice_coordinator.installation import Installation, closing
-from pgsluice_coordinator.lease import Process, running_processes
-from pgsluice_writer.faults import Cause, Setback
+from pgsluice_writer.errors import Cause, Setback
 from pgsluice_writer.ledger.schema import VERSION, installed_version, migrate
 
 Connection = AsyncConnection[Any]

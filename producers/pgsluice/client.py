@@ -4,13 +4,13 @@ from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Self
 
-from pgsluice.enlisted import Enlisted
-from pgsluice.message import Priority
-from pgsluice.receipts import BaseReceipt
-from pgsluice.runtime import Blocking, run_blocking
-from pgsluice.sender import DEFAULT_TIMEOUT_SECONDS, Backend, Sender
+from pgsluice._send.enlisted import Enlisted
+from pgsluice._send.receipts import BaseReceipt
+from pgsluice._send.sender import DEFAULT_TIMEOUT_SECONDS, Backend, Sender
+from pgsluice._send.writers import BaseBuffer, BaseWriter
+from pgsluice.queues.runtime import Blocking, run_blocking
 from pgsluice.transaction import Transaction
-from pgsluice.writers import BaseBuffer, BaseWriter
+from pgsluice.wire.message import Priority
 
 if TYPE_CHECKING:
     from psycopg import Connection

@@ -4,10 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, Literal, TypeVar
 
+from pgsluice._send.encode import Columns, Key, Layout, as_mapping, key_columns, layout_of
 from pgsluice.errors import InvalidWrite
-from pgsluice.layout import Columns, Key, Layout, as_mapping, key_columns, layout_of
-from pgsluice.message import Priority
-from pgsluice.names import Target
+from pgsluice.wire.message import Priority
+from pgsluice.wire.names import Target
 
 Result = TypeVar("Result")
 Row = Any

@@ -6,16 +6,16 @@ from typing import Any
 
 import msgspec
 
+from pgsluice._send.drafts import Origin, number
+from pgsluice._send.outbox import Parcel
+from pgsluice._send.outcomes import Span, write_failed
 from pgsluice.async_client import AsyncProducer, AsyncWriter
 from pgsluice.client import Producer, Writer
-from pgsluice.drafts import Origin, number
 from pgsluice.errors import WriteFailed
-from pgsluice.message import Body, Message, Operation, Priority, Shape
-from pgsluice.names import Lane, StreamName
-from pgsluice.outbox import Parcel
-from pgsluice.outcomes import Span, write_failed
-from pgsluice.runtime import Asyncio, Blocking, Runtime
-from pgsluice.values import JSONB_OID, Typed, decode_rows
+from pgsluice.queues.runtime import Asyncio, Blocking, Runtime
+from pgsluice.wire.message import Body, Message, Operation, Priority, Shape
+from pgsluice.wire.names import Lane, StreamName
+from pgsluice.wire.values import JSONB_OID, Typed, decode_rows
 
 __all__ = ["AsyncImmediateProducer", "AsyncRecordingProducer", "ImmediateProducer", "RecordingProducer", "Write"]
 

@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, Generic, NoReturn, TypeVar
 
-from pgsluice.drafts import Draft, RowSplitter
+from pgsluice._send.drafts import Draft, RowSplitter
+from pgsluice._send.encode import Layout
 from pgsluice.errors import InvalidWrite
-from pgsluice.layout import Layout
-from pgsluice.message import MAX_MESSAGE_BYTES, Priority
 from pgsluice.methods import LayoutFor, Methods, Rows
-from pgsluice.names import Name, Target, channel_of, check_identifier
-from pgsluice.values import Reference
+from pgsluice.wire.message import MAX_MESSAGE_BYTES, Priority
+from pgsluice.wire.names import Name, Target, channel_of, check_identifier
+from pgsluice.wire.values import Reference
 
 AnyReceipt = TypeVar("AnyReceipt")
 

@@ -3,13 +3,13 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pgsluice.message import Shape, batch_limit
-from pgsluice.names import Name
+from pgsluice.wire.message import Shape, batch_limit
+from pgsluice.wire.names import Name
 from pgsluice_writer import oids
 from pgsluice_writer.catalog.model import Column, Reach, Table, UniqueIndex
-from pgsluice_writer.plan import Run, plan
-from pgsluice_writer.rounds import rounds
-from pgsluice_writer.template import bind
+from pgsluice_writer.order.plan import Run, plan
+from pgsluice_writer.order.rounds import rounds
+from pgsluice_writer.statement.statement import bind
 
 COLUMNS = {name: Column(name, oids.INT4, 1007) for name in ["id", "code", "n", "tag"]}
 KEY = UniqueIndex(("id",), primary=True)

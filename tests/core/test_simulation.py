@@ -5,7 +5,7 @@ import statistics
 
 import pytest
 
-from pgsluice_coordinator.core import cut, reads
+from pgsluice_coordinator.schedule import cut, reads
 from pgsluice_coordinator.settings import Bounds, Settings
 from support.simulation import TICK, Database, Simulation
 

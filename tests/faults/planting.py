@@ -4,8 +4,8 @@ import secrets
 
 import msgspec
 
-from pgsluice.message import VERSION
-from pgsluice.queues.redis_link import APPEND, DEFAULT_QUEUE_BYTES
+from pgsluice.queues.redis.link import APPEND, DEFAULT_QUEUE_BYTES
+from pgsluice.wire.message import VERSION
 
 NEWER_BODY = msgspec.msgpack.encode([VERSION + 1, {"unheard of": True}])
 # The one byte that MessagePack never uses, so that random bytes after it cannot pass for a newer message.

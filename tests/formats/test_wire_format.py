@@ -12,19 +12,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.msgpack import Ext, encode
 
-from pgsluice.names import Name
-from pgsluice_coordinator.queues.redis_entries import entries_of
-from pgsluice_coordinator.retry import draft_of
+from pgsluice.wire.names import Name
+from pgsluice_coordinator.queues.redis.entries import entries_of
+from pgsluice_ops.actions.retry import draft_of
 from pgsluice_writer import oids
 from pgsluice_writer.batch import Part
 from pgsluice_writer.catalog.model import Column, Reach, Table, UniqueIndex
-from pgsluice_writer.faults import Fault, Refused
+from pgsluice_writer.decode.body import NewerFormat, open_bodies
+from pgsluice_writer.decode.runs import units_of
+from pgsluice_writer.errors import Fault, Refused
 from pgsluice_writer.forms.json_values import with_json
 from pgsluice_writer.forms.reference import Binder
 from pgsluice_writer.ledger.failures import Describer, Failure
-from pgsluice_writer.plan import plan
-from pgsluice_writer.reading import NewerFormat, open_bodies
-from pgsluice_writer.unpack import units_of
+from pgsluice_writer.order.plan import plan
 from support import Stack
 from support.twins import contents, drain_here
 
@@ -55,7 +55,7 @@ def test_a_producer_that_does_not_import_pgsluice(stack):
     example = ROOT / "examples" / "foreign_producer.py"
     assert "import pgsluice" not in example.read_text() and "from pgsluice" not in example.read_text()
     stack.sql("create table readings (id int, value numeric, at timestamptz)")
-    scripts = [str(files("pgsluice.queues") / name) for name in ("keys.lua", "append.lua")]
+    scripts = [str(files("pgsluice.queues.redis") / name) for name in ("keys.lua", "append.lua")]
     stack.run(sys.executable, example, stack.queue_url, *scripts)
     drain_here(stack)
     assert stack.sql("select * from readings order by id") == [

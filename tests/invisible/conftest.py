@@ -1,6 +1,6 @@
 import pytest
 
-from pgsluice_coordinator.core import sizing
+from pgsluice_coordinator.schedule import sizing
 from support.twins import Twins
 
 

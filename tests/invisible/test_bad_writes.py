@@ -6,7 +6,7 @@ from decimal import Decimal
 import psycopg
 import pytest
 
-from pgsluice_writer.session import Session
+from pgsluice_writer.commit.session import Session
 from support import Stack, new_database
 from support.twins import drain_here
 

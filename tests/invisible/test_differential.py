@@ -14,9 +14,10 @@ from hypothesis import HealthCheck, Phase, given, note, seed, settings
 from hypothesis import strategies as st
 from hypothesis.errors import Flaky
 
-from pgsluice_coordinator.core import sizing
+from pgsluice_coordinator.schedule import sizing
 from pgsluice_coordinator.settings import Bounds
-from pgsluice_writer import execute, plan, sift
+from pgsluice_writer.commit import execute, isolate
+from pgsluice_writer.order import plan
 from support import QUEUES
 from support.alone import Alone
 from support.generated import NO_PARENT, Writes, apply, schemas
@@ -53,7 +54,7 @@ def search(postgres, queue, monkeypatch, examples):
     monkeypatch.setattr(sizing, "size_for", lambda cost, width: sizing.Size(batch_rows[0] or 1, "time"))
     monkeypatch.setattr(execute, "MIN_UNNEST_ROWS", 2)
     monkeypatch.setattr(execute, "MIN_COPY_ROWS", 3)
-    monkeypatch.setattr(sift, "MAX_REFERENCE_STRETCH", 12)
+    monkeypatch.setattr(isolate, "MAX_REFERENCE_STRETCH", 12)
 
     with Twins(postgres, queue, four_workers) as twins:
 

@@ -15,7 +15,7 @@ from psycopg.types.numeric import Float4, Int2
 from psycopg.types.range import Range
 
 from pgsluice import Producer
-from pgsluice_writer import execute
+from pgsluice_writer.commit import execute
 from support import require_extension
 from support.alone import Alone
 

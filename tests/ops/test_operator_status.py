@@ -3,11 +3,11 @@ import socket
 
 import pytest
 
-from pgsluice.names import Name
-from pgsluice_coordinator.core.backlog import StreamState
-from pgsluice_coordinator.lease import Process
+from pgsluice.wire.names import Name
+from pgsluice_coordinator.election.lease import Process
 from pgsluice_coordinator.queues import Overview
 from pgsluice_coordinator.report import ChannelReport, LaneReport, Report
+from pgsluice_coordinator.schedule.backlog import StreamState
 from pgsluice_coordinator.settings import Settings
 from pgsluice_ops import target
 from pgsluice_ops.status.model import Facts, status_of

@@ -2,7 +2,7 @@
 
 import psycopg
 
-from pgsluice_coordinator import watchdog
+from pgsluice_coordinator.election import watchdog
 from support.twins import drain_here, serve_here
 
 LOG = "create table log (at int generated always as identity, what text);"

@@ -7,10 +7,10 @@ import psycopg
 import pytest
 
 from pgsluice import WaitTimeout
-from pgsluice_coordinator import jobs
-from pgsluice_coordinator.core import sizing
+from pgsluice_coordinator.leader import jobs
+from pgsluice_coordinator.schedule import sizing
 from pgsluice_coordinator.settings import Bounds
-from pgsluice_writer.faults import Cause
+from pgsluice_writer.errors import Cause
 from support import eventually
 from support.twins import configure, drain_here, serve_here
 

@@ -2,8 +2,8 @@
 
 import anyio
 
-from pgsluice.message import RECEIPT_SECONDS
-from pgsluice_coordinator.housekeeping import purge
+from pgsluice.wire.message import RECEIPT_SECONDS
+from pgsluice_coordinator.leader.housekeeping import purge
 from support.twins import drain_here, installation_of
 
 AGED = {"marks": "moved_at", "idempotency_keys": "claimed_at", "verdicts": "decided_at", "producers": "seen_at"}

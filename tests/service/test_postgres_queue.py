@@ -8,7 +8,7 @@ import pytest
 from psycopg.rows import dict_row
 
 from pgsluice import AsyncProducer, InvalidSetting, Producer, QueueFull, QueueUnavailable, SluiceError, WriteFailed
-from pgsluice_coordinator import housekeeping
+from pgsluice_coordinator.leader import housekeeping
 from support import Stack, eventually, new_database
 from support.twins import configure, drain_here, serve_here
 

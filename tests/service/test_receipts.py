@@ -3,8 +3,8 @@
 import pytest
 
 from pgsluice import OutcomeUnknown, WaitTimeout, WriteFailed
-from pgsluice_coordinator.queues.redis_source import RedisSource
-from pgsluice_writer.faults import Cause, Setback
+from pgsluice_coordinator.queues.redis.source import RedisSource
+from pgsluice_writer.errors import Cause, Setback
 from support.twins import drain_here
 
 TABLE = "create table t (id int primary key check (id >= 0), n int)"
@@ -77,7 +77,7 @@ def test_flush_after_a_long_idle_spell_does_not_report_a_loss(stack, monkeypatch
     drain_here(stack)
     stack.redis.client.delete(*stack.redis.client.keys("*producer*"))  # As its lifetime would.
     with monkeypatch.context() as patch:
-        patch.setattr("pgsluice.outbox.RECEIPT_SECONDS", 0)
+        patch.setattr("pgsluice._send.outbox.RECEIPT_SECONDS", 0)
         db.insert("t", {"id": 2})
     drain_here(stack)
     db.flush(5)

@@ -7,11 +7,11 @@ import random
 from collections import deque
 from dataclasses import dataclass, field
 
-from pgsluice.names import StreamName
-from pgsluice_coordinator.core.backlog import Chunk, StreamState
-from pgsluice_coordinator.core.reads import plan_reads
-from pgsluice_coordinator.core.scheduler import LANES, Scheduler
-from pgsluice_coordinator.core.sizing import Costs
+from pgsluice.wire.names import StreamName
+from pgsluice_coordinator.schedule.backlog import Chunk, StreamState
+from pgsluice_coordinator.schedule.reads import plan_reads
+from pgsluice_coordinator.schedule.scheduler import LANES, Scheduler
+from pgsluice_coordinator.schedule.sizing import Costs
 from pgsluice_coordinator.settings import Settings
 from pgsluice_writer.batch import Entry, Outcome
 from pgsluice_writer.catalog.model import Reach

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from pgsluice.message import Priority, Shape, Verdict
+from pgsluice.wire.message import Priority, Shape, Verdict
 
 Encoded = msgspec.Raw | bytes
 

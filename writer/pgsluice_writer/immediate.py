@@ -7,20 +7,20 @@ import psycopg
 from psycopg.pq import ExecStatus, TransactionStatus
 from psycopg.rows import tuple_row
 
-from pgsluice.message import Message
-from pgsluice.runtime import Runtime
+from pgsluice.queues.runtime import Runtime
+from pgsluice.wire.message import Message
 from pgsluice_writer.batch import Entry, Part
-from pgsluice_writer.calls import prepare_call
 from pgsluice_writer.catalog.query import query_tables
-from pgsluice_writer.execute import Execution
-from pgsluice_writer.faults import Refused
+from pgsluice_writer.commit.calls import prepare_call
+from pgsluice_writer.commit.execute import Execution
+from pgsluice_writer.commit.session import Command, Reply, fault_of, reply_of
+from pgsluice_writer.commit.transaction import IMMEDIATE, RELEASE, SAVE, UNDO
+from pgsluice_writer.decode.body import open_body
+from pgsluice_writer.decode.runs import units_of
+from pgsluice_writer.errors import Refused
 from pgsluice_writer.forms.reference import Binder
 from pgsluice_writer.ledger.failures import Failure
-from pgsluice_writer.plan import Step, in_order
-from pgsluice_writer.reading import open_body
-from pgsluice_writer.session import Command, Reply, fault_of, reply_of
-from pgsluice_writer.transaction import IMMEDIATE, RELEASE, SAVE, UNDO
-from pgsluice_writer.unpack import units_of
+from pgsluice_writer.order.plan import Step, in_order
 
 # Checks deferred constraints as a commit would, and leaves them deferred for the rest of the transaction.
 _AS_IF_COMMITTED = [SAVE, IMMEDIATE, UNDO, RELEASE]

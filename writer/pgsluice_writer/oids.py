@@ -1,6 +1,6 @@
 """The built-in types that the writer treats specially. Their OIDs are the same in every PostgreSQL."""
 
-from pgsluice.values import JSONB_OID
+from pgsluice.wire.values import JSONB_OID
 
 BOOL, BYTEA = 16, 17
 INT8, INT2, INT4 = 20, 21, 23

@@ -6,7 +6,7 @@ from statistics import fmean
 
 import psycopg
 
-from pgsluice_benchmarks.crew import Steps
+from pgsluice_benchmarks.producer_processes import Steps
 from pgsluice_benchmarks.scratch import Address, Scratch
 from pgsluice_benchmarks.workloads.readings import create_table
 

@@ -8,11 +8,11 @@ from functools import partial
 
 from pgsluice_benchmarks.bench import Bench
 from pgsluice_benchmarks.configuration import install
-from pgsluice_benchmarks.crew import Team
 from pgsluice_benchmarks.errors import WrongResult
 from pgsluice_benchmarks.fit.foreground import create_foreground, run_queries
 from pgsluice_benchmarks.fit.slo import Slo
 from pgsluice_benchmarks.fit.verdict import Crash, Evidence, Load, Trial
+from pgsluice_benchmarks.producer_processes import Team
 from pgsluice_benchmarks.scratch import Scratch, scratch_space
 from pgsluice_benchmarks.servers import QUEUE_NAMES, Queue
 from pgsluice_benchmarks.service import Service, running_service
@@ -43,7 +43,7 @@ def _trial(bench: Bench, queue: Queue, schedule: Schedule, peak: float | None) -
     with scratch_space(bench.servers, queue) as scratch, ExitStack() as stack:
         install(scratch)
         create_foreground(scratch)
-        queries = stack.enter_context(bench.crew.hire(run_queries, [(scratch.address,)]))
+        queries = stack.enter_context(bench.processes.hire(run_queries, [(scratch.address,)]))
         bench.progress.doing("the queries alone")
         [alone] = queries.step(short.seconds)
         bench.progress.advance()

@@ -6,7 +6,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from pgsluice import Producer, Receipt
-from pgsluice_benchmarks.crew import Steps
+from pgsluice_benchmarks.producer_processes import Steps
 from pgsluice_benchmarks.scratch import Address, Scratch
 from pgsluice_benchmarks.waiting import is_settled, when
 from pgsluice_benchmarks.workloads.base import NO_AUTOVACUUM

@@ -51,7 +51,7 @@ def _measure(bench: Bench, scratch: Scratch, plan: Round) -> Step:
     scratch.settle()
     hits_before, reads_before = _block_counts(scratch)
     shares = [(scratch.address, plan, producer) for producer in range(plan.producers)]
-    with running_service(scratch) as service, bench.crew.hire(send_updates, shares) as team:
+    with running_service(scratch) as service, bench.processes.hire(send_updates, shares) as team:
         service.wait_until_serving()
         sampler = _WaitSampler(scratch, service.check_alive)
         started_at = time.monotonic()

@@ -4,8 +4,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from pgsluice.message import Verdict
-from pgsluice_coordinator.core.backlog import Chunk, Read, StreamState
+from pgsluice.wire.message import Verdict
+from pgsluice_coordinator.schedule.backlog import Chunk, Read, StreamState
 from pgsluice_writer.batch import Entry, Part
 
 

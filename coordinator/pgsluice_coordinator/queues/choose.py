@@ -9,9 +9,9 @@ from psycopg import AsyncConnection
 
 from pgsluice_coordinator.installation import Installation
 from pgsluice_coordinator.queues import Source
-from pgsluice_coordinator.queues.postgres_source import PostgresSource
-from pgsluice_coordinator.queues.redis_source import RedisSource
-from pgsluice_writer.faults import Cause, Setback
+from pgsluice_coordinator.queues.postgres.source import PostgresSource
+from pgsluice_coordinator.queues.redis.source import RedisSource
+from pgsluice_writer.errors import Cause, Setback
 
 
 @asynccontextmanager

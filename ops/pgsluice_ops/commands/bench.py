@@ -69,7 +69,7 @@ def bench(
     ] = "pgsluice",
 ) -> None:
     """Measure pgsluice on private servers, or in a scratch schema on your own. Every result is checked."""
-    from pgsluice.names import installation_name
+    from pgsluice.wire.names import installation_name
     from pgsluice_benchmarks.configuration import row_bounds
     from pgsluice_benchmarks.suites import Plan, cases_of, run_suite
 

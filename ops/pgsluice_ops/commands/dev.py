@@ -18,7 +18,7 @@ def dev(
     ] = "off",
 ) -> None:
     """Run a private PostgreSQL, a private Redis and the service until Ctrl-C. The data is kept."""
-    from pgsluice.names import installation_name
+    from pgsluice.wire.names import installation_name
     from pgsluice_ops.servers import ServerError, private_servers
     from pgsluice_ops.servers.service import running_service
 

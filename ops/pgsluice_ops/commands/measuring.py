@@ -72,7 +72,7 @@ def own_urls(database_url: str | None, queue_url: str | None, own_servers: bool)
 @contextmanager
 def open_bench(urls: Urls | None, queue: str, *, scale: float = 1, peers: Path | None = None) -> Iterator["Bench"]:
     from pgsluice_benchmarks.bench import Bench
-    from pgsluice_benchmarks.crew import Crew
+    from pgsluice_benchmarks.producer_processes import ProducerProcesses
     from pgsluice_benchmarks.servers import QUEUE_NAMES, Servers
     from pgsluice_benchmarks.terminal import progress_bars
 
@@ -86,8 +86,8 @@ def open_bench(urls: Urls | None, queue: str, *, scale: float = 1, peers: Path |
         servers = Servers(chosen.database, chosen.redis if "redis" in queues else None, COMMAND, not urls)
         for name in queues:
             servers.queue_url(name)
-        crew, bars = stack.enter_context(closing(Crew())), stack.enter_context(progress_bars())
-        yield Bench(servers, queues, crew, bars, scale, peers and peers.absolute())
+        processes, bars = stack.enter_context(closing(ProducerProcesses())), stack.enter_context(progress_bars())
+        yield Bench(servers, queues, processes, bars, scale, peers and peers.absolute())
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from pgsluice_ops.commands.options import Reason, Yes, on_target
 from pgsluice_ops.errors import CommandError
 
 if TYPE_CHECKING:
-    from pgsluice.names import Name
+    from pgsluice.wire.names import Name
     from pgsluice_ops.target import Target
 
 _DESTINATION = typer.Argument(metavar="DESTINATION", help="A table or function: name, or schema.name.")
@@ -25,9 +25,9 @@ async def pause(
     reason: Reason = None,
 ) -> None:
     """Hold a destination's writes in the queue, until `resume`."""
-    from pgsluice_ops import holding
+    from pgsluice_ops.actions import pause as actions
 
-    await holding.pause(target, _chosen(destination, everything), reason, timeout)
+    await actions.pause(target, _chosen(destination, everything), reason, timeout)
 
 
 @on_target
@@ -38,9 +38,9 @@ async def resume(
     reason: Reason = None,
 ) -> None:
     """Let a paused destination's writes through again."""
-    from pgsluice_ops import holding
+    from pgsluice_ops.actions import pause as actions
 
-    await holding.resume(target, _chosen(destination, everything), reason)
+    await actions.resume(target, _chosen(destination, everything), reason)
 
 
 @on_target
@@ -52,14 +52,14 @@ async def evict(
     reason: Reason = None,
 ) -> None:
     """Move a paused or held backlog to the failed table."""
-    from pgsluice.names import parse_destination
-    from pgsluice_ops import holding
+    from pgsluice.wire.names import parse_destination
+    from pgsluice_ops.actions import pause as actions
 
-    await holding.evict_backlog(target, parse_destination(destination), first, yes, reason)
+    await actions.evict_backlog(target, parse_destination(destination), first, yes, reason)
 
 
 def _chosen(destination: str | None, everything: bool) -> "Name | None":
-    from pgsluice.names import parse_destination
+    from pgsluice.wire.names import parse_destination
 
     if everything == (destination is not None):
         raise CommandError("give either a destination or --all")

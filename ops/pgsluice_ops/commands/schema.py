@@ -19,7 +19,7 @@ def schema(
     name: InstallationName = "pgsluice",
 ) -> None:
     """Print the SQL that creates or migrates the service's tables."""
-    from pgsluice.names import check_identifier, installation_name, quote_identifier
+    from pgsluice.wire.names import check_identifier, installation_name, quote_identifier
     from pgsluice_writer.ledger.schema import VERSION, migration_sql
 
     if installed > VERSION:

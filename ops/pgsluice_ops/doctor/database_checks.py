@@ -1,6 +1,6 @@
 """Whether PostgreSQL, and this role in it, can do what the service needs."""
 
-from pgsluice.names import Name, quote_identifier
+from pgsluice.wire.names import Name, quote_identifier
 from pgsluice_coordinator.history import current_settings
 from pgsluice_coordinator.settings import Settings
 from pgsluice_ops.doctor.finding import Finding, listed

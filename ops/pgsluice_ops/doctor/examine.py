@@ -12,7 +12,7 @@ from pgsluice_ops.status.model import Status
 from pgsluice_ops.status.screen import CROWDED_SHARE
 from pgsluice_ops.target import Connection, Target, answering
 from pgsluice_ops.text import byte_size, counted
-from pgsluice_writer.faults import Cause
+from pgsluice_writer.errors import Cause
 
 
 async def examine(target: Target) -> list[Finding]:

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 from redis.exceptions import RedisError
 
-from pgsluice.queues.redis_address import RedisAddress
-from pgsluice.queues.redis_connection import Info, RedisConnection
-from pgsluice.queues.redis_link import durability_problem, too_old
-from pgsluice.runtime import Asyncio
+from pgsluice.queues.redis.address import RedisAddress
+from pgsluice.queues.redis.connection import Info, RedisConnection
+from pgsluice.queues.redis.link import durability_problem, too_old
+from pgsluice.queues.runtime import Asyncio
 from pgsluice_ops.doctor.finding import Finding
 from pgsluice_ops.target import ANSWER_SECONDS, answering
 from pgsluice_ops.text import byte_size
-from pgsluice_writer.faults import Cause
+from pgsluice_writer.errors import Cause
 
 # Of maxmemory. Beyond it, the next burst is likely to be refused.
 FULL_SHARE = 0.9

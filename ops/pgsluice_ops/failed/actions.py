@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from pgsluice.names import check_identifier
+from pgsluice.wire.names import check_identifier
 from pgsluice_coordinator.history import record_action
-from pgsluice_coordinator.retry import Renames, draft_of, retry
+from pgsluice_ops.actions.retry import Renames, draft_of, retry
 from pgsluice_ops.errors import CommandError, ExitCode
 from pgsluice_ops.failed.listing import Cause, cause_lines, causes
 from pgsluice_ops.failed.selection import Selection, among

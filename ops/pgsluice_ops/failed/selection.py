@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
-from pgsluice.names import StreamName, parse_destination
+from pgsluice.wire.names import StreamName, parse_destination
 from pgsluice_ops.destinations import Spellings
 from pgsluice_ops.errors import CommandError
 from pgsluice_ops.target import Connection, Target

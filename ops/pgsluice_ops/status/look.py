@@ -5,9 +5,9 @@ from contextlib import asynccontextmanager, contextmanager
 
 import anyio
 
-from pgsluice.names import StreamName, parse_destination
+from pgsluice.wire.names import StreamName, parse_destination
+from pgsluice_coordinator.election.lease import running_processes
 from pgsluice_coordinator.history import current_settings
-from pgsluice_coordinator.lease import running_processes
 from pgsluice_coordinator.queues.choose import opened_source
 from pgsluice_coordinator.report import Report
 from pgsluice_coordinator.settings import Settings
@@ -16,7 +16,7 @@ from pgsluice_ops.errors import CommandError, explained
 from pgsluice_ops.status.model import Facts, Status, status_of
 from pgsluice_ops.target import ANSWER_SECONDS, Connection, Target, answering
 from pgsluice_ops.text import without_passwords
-from pgsluice_writer.faults import Cause
+from pgsluice_writer.errors import Cause
 
 # Below the client's own deadline, so that the server gives up a long count and the connection stays usable.
 COUNT_MILLISECONDS = int(ANSWER_SECONDS * 800)

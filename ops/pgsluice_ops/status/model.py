@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from pgsluice.message import batch_limit
-from pgsluice.names import Kind, Lane, StreamName
-from pgsluice_coordinator.core.backlog import StreamState
-from pgsluice_coordinator.lease import Process
+from pgsluice.wire.message import batch_limit
+from pgsluice.wire.names import Kind, Lane, StreamName
+from pgsluice_coordinator.election.lease import Process
 from pgsluice_coordinator.queues import Overview
 from pgsluice_coordinator.report import ChannelReport, Report
+from pgsluice_coordinator.schedule.backlog import StreamState
 from pgsluice_coordinator.settings import Settings
 
 LANES: tuple[Lane, ...] = ("row", "bulk")

@@ -4,11 +4,11 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
-from pgsluice.names import Lane
+from pgsluice.wire.names import Lane
 from pgsluice_coordinator.report import BatchReport, Observer
 from pgsluice_ops.status.model import LANES
 from pgsluice_ops.telemetry.labels import OTHER, BoundedLabel
-from pgsluice_writer.faults import Cause
+from pgsluice_writer.errors import Cause
 
 # With two lanes and seven series each, a few thousand series at worst.
 MAX_DESTINATIONS = 200

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Protocol
 
+from pgsluice._send.outbox import Send
+from pgsluice._send.outcomes import Progress, Span
 from pgsluice.errors import QueueFull, QueueUnavailable
-from pgsluice.names import StreamName
-from pgsluice.outbox import Send
-from pgsluice.outcomes import Progress, Span
-from pgsluice.runtime import Runtime
+from pgsluice.queues.runtime import Runtime
+from pgsluice.wire.names import StreamName
 
 # One attempt is cut short, so that a dead server leaves time within the timeout to find its successor.
 MIN_ATTEMPT_SECONDS, MAX_ATTEMPT_SECONDS = 1.0, 5.0
@@ -50,13 +50,13 @@ def link_factory(url: str, name: str, runtime: Runtime, timeout: float) -> Calla
     """Checks the URL, and opens nothing."""
     attempt_seconds = min(max(timeout, MIN_ATTEMPT_SECONDS), MAX_ATTEMPT_SECONDS)
     if is_postgres(url):
-        from pgsluice.queues.postgres import PostgresLink, connection_options
+        from pgsluice.queues.postgres.link import PostgresLink, connection_options
 
         options = connection_options(url, attempt_seconds)
         return lambda: PostgresLink(options, name, runtime, attempt_seconds)
 
-    from pgsluice.queues.redis_address import RedisAddress
-    from pgsluice.queues.redis_link import RedisLink
+    from pgsluice.queues.redis.address import RedisAddress
+    from pgsluice.queues.redis.link import RedisLink
 
     address = RedisAddress.parse(url)
     return lambda: RedisLink(address, name, runtime, attempt_seconds)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import msgspec
 
-from pgsluice.names import Name
+from pgsluice.wire.names import Name
 from pgsluice_writer import oids
 from pgsluice_writer.catalog.graph import Graph
 from pgsluice_writer.catalog.model import Column, Reach, Table, UniqueIndex

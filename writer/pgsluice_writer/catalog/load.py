@@ -10,7 +10,7 @@ from psycopg import AsyncConnection, AsyncRawCursor
 from psycopg.errors import UntranslatableCharacter
 
 from pgsluice.errors import InvalidWrite
-from pgsluice.names import Name, parse_target
+from pgsluice.wire.names import Name, parse_target
 from pgsluice_writer.catalog.model import Table, fingerprints
 from pgsluice_writer.catalog.query import missing, query_tables
 from pgsluice_writer.ledger.schema import own_sql

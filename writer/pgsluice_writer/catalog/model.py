@@ -6,7 +6,7 @@ from typing import Literal
 
 import msgspec
 
-from pgsluice.names import Name
+from pgsluice.wire.names import Name
 
 Family = Hashable
 """Stands for a table together with its partitions, parents and heirs."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from pgsluice.names import Name
+from pgsluice.wire.names import Name
 from pgsluice_writer.catalog.describe import SCHEMA_NOTE, Relation, Vocabulary, describe
 from pgsluice_writer.catalog.graph import Edges, Graph
 from pgsluice_writer.catalog.model import Reach, Table

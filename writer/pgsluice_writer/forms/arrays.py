@@ -8,12 +8,12 @@ from uuid import UUID
 
 import msgspec
 
-from pgsluice.values import Typed
+from pgsluice.wire.values import Typed
 from pgsluice_writer import oids
+from pgsluice_writer.commit.session import Command
 from pgsluice_writer.forms import sql
 from pgsluice_writer.forms.fit import Values
-from pgsluice_writer.session import Command
-from pgsluice_writer.template import Template
+from pgsluice_writer.statement.statement import Template
 
 _JSON_IS_ARRAY_SYNTAX = {int, bool, float, str, Decimal, UUID, date, datetime}
 # Values that an insert may send in an array of their own type, for the column to convert as it would alone.

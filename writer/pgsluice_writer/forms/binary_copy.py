@@ -8,11 +8,11 @@ from typing import Any
 import psycopg
 from psycopg.copy import FileWriter
 
-from pgsluice.values import Typed
+from pgsluice.wire.values import Typed
 from pgsluice_writer import oids
 from pgsluice_writer.forms.fit import UNKNOWN, Values, by_column
-from pgsluice_writer.row_names import Row
-from pgsluice_writer.template import Template
+from pgsluice_writer.order.row_keys import Row
+from pgsluice_writer.statement.statement import Template
 
 # Checking and encoding take several passes, which are far quicker while the rows stay in the processor's cache.
 SLICE_ROWS = 1024

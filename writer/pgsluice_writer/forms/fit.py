@@ -9,7 +9,7 @@ from types import NoneType
 from typing import Any
 from uuid import UUID
 
-from pgsluice.values import Typed
+from pgsluice.wire.values import Typed
 from pgsluice_writer import oids
 from pgsluice_writer.catalog.model import Column
 

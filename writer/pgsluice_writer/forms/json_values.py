@@ -6,11 +6,11 @@ from typing import Any
 import msgspec
 
 from pgsluice.errors import InvalidWrite
-from pgsluice.json_text import to_json
-from pgsluice.values import Typed
+from pgsluice.wire.json_text import to_json
+from pgsluice.wire.values import Typed
 from pgsluice_writer import oids
 from pgsluice_writer.catalog.model import Column
-from pgsluice_writer.row_names import Row
+from pgsluice_writer.order.row_keys import Row
 
 
 def with_json(columns: Sequence[Column], rows: list[Row]) -> list[Row]:

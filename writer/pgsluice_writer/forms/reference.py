@@ -8,15 +8,15 @@ from psycopg.abc import AdaptContext, DumperKey
 from psycopg.adapt import Dumper, PyFormat, Transformer
 from psycopg.types.numeric import Int8
 
-from pgsluice.values import Typed
+from pgsluice.wire.values import Typed
 from pgsluice_writer import oids
-from pgsluice_writer.faults import Fault, Refused
+from pgsluice_writer.commit.session import Command
+from pgsluice_writer.errors import Fault, Refused
 from pgsluice_writer.forms import sql
 from pgsluice_writer.forms.fit import Values
 from pgsluice_writer.forms.json_values import as_json, holds_json
-from pgsluice_writer.row_names import Row
-from pgsluice_writer.session import Command
-from pgsluice_writer.template import Template
+from pgsluice_writer.order.row_keys import Row
+from pgsluice_writer.statement.statement import Template
 
 
 class _TypedDumper(Dumper):

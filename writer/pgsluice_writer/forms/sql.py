@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from functools import lru_cache
 
-from pgsluice.names import quote_identifier
+from pgsluice.wire.names import quote_identifier
 from pgsluice_writer import oids
-from pgsluice_writer.template import Positions, Template
+from pgsluice_writer.statement.statement import Positions, Template
 
 
 @lru_cache(maxsize=8192)

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from pgsluice.message import VERSION, Body, Run, Shape, Verdict, join_rows
-from pgsluice.names import StreamName
-from pgsluice.values import UNDECODABLE, Reference, Typed, decode_rows
+from pgsluice.wire.message import VERSION, Body, Run, Shape, Verdict, join_rows
+from pgsluice.wire.names import StreamName
+from pgsluice.wire.values import UNDECODABLE, Reference, Typed, decode_rows
 from pgsluice_writer.batch import Entry, Part
-from pgsluice_writer.faults import Fault, Refused
-from pgsluice_writer.reading import encoded_rows, rows_of
+from pgsluice_writer.decode.body import encoded_rows, rows_of
+from pgsluice_writer.errors import Fault, Refused
 
 # jsonb holds at most 256 MB, and escapes can make text several times longer. `body` always has the whole.
 MAX_PAYLOAD_BYTES = 8 << 20

@@ -6,15 +6,15 @@ from functools import lru_cache
 from operator import attrgetter
 from typing import Any
 
-from pgsluice.message import Verdict
+from pgsluice.wire.message import Verdict
 from pgsluice_writer.batch import Part
 from pgsluice_writer.catalog.model import Table, fingerprints
+from pgsluice_writer.commit.session import Command
 from pgsluice_writer.forms.arrays import array_literal
 from pgsluice_writer.forms.reference import Binder
 from pgsluice_writer.ledger.failures import FailedRow
 from pgsluice_writer.ledger.schema import own_sql
-from pgsluice_writer.session import Command
-from pgsluice_writer.template import Template
+from pgsluice_writer.statement.statement import Template
 
 CATALOG_CHANGED, ALREADY_APPLIED = "SL001", "SL002"
 

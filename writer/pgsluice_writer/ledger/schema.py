@@ -7,7 +7,7 @@ from psycopg import AsyncConnection
 from psycopg.errors import InsufficientPrivilege
 
 from pgsluice.errors import InvalidSetting
-from pgsluice.names import quote_identifier
+from pgsluice.wire.names import quote_identifier
 from pgsluice_writer.catalog.describe import SCHEMA_NOTE
 from pgsluice_writer.resources import read_text
 

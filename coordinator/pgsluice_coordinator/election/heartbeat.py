@@ -1,0 +1,100 @@
+"""Twice a second: renews or seeks the lease, publishes the report, and fetches the settings."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import anyio
+import psycopg
+from psycopg import AsyncConnection
+
+from pgsluice_coordinator.election.lease import BEAT_SECONDS, LEASE_SECONDS, Lease
+from pgsluice_coordinator.election.watchdog import Watchdog
+from pgsluice_coordinator.health import Troubles, answered_within
+from pgsluice_coordinator.report import Report
+from pgsluice_coordinator.shared import Shared
+from pgsluice_writer.errors import Setback
+from pgsluice_writer.ledger.schema import migrate
+
+log = logging.getLogger("pgsluice")
+
+# Leaves time for a second try within the lease.
+ANSWER_SECONDS = 4.0
+FAREWELL_SECONDS = 2.0
+
+
+class Heartbeat:
+    def __init__(
+        self,
+        shared: Shared,
+        lease: Lease,
+        troubles: Troubles,
+        current_report: Callable[[], Report],
+        on_change: Callable[[], None],
+    ) -> None:
+        """`on_change` is called when the lease is lost, and when the settings change."""
+        self._shared, self._lease, self._troubles = shared, lease, troubles
+        self._current_report, self._on_change = current_report, on_change
+        self._watchdog = Watchdog(shared.installation, lease.id)
+        self._renewed_at = -math.inf
+        self.elected = anyio.Event()
+        self.report, self.beat_at = Report(), time.monotonic()
+
+    @property
+    def has_reached_database(self) -> bool:
+        return "database" in self._troubles.has_worked
+
+    async def run(self) -> None:
+        installation = self._shared.installation
+        while True:
+            try:
+                async with installation.connection() as connection:
+                    await migrate(connection, installation.name)
+                    while True:
+                        with answered_within(ANSWER_SECONDS):
+                            await self._beat(connection)
+                        await anyio.sleep(BEAT_SECONDS)
+            except (Setback, psycopg.Error) as error:
+                self._troubles.note("database", error)
+                self.beat_at, self.report = time.monotonic(), self._current_report()
+                if self.beat_at - self._renewed_at > LEASE_SECONDS:
+                    self._step_down()
+            await anyio.sleep(BEAT_SECONDS)
+
+    async def leave(self) -> None:
+        """End whatever this process still has running, and let a standby take over at once."""
+        with anyio.move_on_after(FAREWELL_SECONDS, shield=True), suppress(Setback, psycopg.Error):
+            if self.has_reached_database:
+                async with self._shared.installation.connection() as connection:
+                    if self.elected.is_set():
+                        await self._watchdog.patrol(connection, {})
+                    await self._lease.release(connection)
+
+    async def _beat(self, connection: AsyncConnection[Any]) -> None:
+        shared, is_first = self._shared, not self.has_reached_database
+        self.beat_at, self.report = time.monotonic(), self._current_report()
+        held, (version, settings) = await self._lease.beat(connection, self.report)
+        self._troubles.clear("database")
+        if version != shared.settings_version:
+            shared.settings_version, shared.settings = version, settings
+            self._on_change()
+        if not held:
+            if is_first:
+                log.info("standing by: another process leads")
+            self._step_down()
+            return
+        self._renewed_at = time.monotonic()
+        if not self.elected.is_set():
+            log.info("leading")
+        if self.report.channels or not self.report.lanes:  # An idle term has no sessions to watch.
+            await self._watchdog.patrol(connection, shared.tasks)
+        self.elected.set()
+
+    def _step_down(self) -> None:
+        if self.elected.is_set():
+            log.warning("standing by: the lease was lost")
+            self.elected = anyio.Event()
+            self._on_change()

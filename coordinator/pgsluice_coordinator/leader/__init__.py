@@ -1,0 +1,1 @@
+"""What the leading process runs: it feeds the scheduler, and carries out its decisions."""

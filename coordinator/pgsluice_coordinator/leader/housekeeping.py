@@ -1,0 +1,94 @@
+"""Keeps the service's own tables bounded."""
+
+import contextlib
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import anyio
+import psycopg
+from psycopg import AsyncConnection
+
+from pgsluice_coordinator.installation import Installation
+from pgsluice_coordinator.queues.redis.source import RedisSource
+from pgsluice_writer.errors import Setback
+
+log = logging.getLogger("pgsluice")
+
+KEY_LIFETIME = "2 days"
+# Also how old a copy of Redis may be and still be restored with nothing applied twice.
+MARK_LIFETIME = "7 days"
+FIRST_PURGE_SECONDS, PURGE_SECONDS = 5.0, 600.0
+# Autovacuum looks only once a minute, by when a busy queue is mostly dead rows.
+VACUUM_SECONDS = 10.0
+# Keeps each purge's transaction short.
+PURGE_ROWS = 10_000
+
+_PURGES = [
+    f"""with gone as (
+            delete from {{schema}}.idempotency_keys where digest = any(array(
+                select digest from {{schema}}.idempotency_keys
+                where claimed_at < now() - interval '{KEY_LIFETIME}' limit {PURGE_ROWS})) returning 1)
+        select count(*) from gone""",
+    f"""with gone as (
+            delete from {{schema}}.verdicts where ctid = any(array(
+                select ctid from {{schema}}.verdicts
+                where decided_at < now() - interval '{MARK_LIFETIME}' limit {PURGE_ROWS})) returning producer, last),
+        noted as (
+            insert into {{schema}}.producers as p (id, forgotten) select producer, max(last) from gone group by 1
+            on conflict (id) do update set forgotten = greatest(p.forgotten, excluded.forgotten), seen_at = now())
+        select count(*) from gone""",
+    f"""with gone as (
+            delete from {{schema}}.producers where id = any(array(
+                select id from {{schema}}.producers p where seen_at < now() - interval '{MARK_LIFETIME}'
+                    and not exists(select from {{schema}}.queue where producer = p.id) limit {PURGE_ROWS})) returning 1)
+        select count(*) from gone""",
+    """with gone as (delete from {schema}.processes where seen_at < now() - interval '1 hour' returning 1)
+       select count(*) from gone""",
+]
+_OLD = f"moved_at < now() - interval '{MARK_LIFETIME}'"
+_OLD_MARKS = f"""select distinct producer from {{schema}}.marks
+                 where {_OLD} and producer > %s order by 1 limit {PURGE_ROWS}"""
+
+
+async def keep_purging(installation: Installation) -> None:
+    await anyio.sleep(FIRST_PURGE_SECONDS)
+    while True:
+        try:
+            async with installation.connection() as connection:
+                await purge(installation, connection)
+        except (Setback, psycopg.Error) as error:
+            log.warning("old marks and keys were not purged, and will be next time: %s", type(error).__name__)
+        await anyio.sleep(PURGE_SECONDS)
+
+
+async def purge(installation: Installation, connection: AsyncConnection[Any]) -> None:
+    for sql in _PURGES:
+        while await installation.fetch(connection, sql) == [(PURGE_ROWS,)]:
+            pass
+    if installation.redis:
+        source = RedisSource(installation, installation.redis, connection)
+        try:
+            await _purge_marks(installation, connection, source)
+        finally:
+            await source.close()
+
+
+async def _purge_marks(installation: Installation, connection: AsyncConnection[Any], source: RedisSource) -> None:
+    """Age alone is not enough: the entries may still be there, if the service was stopped for a week."""
+    after = ""
+    while old := [producer for (producer,) in await installation.fetch(connection, _OLD_MARKS, after)]:
+        gone = [name for name, known in zip(old, await source.known_producers(old), strict=True) if not known]
+        await installation.fetch(connection, f"delete from {{schema}}.marks where {_OLD} and producer = any(%s)", gone)
+        after = old[-1]
+
+
+async def keep_vacuuming(installation: Installation, batches_committed: Callable[[], int]) -> None:
+    vacuumed_after = 0
+    while True:
+        await anyio.sleep(VACUUM_SECONDS)
+        if (committed := batches_committed()) != vacuumed_after:
+            with contextlib.suppress(Setback, psycopg.Error):  # Autovacuum still does it, only later.
+                async with installation.connection() as connection:
+                    await installation.fetch(connection, "vacuum (skip_locked, index_cleanup on) {schema}.queue")
+            vacuumed_after = committed

@@ -1,0 +1,55 @@
+"""Keeps each lane's pool at the size that the scheduler wants, and tells it when the server says no."""
+
+import logging
+from collections.abc import Mapping
+
+from pgsluice.wire.names import Lane
+from pgsluice_coordinator.leader.workers import Pool
+from pgsluice_coordinator.report import LaneReport, Observer
+from pgsluice_coordinator.schedule.scheduler import LANES, Scheduler
+from pgsluice_writer.errors import Cause, Setback
+
+log = logging.getLogger("pgsluice")
+
+
+class Lanes:
+    def __init__(self, scheduler: Scheduler, pools: Mapping[Lane, Pool], observer: Observer) -> None:
+        self._scheduler, self.pools, self._observer = scheduler, pools, observer
+        self.trouble: str | None = None
+        """Why a lane has no worker."""
+
+    @property
+    def idle(self) -> dict[Lane, int]:
+        return {lane: pool.idle for lane, pool in self.pools.items()}
+
+    def resize(self, now: float) -> None:
+        if all(pool.connected for pool in self.pools.values()):
+            self.trouble = None
+        for lane, other in (LANES, LANES[::-1]):
+            pool, before = self.pools[lane], self._scheduler.scalers[lane].decision.workers
+            if refusal := pool.refusal:
+                pool.refusal = None
+                self._note_refusal(lane, other, refusal, now)
+            workers, reason = self._scheduler.scale(lane, now)
+            if workers != before:
+                log.info("%s lane: %d to %d workers: %s", lane, before, workers, reason)
+                self._observer.resize(lane, workers, reason)
+            pool.resize(workers)
+
+    def report(self, lane: Lane) -> LaneReport:
+        scheduler = self._scheduler
+        wanted, reason = scheduler.scalers[lane].decision
+        return LaneReport(
+            self.pools[lane].connected, wanted, len(scheduler.flying(lane)), scheduler.demand[lane], reason
+        )
+
+    def _note_refusal(self, lane: Lane, other: Lane, refusal: Setback, now: float) -> None:
+        connected, scalers = self.pools[lane].connected, self._scheduler.scalers
+        self._observer.retry(refusal.cause)
+        if refusal.cause == Cause.NO_CONNECTIONS:
+            scalers[lane].refused(connected, now)
+            if not connected:  # The other lane makes room for this one's first.
+                scalers[other].refused(self.pools[other].connected - 1, now)
+        if not connected and self.trouble != refusal.reason:
+            self.trouble = refusal.reason
+            log.warning("%s lane: no worker can connect: %s", lane, refusal.reason)

@@ -1,0 +1,1 @@
+"""The service's side of the queue inside the database."""

@@ -1,0 +1,102 @@
+"""One channel's recent history, and what follows from it: when it goes next, and with how many workers."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from pgsluice.wire.message import Priority
+from pgsluice_writer.errors import Cause, Setback
+
+Trigger = Literal["full", "age", "quiet", "flush", "call"]
+
+# How long a partial batch may wait for company. At 2,000 writes a second, "normal" gathers 50.
+LINGER_SECONDS: dict[Priority, float] = {"high": 0.002, "normal": 0.025, "low": 0.25}
+# While one batch is still running, a partial one waits at most this long before it takes another worker.
+OVERLAP_SECONDS = 0.1
+# When workers are scarce, a priority is worth this much waiting time, and no more, so none starves.
+HEAD_START_SECONDS: dict[Priority, float] = {"high": 1.0, "normal": 0.5, "low": 0.0}
+FIRST_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS = 0.05, 2.0
+# After batches have collided, their number doubles again this often.
+RECOVERY_SECONDS = 30.0
+# A batch that can do less than this share before its turn gains nothing from company. Two still overlap
+# one's preparation with the other's commit.
+MIN_EARLY_SHARE, SERIAL_BATCHES = 0.25, 2
+RATE_SECONDS = 5.0
+
+
+@dataclass
+class Pace:
+    flying: int = 0
+    waiting_since: float = 0.0
+    """When it last became non-empty, or was served."""
+    served_at: float = -math.inf
+    last_was_full: bool = False
+    last_was_lone: bool = False
+    trigger: Trigger | None = None
+    limit: str | None = None
+    """Of its last batch."""
+    waits_for: str | None = None
+    blocked_until: float = -math.inf
+    """Until then it is taken to be waiting still, without another look."""
+    setback: Setback | None = None
+    """The last one, until a batch commits."""
+    strikes: int = 0
+    held_until: float = -math.inf
+    serial: bool = False
+    _collided_at: float = -math.inf
+    _after_collision: int = 1
+    _rate: float = 0.0
+    _rate_at: float = 0.0
+
+    def due(self, priority: Priority, gather: bool, now: float) -> Trigger | float:
+        """Why a partial batch may go now, or the time at which it may."""
+        linger = LINGER_SECONDS[priority]
+        if not gather:
+            return "flush"
+        if self.last_was_full:
+            return "age"
+        if self.flying:
+            return "age" if now >= (at := self.served_at + max(linger, OVERLAP_SECONDS)) else at
+        if self.last_was_lone or self.waiting_since >= self.served_at + linger:
+            return "quiet"
+        return "age" if now >= (at := self.served_at + linger) else at
+
+    def rank(self, priority: Priority) -> tuple[int, float]:
+        """Lowest goes first. Size plays no part, so a small table never waits behind a large one."""
+        return self.flying, self.waiting_since - HEAD_START_SECONDS[priority]
+
+    def most_batches(self, now: float) -> float:
+        if self.strikes:
+            return 1
+        recovered = self._after_collision * 2 ** int(min(16, (now - self._collided_at) / RECOVERY_SECONDS))
+        return min(recovered, SERIAL_BATCHES) if self.serial else recovered
+
+    def dispatched(self, trigger: Trigger, limit: str, rows: int, now: float) -> None:
+        self.flying += 1
+        self.served_at = self.waiting_since = now
+        self.trigger, self.limit, self.waits_for = trigger, limit, None
+        self.last_was_full, self.last_was_lone = trigger == "full", rows == 1
+
+    def committed(self, early_share: float | None) -> None:
+        """`early_share` is None for a batch that had no other to follow."""
+        self.flying -= 1
+        if early_share is not None:
+            self.serial = early_share < MIN_EARLY_SHARE
+
+    def set_back(self, setback: Setback, now: float) -> None:
+        company, self.flying, self.waits_for = self.flying, self.flying - 1, None
+        # Later batches may hold what it waited for: a lock, or a pooler's last connection.
+        if setback.cause in (Cause.LOCKED, Cause.CONNECTION) and company > 1:
+            self._collided_at, self._after_collision = now, company // 2
+
+    def hold(self, setback: Setback, now: float) -> None:
+        backoff = min(MAX_BACKOFF_SECONDS, FIRST_BACKOFF_SECONDS * 2 ** min(self.strikes, 16))
+        self.setback, self.strikes = setback, self.strikes + 1
+        self.held_until = now + (MAX_BACKOFF_SECONDS if setback.cause == Cause.HELD else backoff)
+
+    def count(self, rows: int, now: float) -> None:
+        self._rate, self._rate_at = self.rate(now) + rows / RATE_SECONDS, now
+
+    def rate(self, now: float) -> float:
+        """Rows a second, lately."""
+        return self._rate * math.exp(min(0.0, self._rate_at - now) / RATE_SECONDS)

@@ -1,0 +1,107 @@
+"""Sends failed writes again: once, in their original order, at the back of the queue."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from msgspec.structs import replace
+from psycopg import AsyncConnection
+
+from pgsluice._send.buffer import Gatherer
+from pgsluice._send.drafts import SEND_MESSAGES, Draft
+from pgsluice._send.encode import Layout, check_shape
+from pgsluice._send.sender import DEFAULT_TIMEOUT_SECONDS, Sender
+from pgsluice.errors import InvalidWrite
+from pgsluice.queues.runtime import Asyncio
+from pgsluice.wire.message import Shape
+from pgsluice.wire.names import StreamName
+from pgsluice.wire.values import UNDECODABLE, Reference
+from pgsluice_coordinator.installation import Installation
+from pgsluice_writer.batch import Entry
+from pgsluice_writer.decode.body import NewerFormat, count_rows, open_body, rows_of
+from pgsluice_writer.errors import Refused
+
+Renames = Mapping[str, str]
+"""Columns: the old name, and the new."""
+
+_IN_ORDER = "order by position, producer, sequence, id"
+
+
+async def retry(
+    installation: Installation, connection: AsyncConnection[Any], ids: Sequence[int], renames: Renames
+) -> tuple[int, list[int]]:
+    """Returns how many were queued, and the ids of those that cannot be read and so stay where they are.
+
+    A row is deleted only after its write is accepted. If that step is lost and the retry is repeated, an
+    idempotency key keeps the write from being applied twice.
+    """
+    sql = f"select id from {{schema}}.failed where id = any(%s::int8[]) {_IN_ORDER}"
+    ordered = [each for (each,) in await installation.fetch(connection, sql, list(ids))]
+    sender = Sender(Asyncio(), installation.queue_url or "postgresql://", installation.name, DEFAULT_TIMEOUT_SECONDS)
+    queued, unreadable = 0, list[int]()
+    try:
+        for start in range(0, len(ordered), SEND_MESSAGES):
+            async with connection.transaction():
+                chunk = ordered[start : start + SEND_MESSAGES]
+                queued += await _retry_chunk(installation, connection, Gatherer(sender), chunk, renames, unreadable)
+    finally:
+        await sender.close()
+    return queued, unreadable
+
+
+async def _retry_chunk(
+    installation: Installation,
+    connection: AsyncConnection[Any],
+    gatherer: Gatherer,
+    ids: list[int],
+    renames: Renames,
+    unreadable: list[int],
+) -> int:
+    sql = f"select id, channel, body from {{schema}}.failed where id = any(%s::int8[]) {_IN_ORDER} for update"
+    sent = []
+    for failed_id, channel, body in await installation.fetch(connection, sql, ids):
+        if (draft := draft_of(channel, body, f"pgsluice-retry-{failed_id}", renames)) is None:
+            unreadable.append(failed_id)
+            continue
+        gatherer.add_draft(draft)
+        sent.append(failed_id)
+        if gatherer.full:
+            await gatherer.send()
+    await gatherer.send()
+    await installation.fetch(connection, "delete from {schema}.failed where id = any(%s::int8[])", sent)
+    return len(sent)
+
+
+def draft_of(channel: str, body: bytes, key: str, renames: Renames) -> Draft | None:
+    """None if the message cannot be read. A write that has an idempotency key keeps it."""
+    try:
+        entry = Entry("", 1, count_rows(body), 1, body, channel=channel)
+        open_body(entry)
+        runs = list(zip(entry.runs, rows_of(entry), strict=True))
+    except (*UNDECODABLE, NewerFormat, Refused):
+        return None
+    draft = Draft(
+        channel, entry.priority, entry.key or (key if entry.atomic or entry.rows == 1 else None), entry.atomic
+    )
+    for (shape, _), rows in runs:
+        layout = Layout(StreamName.parse(channel).kind, _renamed(shape, renames))
+        for row in rows:
+            draft.add(layout, layout.encode([_renamed_value(value, renames) for value in row]))
+    return draft if draft.rows else None
+
+
+def _renamed(shape: Shape, renames: Renames) -> Shape:
+    def rename(names: tuple[str, ...]) -> tuple[str, ...]:
+        if len(set(renamed := tuple(renames.get(name, name) for name in names))) < len(set(names)):
+            raise InvalidWrite(f"{shape.table}: the renaming would give a write the same column twice")
+        return renamed
+
+    if_newer = shape.if_newer and renames.get(shape.if_newer, shape.if_newer)
+    shape = replace(
+        shape, columns=rename(shape.columns), where=rename(shape.where), key=rename(shape.key), if_newer=if_newer
+    )
+    check_shape(shape)
+    return shape
+
+
+def _renamed_value(value: object, renames: Renames) -> object:
+    return Reference(value.write, renames.get(value.column, value.column)) if type(value) is Reference else value

@@ -1,0 +1,1 @@
+"""How a producer's writes reach the queue. Private to the library."""

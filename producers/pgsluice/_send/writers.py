@@ -1,0 +1,86 @@
+"""Turns method calls into accepted drafts, at once or through a buffer."""
+
+from abc import abstractmethod
+from collections.abc import Coroutine, Sequence
+from typing import Any, Generic, TypeVar
+
+from pgsluice._send.buffer import Gatherer
+from pgsluice._send.drafts import Draft, RowSplitter
+from pgsluice._send.encode import Layout
+from pgsluice._send.outbox import Parcel
+from pgsluice._send.receipts import BaseReceipt
+from pgsluice._send.sender import Port
+from pgsluice.methods import LayoutFor, Methods, Result, Rows
+from pgsluice.transaction import Transaction
+from pgsluice.wire.message import Priority
+from pgsluice.wire.names import Target
+
+ReceiptType = TypeVar("ReceiptType", bound=BaseReceipt)
+
+
+class BaseWriter(Methods[Result], Generic[Result, ReceiptType]):
+    """Each write is accepted before its method returns."""
+
+    _receipt: type[ReceiptType]
+
+    def __init__(self, port: Port) -> None:
+        self._port = port
+
+    @abstractmethod
+    def _finish(self, work: Coroutine[Any, Any, ReceiptType]) -> Result:
+        """Run `work` now, or hand it to the caller to await."""
+
+    def _one(self, layout: Layout, values: Sequence[Any], priority: Priority, key: str | None) -> Result:
+        draft = Draft(layout.channel, priority, key)
+        draft.add(layout, layout.encode(values))
+        return self._finish(self._submit(draft))
+
+    def _many(self, table: Target, layout_for: LayoutFor, rows: Rows, priority: Priority) -> Result:
+        return self._finish(self._submit_all(RowSplitter(table, layout_for, rows), rows, priority))
+
+    async def _commit(self, transaction: Transaction[ReceiptType], draft: Draft) -> None:
+        transaction._receipt = await self._submit(draft) if draft.rows else self._receipt(self._port, ())
+
+    async def _submit(self, draft: Draft) -> ReceiptType:
+        await self._port.submit(Parcel([draft]))
+        return self._receipt(self._port, [(draft, 0, draft.rows)])
+
+    async def _submit_all(self, splitter: RowSplitter, rows: Rows, priority: Priority) -> ReceiptType:
+        gatherer = Gatherer(self._port)
+        try:
+            pieces = await gatherer.add_all(splitter, rows, priority)
+        except Exception as error:
+            await gatherer.finish(error)
+            raise
+        await gatherer.finish(None)
+        return self._receipt(self._port, pieces)
+
+
+class BaseBuffer(BaseWriter[Result, ReceiptType]):
+    """Writes are accepted many at a time, and the last of them when the block ends."""
+
+    def __init__(self, port: Port) -> None:
+        super().__init__(port)
+        self._gatherer = Gatherer(port, insistent=True)
+
+    @abstractmethod
+    def _ready(self, receipt: ReceiptType) -> Result:
+        """As `_finish`, where there is nothing to do."""
+
+    def _one(self, layout: Layout, values: Sequence[Any], priority: Priority, key: str | None) -> Result:
+        gatherer = self._gatherer
+        draft = gatherer.add(layout, layout.encode(values), priority, key)
+        receipt = self._receipt(self._port, ((draft, draft.rows - 1, 1),))
+        return self._finish(self._send_if_full(receipt)) if gatherer.full else self._ready(receipt)
+
+    async def _submit(self, draft: Draft) -> ReceiptType:
+        self._gatherer.add_draft(draft)
+        return await self._send_if_full(self._receipt(self._port, [(draft, 0, draft.rows)]))
+
+    async def _submit_all(self, splitter: RowSplitter, rows: Rows, priority: Priority) -> ReceiptType:
+        return self._receipt(self._port, await self._gatherer.add_all(splitter, rows, priority))
+
+    async def _send_if_full(self, receipt: ReceiptType) -> ReceiptType:
+        if self._gatherer.full:
+            await self._gatherer.send()
+        return receipt

@@ -1,0 +1,1 @@
+"""The producer's side of the queue inside the database."""

@@ -1,0 +1,1 @@
+"""The producer's side of the Redis queue."""

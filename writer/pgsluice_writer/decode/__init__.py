@@ -1,0 +1,1 @@
+"""Turns the bytes of messages into rows. No I/O."""

@@ -1,0 +1,1 @@
+"""Which writes must follow which. No I/O."""
