@@ -58,7 +58,7 @@ groups:
           summary: "{{ $value }} writes have failed in 15 minutes. Run `pgsluice failed list`."
 
       - alert: PgsluiceQueueLostWrites
-        expr: max by (job) (pgsluice_queue_losses - min_over_time(pgsluice_queue_losses[1h])) > 0
+        expr: max by (job) (pgsluice_queue_losses) > 0
         labels: {severity: critical}
         annotations:
-          summary: Redis has forgotten writes that it had accepted.
+          summary: The queue or the database has lost writes. Run `pgsluice losses list`.

@@ -1,11 +1,10 @@
 """Reads and changes an installation's settings, through the same audited history as `pgsluice bounds`."""
 
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import anyio
 from msgspec.structs import replace
-from psycopg import AsyncConnection
 
 from pgsluice_benchmarks.errors import BadInput, BenchError
 from pgsluice_benchmarks.scratch import Scratch
@@ -13,6 +12,7 @@ from pgsluice_coordinator.election.lease import running_processes
 from pgsluice_coordinator.history import change_settings, current_settings
 from pgsluice_coordinator.installation import Installation
 from pgsluice_coordinator.settings import Bounds, Settings
+from pgsluice_writer.connection import Connection
 from pgsluice_writer.errors import Setback
 from pgsluice_writer.ledger.schema import installed_version, migrate
 
@@ -57,7 +57,7 @@ def _change_row_bounds(
     return _call(database_url, lambda connection: change_settings(connection, name, changed, "bench sweep", reason))
 
 
-def _call(database_url: str, work: Callable[[AsyncConnection[Any]], Awaitable[Result]]) -> Result:
+def _call(database_url: str, work: Callable[[Connection], Awaitable[Result]]) -> Result:
     async def run() -> Result:
         async with await Installation.of(database_url, None, "pgsluice").connect() as connection:
             return await work(connection)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import anyio
 
 from pgsluice_coordinator.report import Observer
-from pgsluice_writer.commit.session import lost_connection
+from pgsluice_writer.connection import lost_connection
 from pgsluice_writer.errors import Cause, Setback
 
 log = logging.getLogger("pgsluice")

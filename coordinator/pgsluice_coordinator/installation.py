@@ -5,15 +5,20 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any, Self
 
-from psycopg import AsyncConnection
+from psycopg.pq import TransactionStatus
 
+from pgsluice.errors import InvalidSetting
 from pgsluice.queues import is_postgres
-from pgsluice.queues.postgres.link import connection_options
+from pgsluice.queues.postgres.options import connection_options
 from pgsluice.queues.redis.address import RedisAddress
 from pgsluice.wire.names import installation_name
-from pgsluice_writer.commit.session import connect
+from pgsluice_writer.connection import Connection, connect
 from pgsluice_writer.ledger.records import Ledger
 from pgsluice_writer.ledger.schema import own_sql
+
+# Tables of format 1 have no column for it, and only batches from Redis left marks in them.
+_USES_REDIS = """select coalesce(to_jsonb(installation) ->> 'queue' = 'redis', exists(select from {schema}.marks))
+                 from {schema}.installation"""
 
 
 @dataclass(frozen=True, repr=False)
@@ -24,6 +29,7 @@ class Installation:
     queue_url: str
     redis: RedisAddress | None
     """None for the queue inside the database."""
+    queue_given: bool = True
 
     @classmethod
     def of(cls, database_url: str | None, queue_url: str | None, name: str | None = None) -> Self:
@@ -32,7 +38,7 @@ class Installation:
         database_url = database_url or (queue_url if in_database else "") or ""
         connection_options(database_url)
         redis = None if in_database or not queue_url else RedisAddress.parse(queue_url)
-        return cls(installation_name(name), database_url, queue_url or database_url, redis)
+        return cls(installation_name(name), database_url, queue_url or database_url, redis, bool(queue_url))
 
     @property
     def options(self) -> dict[str, Any]:
@@ -42,23 +48,34 @@ class Installation:
     def ledger(self) -> Ledger:
         return Ledger(self.name, queue_in_database=self.redis is None)
 
-    async def connect(self, **overrides: Any) -> AsyncConnection[Any]:
+    async def connect(self, **overrides: Any) -> Connection:
         """In autocommit mode. Raises Setback."""
         return await connect(self.options | overrides)
 
     @asynccontextmanager
-    async def connection(self) -> AsyncIterator[AsyncConnection[Any]]:
+    async def connection(self) -> AsyncIterator[Connection]:
         async with closing(await self.connect()) as connection:
             yield connection
 
-    async def fetch(self, connection: AsyncConnection[Any], sql: str, *values: Any) -> list[Any]:
+    async def fetch(self, connection: Connection, sql: str, *values: Any, **named: Any) -> list[Any]:
         """Run `sql`, in which {schema} is this installation's."""
-        cursor = await connection.execute(own_sql(sql, self.name), values or None, binary=True)
+        if connection.has_strict_default and connection.info.transaction_status == TransactionStatus.IDLE:
+            async with connection.transaction():
+                return await self.fetch(connection, sql, *values, **named)
+        cursor = await connection.execute(own_sql(sql, self.name), values or named or None, binary=True)
         return await cursor.fetchall() if cursor.description else []
+
+    async def check_queue(self, connection: Connection) -> None:
+        """Without the queue's URL, a service would look healthy and drain nothing, and a tool would see nothing."""
+        if not self.queue_given and await self.fetch(connection, _USES_REDIS) == [(True,)]:
+            raise InvalidSetting(
+                "no queue is given, and this installation uses Redis: set PGSLUICE_QUEUE_URL to that, "
+                "or to the database's own URL to change queues"
+            )
 
 
 @asynccontextmanager
-async def closing(connection: AsyncConnection[Any]) -> AsyncIterator[AsyncConnection[Any]]:
+async def closing(connection: Connection) -> AsyncIterator[Connection]:
     # psycopg's own block would try to roll back, and wait on a connection that may be half open.
     try:
         yield connection

@@ -48,7 +48,6 @@ class Report(msgspec.Struct):
     settings_version: int = 0
     """In force: no batch is in flight that this version would have paused."""
     only_held: bool = False
-    losses: int = 0
     lanes: dict[Lane, LaneReport] = {}
     channels: dict[str, ChannelReport] = {}
 

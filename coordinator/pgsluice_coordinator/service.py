@@ -2,12 +2,11 @@
 
 import time
 from contextlib import suppress
-from typing import Any
 
 import anyio
 import psycopg
-from psycopg import AsyncConnection
 
+from pgsluice_coordinator.database import Database
 from pgsluice_coordinator.election.heartbeat import Heartbeat
 from pgsluice_coordinator.election.lease import BEAT_SECONDS, LEASE_SECONDS, Lease, running_processes
 from pgsluice_coordinator.election.watchdog import tag_prefix
@@ -15,15 +14,21 @@ from pgsluice_coordinator.health import Troubles, answered_within, first_error
 from pgsluice_coordinator.installation import Installation
 from pgsluice_coordinator.leader.housekeeping import keep_purging, keep_vacuuming
 from pgsluice_coordinator.leader.loop import Term
-from pgsluice_coordinator.queues import Source
+from pgsluice_coordinator.queues import Leadership, Source
 from pgsluice_coordinator.queues.choose import opened_source
 from pgsluice_coordinator.report import Observer, Report
 from pgsluice_coordinator.shared import Shared
 from pgsluice_writer.errors import Setback
+from pgsluice_writer.ledger.schema import install_functions
 
 # Within the 30 s that Kubernetes allows by default. What is still running then is rolled back, and stays queued.
 STOP_SECONDS = 20.0
+# The leader's connection is taken for dead after this much silence.
+SILENCE_SECONDS = 15.0
 FIRST_RETRY_SECONDS, MAX_RETRY_SECONDS = 0.05, 1.0
+
+_NOTE_QUEUE = """update {schema}.installation set queue = %s from set_config('synchronous_commit', 'local', true)
+                 where queue is distinct from %s"""
 
 
 class Service:
@@ -36,7 +41,8 @@ class Service:
     ) -> None:
         self._installation, self._until_empty, self._adopt = installation, until_empty, adopt_queue
         lease = Lease(installation)
-        self._shared = Shared(installation, observer or Observer(), f"{tag_prefix(installation.name)}{lease.id}:")
+        prefix = f"{tag_prefix(installation.name)}{lease.id}:"
+        self._shared = Shared(installation, observer or Observer(), prefix, Leadership(lease.id))
         self._troubles = Troubles(self._shared.observer, gives_up=until_empty)
         self._heartbeat = Heartbeat(self._shared, lease, self._troubles, self._current_report, self._on_change)
         self._term: Term | None = None
@@ -97,14 +103,19 @@ class Service:
             await anyio.sleep(pause)
 
     async def _lead(self) -> None:
-        async with self._installation.connection() as database, opened_source(self._installation, database) as source:
-            with answered_within(LEASE_SECONDS):
-                await source.attach(self._adopt)
-            self._adopt = False
-            self._troubles.clear("term")
-            await self._run_term(source, database)
+        installation = self._installation
+        async with installation.connection() as connection:
+            connection.silence_seconds = SILENCE_SECONDS
+            await install_functions(connection, installation.name)
+            async with opened_source(installation, database := Database(installation, connection)) as source:
+                await source.attach(self._shared.leadership, self._adopt)
+                await database.fetch(_NOTE_QUEUE, *["redis" if installation.redis else "postgres"] * 2)
+                self._adopt = False
+                self._troubles.clear("term")
+                await self._run_term(source, database)
+                await source.detach()
 
-    async def _run_term(self, source: Source, database: AsyncConnection[Any]) -> None:
+    async def _run_term(self, source: Source, database: Database) -> None:
         async with anyio.create_task_group() as group:
             self._term = term = Term(self._shared, source, database, group)
             group.start_soon(term.listen)

@@ -6,6 +6,7 @@ from itertools import count
 
 from pgsluice_coordinator.installation import Installation
 from pgsluice_coordinator.leader.workers import Task
+from pgsluice_coordinator.queues import Leadership
 from pgsluice_coordinator.report import Observer
 from pgsluice_coordinator.schedule.sizing import Costs
 from pgsluice_coordinator.settings import Settings
@@ -16,6 +17,7 @@ class Shared:
     installation: Installation
     observer: Observer
     tag_prefix: str
+    leadership: Leadership
     numbers: Iterator[int] = field(default_factory=lambda: count(1))
     """For batches. Never reused, so that an abandoned session's tag cannot pass for a live one's."""
     costs: Costs = field(default_factory=Costs)

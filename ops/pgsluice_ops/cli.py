@@ -18,6 +18,7 @@ from pgsluice_ops.commands import (
     doctor,
     failed,
     fit,
+    losses,
     pause,
     scaling,
     schema,
@@ -85,6 +86,7 @@ app.command()(pause.resume)
 app.command()(pause.evict)
 app.add_typer(config.app, name="config")
 app.add_typer(failed.app, name="failed")
+app.add_typer(losses.app, name="losses")
 app.command()(doctor.doctor)
 app.command()(schema.schema)
 app.command()(demo.demo)

@@ -3,19 +3,19 @@
 import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Self
 
 import anyio
-from psycopg import AsyncConnection
 
 from pgsluice.errors import InvalidSetting
 from pgsluice_coordinator.election.lease import Process, running_processes
 from pgsluice_coordinator.installation import Installation, closing
+from pgsluice_writer.connection import Connection
 from pgsluice_writer.errors import Cause, Setback
 from pgsluice_writer.ledger.schema import VERSION, installed_version, migrate
 
-Connection = AsyncConnection[Any]
+__all__ = ["ANSWER_SECONDS", "Connection", "Target", "answering"]
 
 # Someone is waiting at a terminal, and a healthy server in another region answers well within this.
 ANSWER_SECONDS = 3.0
@@ -24,11 +24,9 @@ _LIBPQ_VARIABLES = {"PGHOST", "PGHOSTADDR", "PGPORT", "PGDATABASE", "PGUSER", "P
 
 @dataclass(frozen=True, repr=False)
 class Target(Installation):
-    queue_given: bool = True
-
     @classmethod
     def named(cls, database_url: str | None, queue_url: str | None, name: str | None) -> Self:
-        target = replace(cls.of(database_url, queue_url, name), queue_given=bool(queue_url))
+        target = cls.of(database_url, queue_url, name)
         if not target.database_url and not _LIBPQ_VARIABLES & os.environ.keys():
             raise InvalidSetting("no database is given: set PGSLUICE_DATABASE_URL, or pass --database-url")
         return target
@@ -52,14 +50,6 @@ class Target(Installation):
 
     async def leader(self, connection: Connection) -> Process | None:
         return next((each for each in await running_processes(self, connection) if each.leader), None)
-
-    async def check_queue(self, connection: Connection) -> None:
-        """A shell that lacks the queue's URL would see, and fill, a queue that no service reads."""
-        # Only batches from Redis leave marks.
-        if not self.queue_given and await self.fetch(connection, "select 1 from {schema}.marks limit 1"):
-            raise InvalidSetting(
-                "no queue is given, and this installation has used Redis: set PGSLUICE_QUEUE_URL as the service has it"
-            )
 
     async def _connect_even_if_read_only(self) -> Connection:
         async with answering("the database", Cause.CONNECTION):

@@ -71,7 +71,7 @@ class AsyncBuffer(BaseBuffer[Pending, AsyncReceipt], AsyncWriter):
 
 
 class AsyncProducer(AsyncWriter):
-    """As `Producer`, for the tasks of one event loop at a time."""
+    """As `Producer`, for the tasks of any number of event loops."""
 
     def __init__(
         self, url: str | None = None, *, name: str | None = None, timeout: float = DEFAULT_TIMEOUT_SECONDS
@@ -90,7 +90,7 @@ class AsyncProducer(AsyncWriter):
 
     async def close(self) -> None:
         """As `Producer.close`."""
-        await self._backend.close()
+        self._backend.close()
 
     async def __aenter__(self) -> Self:
         return self

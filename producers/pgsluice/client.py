@@ -65,7 +65,7 @@ class Buffer(BaseBuffer[Receipt, Receipt], Writer):
 
 
 class Producer(Writer):
-    """Hands writes to the queue. Safe to share between threads, and across `fork`."""
+    """Hands writes to the queue. Safe to share between threads and signal handlers, and across `fork`."""
 
     def __init__(
         self, url: str | None = None, *, name: str | None = None, timeout: float = DEFAULT_TIMEOUT_SECONDS
@@ -84,7 +84,7 @@ class Producer(Writer):
 
     def close(self) -> None:
         """Close the connection. Accepted writes commit regardless."""
-        run_blocking(self._backend.close())
+        self._backend.close()
 
     def __enter__(self) -> Self:
         return self

@@ -1,20 +1,16 @@
 """The write methods. Producers, buffers and transactions share them, and differ in where a write goes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Generic, Literal, TypeVar
 
-from pgsluice._send.encode import Columns, Key, Layout, as_mapping, key_columns, layout_of
+from pgsluice._send.encode import Columns, Key, Layout, LayoutFor, Row, Rows, as_mapping, key_columns, layout_of
 from pgsluice.errors import InvalidWrite
 from pgsluice.wire.message import Priority
 from pgsluice.wire.names import Target
 
 Result = TypeVar("Result")
-Row = Any
-"""A mapping, dataclass, msgspec Struct, named tuple or Pydantic model."""
-Rows = Iterable[Row] | AsyncIterable[Row]
 OnConflict = Literal["ignore"] | None
-LayoutFor = Callable[[Columns], Layout]
 
 
 class Methods(ABC, Generic[Result]):

@@ -6,15 +6,15 @@ from typing import Any
 
 import msgspec
 
-from pgsluice._send.drafts import Origin, number
-from pgsluice._send.outbox import Parcel
-from pgsluice._send.outcomes import Span, write_failed
+from pgsluice._send.drafts import Parcel, number
+from pgsluice._send.outcomes import write_failed
 from pgsluice.async_client import AsyncProducer, AsyncWriter
 from pgsluice.client import Producer, Writer
 from pgsluice.errors import WriteFailed
 from pgsluice.queues.runtime import Asyncio, Blocking, Runtime
 from pgsluice.wire.message import Body, Message, Operation, Priority, Shape
 from pgsluice.wire.names import Lane, StreamName
+from pgsluice.wire.sends import Span
 from pgsluice.wire.values import JSONB_OID, Typed, decode_rows
 
 __all__ = ["AsyncImmediateProducer", "AsyncRecordingProducer", "ImmediateProducer", "RecordingProducer", "Write"]
@@ -52,13 +52,15 @@ class _Local:
             self._applier = Applier(connection, runtime)
 
     async def submit(self, parcel: Parcel) -> None:
-        for message in number(parcel.drafts, self._count + 1):
+        if parcel.accepted:
+            return
+        first = self._count + 1
+        for message in number(parcel.drafts, first):
             self._count += message.rows
-            self.writes += _writes_of(message)
+            self.writes += writes_of(message)
             for part, fault in await self._applier.apply(message) if self._applier else ():
                 self._failures[message.first + part.start] = write_failed(fault.sqlstate, fault.message)
-        for draft in parcel.drafts:
-            draft.accept(Origin("test"))
+        parcel.accept("test", first)
 
     async def wait(self, spans: list[Span], timeout: float | None) -> None:
         for span in spans:
@@ -69,7 +71,7 @@ class _Local:
         if check:
             self._raise_between(first, self._count)
 
-    async def close(self) -> None:
+    def close(self) -> None:
         """The connection is the test's own."""
 
     def _raise_between(self, first: int, last: int) -> None:
@@ -119,7 +121,7 @@ class AsyncImmediateProducer(AsyncRecordingProducer):
         self._start(connection)
 
 
-def _writes_of(message: Message) -> list[Write]:
+def writes_of(message: Message) -> list[Write]:
     body, lane = msgspec.msgpack.decode(message.body, type=Body), StreamName.parse(message.channel).lane
     details = lane, body.priority, body.idempotency_key, message.first if body.atomic else None
     writes = []

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, Generic, NoReturn, TypeVar
 
-from pgsluice._send.drafts import Draft, RowSplitter
-from pgsluice._send.encode import Layout
+from pgsluice._send.drafts import Draft
+from pgsluice._send.encode import Layout, LayoutFor, Rows, RowSplitter
 from pgsluice.errors import InvalidWrite
-from pgsluice.methods import LayoutFor, Methods, Rows
+from pgsluice.methods import Methods
 from pgsluice.wire.message import MAX_MESSAGE_BYTES, Priority
 from pgsluice.wire.names import Name, Target, channel_of, check_identifier
 from pgsluice.wire.values import Reference
@@ -110,5 +110,5 @@ class Transaction(Methods[FutureRow], Generic[AnyReceipt]):
 
     def _close(self) -> Draft:
         self._open = False
-        self._draft.channel = channel_of("row", self._tables)
+        self._draft.place.channel = channel_of("row", self._tables)
         return self._draft

@@ -5,23 +5,69 @@ import pytest
 from faults import planting
 from faults.counting import LOG, assert_each_once, enqueue, logged
 from pgsluice import QueueUnavailable, WaitTimeout
+from pgsluice_writer.ledger.schema import VERSION
 from support import Stack, new_database
 
 INSUFFICIENT_PRIVILEGE, UNREADABLE = "42501", "22P03"
+SLOW_REWRITE = ("--rdb-key-save-delay", "2000000")
 
 
 @pytest.mark.parametrize(
-    ("options", "fix"),
-    [(("--appendonly", "no"), "appendonly yes"), (("--maxmemory-policy", "allkeys-lru"), "noeviction")],
-    ids=["forgets", "evicts"],
+    ("options", "fix", "waiver", "other_waiver"),
+    [
+        (("--appendonly", "no"), "appendonly yes", "durability", "eviction"),
+        (("--appendfsync", "no"), "appendfsync always", "durability", "eviction"),
+        (("--maxmemory-policy", "allkeys-lru"), "noeviction", "eviction", "durability"),
+    ],
+    ids=["forgets", "never syncs", "evicts"],
 )
-def test_a_redis_that_would_lose_writes_is_refused_but_drained(postgres, options, fix):
+def test_a_redis_that_would_lose_writes_is_refused_but_drained(postgres, options, fix, waiver, other_waiver):
     with Stack(postgres, LOG, redis_options=options) as stack:
-        with pytest.raises(QueueUnavailable, match=f"{fix}.*durability=unchecked"):
-            stack.producer().insert("log", {"n": 0})
-        stack.producer(f"{stack.queue_url}?durability=unchecked").insert("log", {"n": 1})
+        for url in (stack.queue_url, f"{stack.queue_url}?{other_waiver}=unchecked"):
+            with pytest.raises(QueueUnavailable, match=f"{fix}.*{waiver}=unchecked"):
+                stack.producer(url).insert("log", {"n": 0})
+        stack.producer(f"{stack.queue_url}?{waiver}=unchecked").insert("log", {"n": 1})
         assert fix in stack.drain().stderr
         assert_each_once(stack, [1])
+
+
+def test_a_redis_is_refused_until_its_first_append_only_file_is_written(postgres):
+    with Stack(postgres, LOG, redis_options=("--appendonly", "no", *SLOW_REWRITE)) as stack:
+        stack.redis.client.set("slow to save", 1)
+        stack.redis.client.config_set("appendonly", "yes")
+        with pytest.raises(QueueUnavailable, match="first append-only file"):
+            stack.producer(timeout=0).insert("log", {"n": 0})
+        stack.producer().insert("log", {"n": 1})
+        stack.redis.crash()
+        stack.redis.options = ()
+        stack.redis.start()
+        stack.drain()
+        assert_each_once(stack, [1])
+
+
+def test_an_ordinary_rewrite_of_the_append_only_file_refuses_nobody(postgres):
+    with Stack(postgres, LOG, redis_options=SLOW_REWRITE) as stack:
+        stack.producer().insert("log", {"n": 0})
+        stack.redis.client.bgrewriteaof()
+        stack.producer(timeout=0).insert("log", {"n": 1})
+        assert stack.redis.client.info("persistence")["aof_rewrite_in_progress"]
+
+
+def test_a_redis_that_hides_its_settings_is_accepted(postgres):
+    with Stack(postgres, LOG, redis_options=("--rename-command", "CONFIG", "")) as stack:
+        stack.producer().insert("log", {"n": 0})
+        stack.drain()
+        assert_each_once(stack, [0])
+
+
+def test_a_service_with_no_queue_url_refuses_an_installation_that_uses_redis(stack):
+    stack.drain()
+    del stack.env["PGSLUICE_QUEUE_URL"]
+    for command in (["serve"], ["serve", "--until-empty"]):
+        refusal = stack.cli(*command, check=False)
+        assert refusal.returncode == 2 and "set PGSLUICE_QUEUE_URL" in refusal.stderr
+    stack.cli("serve", "--until-empty", "--queue-url", stack.database_url)
+    stack.drain()  # The installation has now moved to the queue inside the database.
 
 
 def test_a_queue_is_drained_into_another_database_only_on_request(postgres):
@@ -63,7 +109,7 @@ def test_not_even_a_superuser_service_lets_producers_reach_the_system(postgres):
         failures = stack.sql("select sqlstate from pgsluice.failed")
         assert failures == [(INSUFFICIENT_PRIVILEGE,)] * (len(receipts) + 1)
         assert stack.value("select is_called from tickets") is False
-        assert stack.value("select version from pgsluice.installation") == 1
+        assert stack.value("select version from pgsluice.installation") == VERSION
 
 
 def test_writes_to_a_dropped_table_or_without_their_grant_are_held_across_a_restart(postgres):

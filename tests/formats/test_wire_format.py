@@ -14,7 +14,7 @@ from msgspec.msgpack import Ext, encode
 
 from pgsluice.wire.names import Name
 from pgsluice_coordinator.queues.redis.entries import entries_of
-from pgsluice_ops.actions.retry import draft_of
+from pgsluice_ops.actions.retry import drafts_of
 from pgsluice_writer import oids
 from pgsluice_writer.batch import Part
 from pgsluice_writer.catalog.model import Column, Reach, Table, UniqueIndex
@@ -129,7 +129,7 @@ def test_any_bytes_are_applied_failed_or_held_and_never_crash_the_decoder(packed
                 assert refused.fault.sqlstate
         kept = Describer(utf8=True).row(Failure(unit.part, Fault("22000", "refused")))
         assert "\\u0000" not in kept.payload.replace("\\\\", "") and json.loads(kept.payload) is not None
-        draft_of(kept.channel, kept.body, "key", {})
+        drafts_of(kept.channel, kept.body, "key", {})
 
 
 def test_deep_nesting_is_unreadable_and_no_crash():

@@ -14,7 +14,7 @@ tests:
       - {series: 'pgsluice_queue_used_bytes{job="pgsluice"}', values: 10+0x80}
       - {series: 'pgsluice_queue_limit_bytes{job="pgsluice"}', values: 100+0x80}
       - {series: 'pgsluice_failed_writes{job="pgsluice"}', values: 7+0x80}
-      - {series: 'pgsluice_queue_losses{job="pgsluice"}', values: 1+0x80}
+      - {series: 'pgsluice_queue_losses{job="pgsluice"}', values: 0+0x80}
     promql_expr_test:
       - {expr: ALERTS, eval_time: 70m, exp_samples: []}
 

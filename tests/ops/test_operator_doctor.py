@@ -37,7 +37,7 @@ def test_a_redis_that_forgets_is_a_problem_unless_that_was_accepted(operate):
     found = findings(op, code=1)
     assert "appendonly yes" in found["persistence"][1]
     assert "noeviction" in found["eviction"][1]
-    found = findings(op, "--queue-url", f"{op.stack.queue_url}?durability=unchecked")
+    found = findings(op, "--queue-url", f"{op.stack.queue_url}?durability=unchecked&eviction=unchecked")
     assert found["persistence"][0] == found["eviction"][0] == "warning"
 
 

@@ -105,7 +105,9 @@ def test_one_table_uses_many_workers_and_keeps_each_rows_order(stack):
 
 
 def test_a_smaller_pool_closes_its_newest_connections(stack):
-    sessions = "select pid from pg_stat_activity where datname = current_database() and query = '' order by 1"
+    # A worker that has had no batch has run only the query with which every connection opens.
+    sessions = """select pid from pg_stat_activity
+                  where datname = current_database() and query like 'select current_setting(%' order by 1"""
     with serve_here(stack):
         first = eventually(lambda: len(found := stack.sql(sessions)) == 2 and found, "each lane has its worker")
         configure(stack, row=Bounds(5, 5))

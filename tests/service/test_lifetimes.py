@@ -33,10 +33,10 @@ def test_a_drained_redis_keeps_only_its_totals_and_what_will_expire(stack):
     write_all_kinds(stack)
     redis = stack.redis.client
     lifetimes = {key.decode().split(":")[1]: redis.ttl(key) for key in redis.keys()}  # noqa: SIM118
-    assert {name for name, seconds in lifetimes.items() if seconds < 0} <= {"queue", "bell"}
+    assert {name for name, seconds in lifetimes.items() if seconds < 0} <= {"queue", "bell", "committed"}
     assert RECEIPT_SECONDS - 300 < lifetimes["producer"] <= lifetimes["verdicts"] + 1
     totals = redis.hgetall("{pgsluice}:queue")
-    assert set(totals) == {b"database", b"position", b"bytes", b"bulk_bytes", b"asleep"}
+    assert set(totals) == set(b"id database durable_run position witnessed commits bytes bulk_bytes asleep".split())
     assert totals[b"bytes"] == totals[b"bulk_bytes"] == b"0"
 
 
@@ -54,5 +54,7 @@ def test_records_go_after_their_lifetimes_and_marks_only_once_redis_has_forgotte
     assert purge_after(stack, 1.5) == ["marks", "idempotency_keys", "verdicts"]
     assert purge_after(stack, 8) == ["marks", "producers"]
     stack.redis.client.delete(*stack.redis.client.keys("*producer*"))
+    assert purge_after(stack, 8) == ["marks"]  # Redis knows by these whether the database has gone back.
+    stack.redis.client.hdel("{pgsluice}:queue", "commits")
     assert purge_after(stack, 8) == []
     assert stack.value("select count(*) from pgsluice.failed") == 1

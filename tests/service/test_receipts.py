@@ -76,9 +76,8 @@ def test_flush_after_a_long_idle_spell_does_not_report_a_loss(stack, monkeypatch
     old = db.insert("t", {"id": 1})
     drain_here(stack)
     stack.redis.client.delete(*stack.redis.client.keys("*producer*"))  # As its lifetime would.
-    with monkeypatch.context() as patch:
-        patch.setattr("pgsluice._send.outbox.RECEIPT_SECONDS", 0)
-        db.insert("t", {"id": 2})
+    monkeypatch.setattr("pgsluice._send.outcomes.RECEIPT_SECONDS", 0)
+    db.insert("t", {"id": 2})
     drain_here(stack)
     db.flush(5)
     with pytest.raises(OutcomeUnknown, match="more than a day old"):

@@ -30,6 +30,7 @@ class Cause(StrEnum):
     """Why a batch goes back to the queue through no fault of its writes."""
 
     CONNECTION = "connection"
+    RESTARTED = "restarted"
     QUEUE = "queue"
     NO_CONNECTIONS = "no_connections"
     READ_ONLY = "read_only"

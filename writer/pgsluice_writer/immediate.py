@@ -37,7 +37,7 @@ class Applier:
         whole, (shape, _) = Part(entry, 0, entry.rows), entry.runs[0]
         if shape.operation == "call":
             try:
-                command, digest = await prepare_call(self, self._binder, entry)
+                command, digest = await prepare_call(self, self._binder, whole)
             except Refused as refused:
                 return [Failure(whole, refused.fault)]
             return await self._attempt(whole, digest, [], [command])

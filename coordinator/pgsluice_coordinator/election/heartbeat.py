@@ -1,21 +1,19 @@
 """Twice a second: renews or seeks the lease, publishes the report, and fetches the settings."""
 
 import logging
-import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 import anyio
 import psycopg
-from psycopg import AsyncConnection
 
 from pgsluice_coordinator.election.lease import BEAT_SECONDS, LEASE_SECONDS, Lease
 from pgsluice_coordinator.election.watchdog import Watchdog
 from pgsluice_coordinator.health import Troubles, answered_within
 from pgsluice_coordinator.report import Report
 from pgsluice_coordinator.shared import Shared
+from pgsluice_writer.connection import Connection
 from pgsluice_writer.errors import Setback
 from pgsluice_writer.ledger.schema import migrate
 
@@ -35,11 +33,10 @@ class Heartbeat:
         current_report: Callable[[], Report],
         on_change: Callable[[], None],
     ) -> None:
-        """`on_change` is called when the lease is lost, and when the settings change."""
+        """`on_change` is called when the lease is lost, and when the settings or the database server change."""
         self._shared, self._lease, self._troubles = shared, lease, troubles
         self._current_report, self._on_change = current_report, on_change
         self._watchdog = Watchdog(shared.installation, lease.id)
-        self._renewed_at = -math.inf
         self.elected = anyio.Event()
         self.report, self.beat_at = Report(), time.monotonic()
 
@@ -53,6 +50,7 @@ class Heartbeat:
             try:
                 async with installation.connection() as connection:
                     await migrate(connection, installation.name)
+                    await installation.check_queue(connection)
                     while True:
                         with answered_within(ANSWER_SECONDS):
                             await self._beat(connection)
@@ -60,7 +58,7 @@ class Heartbeat:
             except (Setback, psycopg.Error) as error:
                 self._troubles.note("database", error)
                 self.beat_at, self.report = time.monotonic(), self._current_report()
-                if self.beat_at - self._renewed_at > LEASE_SECONDS:
+                if self.beat_at - self._shared.leadership.renewed_at > LEASE_SECONDS:
                     self._step_down()
             await anyio.sleep(BEAT_SECONDS)
 
@@ -73,20 +71,23 @@ class Heartbeat:
                         await self._watchdog.patrol(connection, {})
                     await self._lease.release(connection)
 
-    async def _beat(self, connection: AsyncConnection[Any]) -> None:
+    async def _beat(self, connection: Connection) -> None:
         shared, is_first = self._shared, not self.has_reached_database
         self.beat_at, self.report = time.monotonic(), self._current_report()
-        held, (version, settings) = await self._lease.beat(connection, self.report)
+        beat = await self._lease.beat(connection, self.report)
         self._troubles.clear("database")
-        if version != shared.settings_version:
-            shared.settings_version, shared.settings = version, settings
+        if [beat.incarnation] != shared.leadership.incarnations[-1:]:
+            shared.leadership.incarnations.append(beat.incarnation)
             self._on_change()
-        if not held:
+        if beat.settings_version != shared.settings_version:
+            shared.settings_version, shared.settings = beat.settings_version, beat.settings
+            self._on_change()
+        if not beat.leads:
             if is_first:
                 log.info("standing by: another process leads")
             self._step_down()
             return
-        self._renewed_at = time.monotonic()
+        shared.leadership.renewed_at = time.monotonic()
         if not self.elected.is_set():
             log.info("leading")
         if self.report.channels or not self.report.lanes:  # An idle term has no sessions to watch.

@@ -7,13 +7,12 @@ A worker whose connection is half open would wait for ever.
 import logging
 import time
 from collections.abc import Mapping
-from typing import Any
 
-from psycopg import AsyncConnection
 from psycopg.errors import InsufficientPrivilege
 
 from pgsluice_coordinator.installation import Installation
 from pgsluice_coordinator.leader.workers import Task
+from pgsluice_writer.connection import Connection
 
 log = logging.getLogger("pgsluice")
 
@@ -37,7 +36,7 @@ class Watchdog:
         self._installation, self._holder = installation, holder
         self._suspects: set[Task] = set()
 
-    async def patrol(self, connection: AsyncConnection[Any], tasks: Mapping[int, Task]) -> None:
+    async def patrol(self, connection: Connection, tasks: Mapping[int, Task]) -> None:
         prefix = tag_prefix(self._installation.name)
         # By process too, since a function may set application_name to report its progress.
         backends = {task.session.backend: task.job.tag for task in tasks.values() if task.session}
@@ -53,7 +52,7 @@ class Watchdog:
             if tag.startswith(prefix) and tag not in live:
                 await self._end(connection, pid, tag)
 
-    async def _end(self, connection: AsyncConnection[Any], pid: int, tag: str) -> None:
+    async def _end(self, connection: Connection, pid: int, tag: str) -> None:
         try:
             if await self._installation.fetch(connection, _END, pid, tag, self._holder):
                 log.info("ended the abandoned database session %d", pid)

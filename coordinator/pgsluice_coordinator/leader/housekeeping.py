@@ -1,17 +1,20 @@
-"""Keeps the service's own tables bounded."""
+"""Keeps the service's own tables bounded, and repeats in the log what nobody has acknowledged."""
 
 import contextlib
 import logging
 from collections.abc import Callable
-from typing import Any
 
 import anyio
 import psycopg
-from psycopg import AsyncConnection
 
+from pgsluice.wire.sends import FIRST_ENLISTED
+from pgsluice_coordinator.database import Database
 from pgsluice_coordinator.installation import Installation
+from pgsluice_coordinator.losses import log_loss, recorded_losses
 from pgsluice_coordinator.queues.redis.source import RedisSource
+from pgsluice_writer.connection import Connection
 from pgsluice_writer.errors import Setback
+from pgsluice_writer.ledger.schema import own_sql
 
 log = logging.getLogger("pgsluice")
 
@@ -25,6 +28,15 @@ VACUUM_SECONDS = 10.0
 PURGE_ROWS = 10_000
 
 _PURGES = [
+    # This must go before the verdicts do, or a write whose failure was forgotten would read as committed.
+    f"""with gone as (
+            delete from {{schema}}.enlisted where ctid = any(array(
+                select ctid from {{schema}}.enlisted e where appended_at < now() - interval '{KEY_LIFETIME}'
+                    and not exists(
+                        select from {{schema}}.queue q
+                        where q.producer = e.producer and q.first between e.first and e.last)
+                limit {PURGE_ROWS})) returning 1)
+        select count(*) from gone""",
     f"""with gone as (
             delete from {{schema}}.idempotency_keys where digest = any(array(
                 select digest from {{schema}}.idempotency_keys
@@ -35,7 +47,8 @@ _PURGES = [
                 select ctid from {{schema}}.verdicts
                 where decided_at < now() - interval '{MARK_LIFETIME}' limit {PURGE_ROWS})) returning producer, last),
         noted as (
-            insert into {{schema}}.producers as p (id, forgotten) select producer, max(last) from gone group by 1
+            insert into {{schema}}.producers as p (id, forgotten)
+            select producer, max(last) from gone where last < {FIRST_ENLISTED} group by 1
             on conflict (id) do update set forgotten = greatest(p.forgotten, excluded.forgotten), seen_at = now())
         select count(*) from gone""",
     f"""with gone as (
@@ -46,6 +59,7 @@ _PURGES = [
     """with gone as (delete from {schema}.processes where seen_at < now() - interval '1 hour' returning 1)
        select count(*) from gone""",
 ]
+_VACUUM = "vacuum (skip_locked, index_cleanup on) {schema}.queue, {schema}.unconfirmed"
 _OLD = f"moved_at < now() - interval '{MARK_LIFETIME}'"
 _OLD_MARKS = f"""select distinct producer from {{schema}}.marks
                  where {_OLD} and producer > %s order by 1 limit {PURGE_ROWS}"""
@@ -56,29 +70,31 @@ async def keep_purging(installation: Installation) -> None:
     while True:
         try:
             async with installation.connection() as connection:
+                for loss in await recorded_losses(Database(installation, connection)):
+                    log_loss(loss)
                 await purge(installation, connection)
         except (Setback, psycopg.Error) as error:
             log.warning("old marks and keys were not purged, and will be next time: %s", type(error).__name__)
         await anyio.sleep(PURGE_SECONDS)
 
 
-async def purge(installation: Installation, connection: AsyncConnection[Any]) -> None:
+async def purge(installation: Installation, connection: Connection) -> None:
     for sql in _PURGES:
         while await installation.fetch(connection, sql) == [(PURGE_ROWS,)]:
             pass
     if installation.redis:
-        source = RedisSource(installation, installation.redis, connection)
+        source = RedisSource(installation.redis, installation.name, Database(installation, connection))
         try:
             await _purge_marks(installation, connection, source)
         finally:
             await source.close()
 
 
-async def _purge_marks(installation: Installation, connection: AsyncConnection[Any], source: RedisSource) -> None:
+async def _purge_marks(installation: Installation, connection: Connection, source: RedisSource) -> None:
     """Age alone is not enough: the entries may still be there, if the service was stopped for a week."""
     after = ""
     while old := [producer for (producer,) in await installation.fetch(connection, _OLD_MARKS, after)]:
-        gone = [name for name, known in zip(old, await source.known_producers(old), strict=True) if not known]
+        gone = [name for name, known in zip(old, await source.needs_marks_of(old), strict=True) if not known]
         await installation.fetch(connection, f"delete from {{schema}}.marks where {_OLD} and producer = any(%s)", gone)
         after = old[-1]
 
@@ -90,5 +106,5 @@ async def keep_vacuuming(installation: Installation, batches_committed: Callable
         if (committed := batches_committed()) != vacuumed_after:
             with contextlib.suppress(Setback, psycopg.Error):  # Autovacuum still does it, only later.
                 async with installation.connection() as connection:
-                    await installation.fetch(connection, "vacuum (skip_locked, index_cleanup on) {schema}.queue")
+                    await connection.execute(own_sql(_VACUUM, installation.name))
             vacuumed_after = committed

@@ -2,12 +2,10 @@
 
 import time
 from collections.abc import Collection, Iterable
-from typing import Any
-
-from psycopg import AsyncConnection
 
 from pgsluice.wire.message import Shape
 from pgsluice.wire.names import Name, parse_destination
+from pgsluice_coordinator.database import Database
 from pgsluice_coordinator.queues import Source, Survey
 from pgsluice_coordinator.schedule.backlog import Channel, Chunk, Stream
 from pgsluice_coordinator.schedule.reads import plan_reads, wants_more
@@ -22,9 +20,9 @@ MAX_TABLES, MAX_SHAPES = 20_000, 100_000
 
 
 class Intake:
-    def __init__(self, scheduler: Scheduler, source: Source, database: AsyncConnection[Any], name: str) -> None:
+    def __init__(self, scheduler: Scheduler, source: Source, database: Database) -> None:
         self._scheduler, self._backlog, self._source = scheduler, scheduler.backlog, source
-        self._database, self._name = database, name
+        self._database, self._name = database, database.installation.name
         self.tables: dict[Name, Table] = {}
         self._checked: set[Channel] = set()
         self.latest: Survey | None = None
@@ -39,7 +37,7 @@ class Intake:
     @property
     def is_complete(self) -> bool:
         """Whether the backlog has all that the last survey could have shown."""
-        return self.latest is not None and not self.latest.more and not self.to_ask_about
+        return self.latest is not None and not (self.latest.more or self.latest.confirming) and not self.to_ask_about
 
     @property
     def to_ask_about(self) -> set[str]:
@@ -82,7 +80,7 @@ class Intake:
         await self._check_cached(paused)
         channels = [channel for channel in self._backlog.channels.values() if channel.reach is None]
         if unknown := _table_names(channels).union(paused) - self.tables.keys():
-            self.tables |= await load_tables(self._database, self._name, unknown)
+            self.tables |= await self._database.run(lambda connection: load_tables(connection, self._name, unknown))
         paused_tables = frozenset().union(*(self.tables[name].reach.tables for name in paused))
         for channel in channels:
             reach = self._reach_of(channel)
@@ -102,7 +100,7 @@ class Intake:
         any_new = not self.tables.keys() >= _table_names(channels)
         names = _table_names(channel for channel in channels if any_new or channel not in self._checked)
         cached = [self.tables[name] for name in names.union(paused) if name in self.tables]
-        if cached and not await are_current(self._database, self._name, cached):
+        if cached and not await self._database.run(lambda connection: are_current(connection, self._name, cached)):
             self.forget_tables()
         self._checked = set(channels)
 

@@ -20,10 +20,10 @@ LOCK_SECONDS, CALL_LOCK_SECONDS = 1.0, 30.0
 # Many times what a batch should take: its table has become far slower than it was.
 PATIENCE_SECONDS = 5.0
 LATENCY_SAMPLES = 32
-_LEVELS = {Cause.HELD: logging.ERROR, Cause.CATALOG: logging.INFO}
+_LEVELS = {Cause.HELD: logging.ERROR, Cause.CATALOG: logging.INFO, Cause.RESTARTED: logging.INFO}
 
 
-def task_for(flight: Flight, tables: Tables, shared: Shared) -> Task:
+def task_for(flight: Flight, tables: Tables, shared: Shared, incarnation: str) -> Task:
     batch = flight.batch
     names = () if flight.is_call else {name for channel in flight.channels for name in channel.name.names}
     divisible = len(batch.parts) > 1 or (flight.rows > 1 and not batch.parts[0].entry.whole)
@@ -34,18 +34,19 @@ def task_for(flight: Flight, tables: Tables, shared: Shared) -> Task:
         f"{shared.tag_prefix}{flight.number}",
         CALL_LOCK_SECONDS if flight.is_call else LOCK_SECONDS,
         PATIENCE_SECONDS + 20 * shared.costs.fixed_seconds(batch.lead.work) if divisible else None,
+        incarnation,
     )
     after, beside = ([shared.tasks[other.number].turn for other in each] for each in (flight.after, flight.beside))
     return Task(flight, job, Turn(after, beside))
 
 
-def settled(flight: Flight, outcome: Outcome) -> Settled:
+def settled(task: Task, outcome: Outcome) -> Settled:
     """Verdicts from before a crash go with the first acknowledgement that could pass their writes."""
-    verdicts = list(outcome.verdicts)
+    flight, verdicts = task.flight, list(outcome.verdicts)
     for stream in flight.batch.by_stream:
         verdicts += stream.verdicts
         stream.verdicts = []
-    return Settled({stream.name: parts for stream, parts in flight.batch.by_stream.items()}, verdicts)
+    return Settled(task.job.tag, {stream.name: parts for stream, parts in flight.batch.by_stream.items()}, verdicts)
 
 
 def tell_commit(task: Task, outcome: Outcome, shared: Shared, now: float, queue_now: float) -> None:

@@ -1,10 +1,12 @@
 """The service's side of each queue. Any method may raise Setback, after which the service starts afresh."""
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from pgsluice.wire.message import Verdict
+from pgsluice_coordinator.losses import Backlog, Loss
 from pgsluice_coordinator.schedule.backlog import Chunk, Read, StreamState
 from pgsluice_writer.batch import Entry, Part
 
@@ -18,7 +20,9 @@ class Survey:
     more: bool = False
     """There are messages that it does not show yet."""
     losses: int = 0
-    """How often the queue has been found to have forgotten writes."""
+    """How often producers have found that the queue had forgotten their writes."""
+    confirming: bool = False
+    """Some receipts still wait for proof that their commit is durable."""
 
 
 @dataclass
@@ -29,23 +33,52 @@ class Overview:
     now: float
     used_bytes: int
     limit_bytes: int
-    losses: int = 0
 
 
 @dataclass
 class Settled:
-    """What one batch did, for the queue to drop and for receipts to learn."""
+    """What one batch did, for the queue to drop and for receipts to learn. Its commit is known to be durable."""
 
+    tag: str
     parts: dict[str, list[Part]]
     """By stream."""
     verdicts: list[tuple[str, Verdict]] = field(default_factory=list)
 
 
+@dataclass
+class HighWater:
+    """How far a queue is known to have got. If it is ever found short of this, it has lost writes."""
+
+    queue: str = ""
+    """The id of the Redis, or nothing for the queue inside the database."""
+    witnessed: int = 0
+    position: int = 0
+    backlog: Backlog = field(default_factory=dict)
+
+
+@dataclass
+class Leadership:
+    """What one process knows about its own right to read the queue. It outlasts each fresh start."""
+
+    holder: str
+    renewed_at: float = -math.inf
+    """When the database last confirmed its lease."""
+    incarnations: list[str] = field(default_factory=list)
+    """The database servers that it has reached, as leader or standby. The last is the present one."""
+    high_water: HighWater = field(default_factory=HighWater)
+
+
 class Source(Protocol):
     async def overview(self) -> Overview: ...
 
-    async def attach(self, adopt: bool) -> None:
-        """Before anything below. Raises InvalidSetting if the queue belongs to another database."""
+    async def unrecorded_losses(self) -> list[Loss]:
+        """What the next leader will find. It changes nothing."""
+
+    async def attach(self, leadership: Leadership | None = None, adopt: bool = False) -> None:
+        """Before anything below. Raises InvalidSetting if the queue belongs to another database.
+
+        A leader records any loss that it finds. An operator's tool passes no leadership, and records nothing.
+        """
 
     async def set_limit(self, queue_bytes: int | None) -> None: ...
 
@@ -63,7 +96,13 @@ class Source(Protocol):
     async def acknowledge(self, batches: Sequence[Settled]) -> list[str]:
         """Returns streams that turned out to hold more than any survey will show."""
 
+    async def store_high_water(self) -> None:
+        """Put the leader's high-water mark where its successors will find it."""
+
     async def wait_for_news(self) -> None:
         """Return when a survey may show something. Runs beside the other methods."""
+
+    async def detach(self) -> None:
+        """The leader is stopping of its own accord."""
 
     async def close(self) -> None: ...

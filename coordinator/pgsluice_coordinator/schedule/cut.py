@@ -45,11 +45,12 @@ def cut(backlog: Backlog, lead: Channel, owners: set[str], costs: Costs, now: fl
 
 def take_one(stream: Stream) -> Batch:
     """A call is a batch by itself."""
-    entry = stream.window.popleft()
-    part = Part(entry, entry.done, entry.rows)
-    stream.window_rows -= entry.rows - entry.done
-    stream.window_bytes -= entry.size
-    entry.done = entry.rows
+    entry = stream.window[0]
+    part = Part(entry, entry.done, min(entry.done + 1, entry.rows))
+    stream.window_rows -= part.stop - part.start
+    entry.done = part.stop
+    if entry.done == entry.rows:
+        stream.window_bytes -= stream.window.popleft().size
     return Batch(stream.channel, [part], {stream: [part]}, Counter({entry.work: part.stop - part.start}))
 
 

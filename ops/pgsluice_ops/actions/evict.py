@@ -2,10 +2,8 @@
 
 import contextlib
 import heapq
+import secrets
 from collections.abc import Iterator
-from typing import Any
-
-from psycopg import AsyncConnection
 
 from pgsluice.wire.names import Name, StreamName
 from pgsluice_coordinator.election.lease import running_processes
@@ -18,6 +16,7 @@ from pgsluice_writer.batch import Entry, Part
 from pgsluice_writer.catalog.load import load_tables
 from pgsluice_writer.commit.session import Session
 from pgsluice_writer.commit.transaction import Job, Transactions
+from pgsluice_writer.connection import Connection
 from pgsluice_writer.decode.body import NewerFormat, open_body
 from pgsluice_writer.errors import Fault
 from pgsluice_writer.ledger.failures import Failure
@@ -27,17 +26,17 @@ READ_BYTES = 256 << 10
 LOCK_SECONDS = 10.0
 
 
-async def evict(installation: Installation, connection: AsyncConnection[Any], name: Name, first_only: bool) -> int:
+async def evict(installation: Installation, connection: Connection, name: Name, first_only: bool) -> int:
     """Returns how many writes it moved. Raises Setback if the service applies some of them meanwhile.
 
     It covers every spelling, and transactions that include the table. Once a missing table's whole backlog is
     moved, later writes to it fail at once instead of being held.
     """
     async with opened_source(installation, connection) as source:
-        await source.attach(adopt=False)
+        await source.attach()
         leader_runs = any(process.leader for process in await running_processes(installation, connection))
         streams = await _streams_of(installation, connection, name, await source.peek(leader_runs))
-        job = Job([], {}, installation.ledger, "pgsluice evict", LOCK_SECONDS)
+        job = Job([], {}, installation.ledger, f"pgsluice evict {secrets.token_hex(4)}", LOCK_SECONDS)
         moved = await _move(source, Transactions(Session(connection), job), streams, first_only)
     if not first_only:
         sql = """delete from {schema}.written where name = %s and schema = coalesce(%s, schema)
@@ -47,7 +46,7 @@ async def evict(installation: Installation, connection: AsyncConnection[Any], na
 
 
 async def _streams_of(
-    installation: Installation, connection: AsyncConnection[Any], name: Name, states: list[StreamState]
+    installation: Installation, connection: Connection, name: Name, states: list[StreamState]
 ) -> list[StreamState]:
     parsed = {state: StreamName.parse(state.name) for state in states}
     names = {each for stream in parsed.values() if stream.kind != "call" for each in stream.names}
@@ -73,7 +72,9 @@ async def _move(source: Source, transactions: Transactions, streams: list[Stream
             failures = [Failure(write, EVICTED) for part in parts for write in _writes(part)]
             await transactions.begin()
             await transactions.commit([failure.part for failure in failures], failures=failures)
-            await source.acknowledge([Settled({state.name: parts}, verdicts + transactions.outcome.verdicts)])
+            await source.acknowledge(
+                [Settled(transactions.job.tag, {state.name: parts}, verdicts + transactions.outcome.verdicts)]
+            )
             transactions.outcome.verdicts = []
             moved += len(failures)
         if chunk.through < state.last:

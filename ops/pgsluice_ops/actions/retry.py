@@ -1,10 +1,8 @@
 """Sends failed writes again: once, in their original order, at the back of the queue."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from msgspec.structs import replace
-from psycopg import AsyncConnection
 
 from pgsluice._send.buffer import Gatherer
 from pgsluice._send.drafts import SEND_MESSAGES, Draft
@@ -17,6 +15,7 @@ from pgsluice.wire.names import StreamName
 from pgsluice.wire.values import UNDECODABLE, Reference
 from pgsluice_coordinator.installation import Installation
 from pgsluice_writer.batch import Entry
+from pgsluice_writer.connection import Connection
 from pgsluice_writer.decode.body import NewerFormat, count_rows, open_body, rows_of
 from pgsluice_writer.errors import Refused
 
@@ -27,7 +26,7 @@ _IN_ORDER = "order by position, producer, sequence, id"
 
 
 async def retry(
-    installation: Installation, connection: AsyncConnection[Any], ids: Sequence[int], renames: Renames
+    installation: Installation, connection: Connection, ids: Sequence[int], renames: Renames
 ) -> tuple[int, list[int]]:
     """Returns how many were queued, and the ids of those that cannot be read and so stay where they are.
 
@@ -44,49 +43,49 @@ async def retry(
                 chunk = ordered[start : start + SEND_MESSAGES]
                 queued += await _retry_chunk(installation, connection, Gatherer(sender), chunk, renames, unreadable)
     finally:
-        await sender.close()
+        sender.close()
     return queued, unreadable
 
 
 async def _retry_chunk(
     installation: Installation,
-    connection: AsyncConnection[Any],
+    connection: Connection,
     gatherer: Gatherer,
     ids: list[int],
     renames: Renames,
     unreadable: list[int],
 ) -> int:
     sql = f"select id, channel, body from {{schema}}.failed where id = any(%s::int8[]) {_IN_ORDER} for update"
-    sent = []
+    sent: list[int] = []
     for failed_id, channel, body in await installation.fetch(connection, sql, ids):
-        if (draft := draft_of(channel, body, f"pgsluice-retry-{failed_id}", renames)) is None:
-            unreadable.append(failed_id)
-            continue
-        gatherer.add_draft(draft)
-        sent.append(failed_id)
-        if gatherer.full:
-            await gatherer.send()
+        drafts = drafts_of(channel, body, f"pgsluice-retry-{failed_id}", renames)
+        (sent if drafts else unreadable).append(failed_id)
+        for draft in drafts:
+            gatherer.add_draft(draft)
+            if gatherer.full:
+                await gatherer.send()
     await gatherer.send()
     await installation.fetch(connection, "delete from {schema}.failed where id = any(%s::int8[])", sent)
     return len(sent)
 
 
-def draft_of(channel: str, body: bytes, key: str, renames: Renames) -> Draft | None:
-    """None if the message cannot be read. A write that has an idempotency key keeps it."""
+def drafts_of(channel: str, body: bytes, key: str, renames: Renames) -> list[Draft]:
+    """One for each write or transaction, and none if the message cannot be read. An idempotency key is kept."""
     try:
         entry = Entry("", 1, count_rows(body), 1, body, channel=channel)
         open_body(entry)
         runs = list(zip(entry.runs, rows_of(entry), strict=True))
     except (*UNDECODABLE, NewerFormat, Refused):
-        return None
-    draft = Draft(
-        channel, entry.priority, entry.key or (key if entry.atomic or entry.rows == 1 else None), entry.atomic
-    )
+        return []
+    drafts: list[Draft] = []
     for (shape, _), rows in runs:
         layout = Layout(StreamName.parse(channel).kind, _renamed(shape, renames))
         for row in rows:
-            draft.add(layout, layout.encode([_renamed_value(value, renames) for value in row]))
-    return draft if draft.rows else None
+            if not (drafts and entry.atomic):
+                own_key = entry.key or (f"{key}-{len(drafts)}" if drafts else key)
+                drafts.append(Draft(channel, entry.priority, own_key, entry.atomic))
+            drafts[-1].add(layout, layout.encode([_renamed_value(value, renames) for value in row]))
+    return drafts
 
 
 def _renamed(shape: Shape, renames: Renames) -> Shape:

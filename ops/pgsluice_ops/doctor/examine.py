@@ -56,6 +56,8 @@ async def _check_stranded(target: Target, connection: Connection) -> list[Findin
 
 def judge_status(status: Status) -> Iterator[Finding]:
     yield from (Finding("status", "problem", problem) for problem in status.problems)
+    for loss in status.losses or ():
+        yield Finding("losses", "problem", f"{loss}: send them again, and then `pgsluice losses acknowledge`")
     if room := status.room:
         used = f"{byte_size(room.used_bytes)} of {byte_size(room.limit_bytes)} used"
         if room.used_bytes >= CROWDED_SHARE * room.limit_bytes:

@@ -2,51 +2,51 @@
 
 from collections.abc import Iterator
 
-from redis.exceptions import RedisError
-
+from pgsluice.queues.deadline import Deadline
 from pgsluice.queues.redis.address import RedisAddress
-from pgsluice.queues.redis.connection import Info, RedisConnection
-from pgsluice.queues.redis.link import durability_problem, too_old
+from pgsluice.queues.redis.connection import RedisConnection, RedisFailure
+from pgsluice.queues.redis.dangers import Danger, dangers, too_old
+from pgsluice.queues.redis.primary import Info
 from pgsluice.queues.runtime import Asyncio
 from pgsluice_ops.doctor.finding import Finding
-from pgsluice_ops.target import ANSWER_SECONDS, answering
+from pgsluice_ops.target import answering
 from pgsluice_ops.text import byte_size
-from pgsluice_writer.errors import Cause
+from pgsluice_writer.errors import Cause, Setback
 
 # Of maxmemory. Beyond it, the next burst is likely to be refused.
 FULL_SHARE = 0.9
 
 
 async def check_redis(address: RedisAddress, name: str) -> list[Finding]:
-    redis = RedisConnection(address, name, Asyncio(), ANSWER_SECONDS)
+    redis, deadline = RedisConnection(address, name), Deadline(Asyncio())
     try:
         async with answering(f"Redis at {address}", Cause.QUEUE):
-            await redis.open()
-            try:
-                [(_, fsync)] = await redis.execute(("CONFIG", "GET", "appendfsync"))
-            except (RedisError, ValueError):  # Managed services block CONFIG, or answer it with nothing.
-                fsync = b""
+            await redis.open(deadline)
+            fsync = await redis.setting(deadline, "appendfsync")
+            [run_with_file] = await redis.execute(deadline, ("HGET", redis.prefix + "queue", "durable_run"))
+    except RedisFailure as error:
+        raise Setback(Cause.QUEUE, f"Redis failed: {error}") from None
     finally:
-        await redis.close()
-    return list(judge_redis(address, redis.info, fsync.decode()))
+        redis.close()
+    had_file = run_with_file == redis.info.get("run_id", "").encode()
+    return list(judge_redis(address, redis.info, fsync, had_file))
 
 
-def judge_redis(address: RedisAddress, info: Info, fsync: str) -> Iterator[Finding]:
+def judge_redis(address: RedisAddress, info: Info, fsync: str | None, had_file: bool) -> Iterator[Finding]:
     if problem := too_old(info):
         yield Finding("redis", "problem", problem)
         return
     yield Finding("redis", "ok", f"Redis {info['redis_version']} at {address}")
-    yield _persistence(address, info, fsync)
-    yield _eviction(address, info)
+    found = {danger.kind: danger for danger in dangers(info, fsync, had_file)}
+    yield _danger("persistence", address, found.get("durability")) or _persistence(info, fsync)
+    yield _danger("eviction", address, found.get("eviction")) or _eviction(info)
     replicas = int(info.get("connected_slaves", 0))
     if replicas < address.replicas:
         text = f"the URL asks for {address.replicas}, and Redis has {replicas}: attach more, or lower ?replicas="
         yield Finding("replicas", "problem", text)
 
 
-def _persistence(address: RedisAddress, info: Info, fsync: str) -> Finding:
-    if danger := _danger("persistence", address, info | {"maxmemory_policy": ""}):
-        return danger
+def _persistence(info: Info, fsync: str | None) -> Finding:
     if info.get("aof_last_write_status", "ok") != "ok":
         return Finding("persistence", "problem", "Redis cannot write its append-only file: free space on its disk")
     if fsync == "always":
@@ -56,9 +56,7 @@ def _persistence(address: RedisAddress, info: Info, fsync: str) -> Finding:
     return Finding("persistence", "warning", text)
 
 
-def _eviction(address: RedisAddress, info: Info) -> Finding:
-    if danger := _danger("eviction", address, info | {"aof_enabled": "1"}):
-        return danger
+def _eviction(info: Info) -> Finding:
     policy, used, limit = (
         info.get("maxmemory_policy"),
         int(info.get("used_memory", 0)),
@@ -73,10 +71,10 @@ def _eviction(address: RedisAddress, info: Info) -> Finding:
     return Finding("eviction", "ok", "Redis evicts nothing")
 
 
-def _danger(check: str, address: RedisAddress, info: Info) -> Finding | None:
-    """The producers' own rule. It names one danger at a time, so callers hide the other from it."""
-    if not (problem := durability_problem(info)):
+def _danger(check: str, address: RedisAddress, danger: Danger | None) -> Finding | None:
+    """What producers refuse is a problem, unless the URL has waived it."""
+    if danger is None:
         return None
-    if address.check_durability:
-        return Finding(check, "problem", problem)
-    return Finding(check, "warning", problem.partition(" or, if")[0])
+    if danger.kind in address.unchecked:
+        return Finding(check, "warning", danger.text)
+    return Finding(check, "problem", str(danger))

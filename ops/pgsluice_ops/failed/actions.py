@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from pgsluice.wire.names import check_identifier
 from pgsluice_coordinator.history import record_action
-from pgsluice_ops.actions.retry import Renames, draft_of, retry
+from pgsluice_ops.actions.retry import Renames, drafts_of, retry
 from pgsluice_ops.errors import CommandError, ExitCode
 from pgsluice_ops.failed.listing import Cause, cause_lines, causes
 from pgsluice_ops.failed.selection import Selection, among
@@ -102,7 +102,7 @@ async def _rehearse(target: Target, connection: Connection, ids: list[int], rena
         where = among(ids[start : start + REHEARSAL_WRITES])
         sql = f"select id, channel, body from {{schema}}.failed where {where.sql}"
         rows = await target.fetch(connection, sql, *where.values)
-        unreadable += [each for each, channel, body in rows if not draft_of(channel, body, "rehearsal", renames)]
+        unreadable += [each for each, channel, body in rows if not drafts_of(channel, body, "rehearsal", renames)]
     return unreadable
 
 

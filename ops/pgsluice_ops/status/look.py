@@ -11,6 +11,7 @@ from pgsluice_coordinator.history import current_settings
 from pgsluice_coordinator.queues.choose import opened_source
 from pgsluice_coordinator.report import Report
 from pgsluice_coordinator.settings import Settings
+from pgsluice_ops.actions.losses import find_losses
 from pgsluice_ops.destinations import Spellings
 from pgsluice_ops.errors import CommandError, explained
 from pgsluice_ops.status.model import Facts, Status, status_of
@@ -39,6 +40,7 @@ async def _ask_database(target: Target, facts: Facts, queue_seen: anyio.Event) -
         async with target.reading() as (connection, installed):
             if not installed:
                 facts.settings, facts.processes, facts.failed, facts.installed = Settings(), [], 0, False
+                facts.losses = []
                 return
             async with answering("the database", Cause.CONNECTION):
                 facts.version, facts.settings = await current_settings(connection, target.name)
@@ -49,6 +51,7 @@ async def _ask_database(target: Target, facts: Facts, queue_seen: anyio.Event) -
             await _count(target, connection, facts)
             await queue_seen.wait()
             async with answering("the database", Cause.CONNECTION):
+                facts.losses = await find_losses(target, connection, ask_queue=facts.overview is not None)
                 await _find_paused(target, connection, facts)
 
 

@@ -8,6 +8,7 @@ import msgspec
 from pgsluice.wire.message import batch_limit
 from pgsluice.wire.names import Kind, Lane, StreamName
 from pgsluice_coordinator.election.lease import Process
+from pgsluice_coordinator.losses import Loss
 from pgsluice_coordinator.queues import Overview
 from pgsluice_coordinator.report import ChannelReport, Report
 from pgsluice_coordinator.schedule.backlog import StreamState
@@ -25,6 +26,7 @@ class Facts:
     settings: Settings | None = None
     processes: list[Process] | None = None
     failed: int | None = None
+    losses: list[Loss] | None = None
     overview: Overview | None = None
     last_report: Report | None = None
     paused_channels: set[str] = field(default_factory=set)
@@ -67,7 +69,8 @@ class ProcessStatus(msgspec.Struct):
 class Room(msgspec.Struct):
     used_bytes: int
     limit_bytes: int
-    losses: int
+    losses: int | None
+    """How many losses, of the queue or the database, nobody has acknowledged."""
 
 
 class Status(msgspec.Struct, kw_only=True):
@@ -84,6 +87,7 @@ class Status(msgspec.Struct, kw_only=True):
     processes: list[ProcessStatus]
     lanes: dict[Lane, LaneStatus]
     room: Room | None
+    losses: list[Loss] | None
     queues: list[QueueStatus]
     """Those with a backlog, the held ones first and then the deepest."""
     keeping_up: list[QueueStatus]
@@ -96,6 +100,7 @@ def status_of(facts: Facts, name: str, queue: str) -> Status:
     report = next((process.report for process in processes if process.leader), None)
     queues = _queues(facts, report or facts.last_report)
     queues.sort(key=lambda each: (not each.held, -each.depth, each.destination, each.lane))
+    losses = None if facts.losses is None else len(facts.losses)
     return Status(
         name=name,
         queue=queue,
@@ -112,7 +117,8 @@ def status_of(facts: Facts, name: str, queue: str) -> Status:
             for p in sorted(processes, key=lambda process: not process.leader)
         ],
         lanes={lane: _lane(lane, facts, report) for lane in LANES},
-        room=Room(overview.used_bytes, overview.limit_bytes, overview.losses) if overview else None,
+        room=Room(overview.used_bytes, overview.limit_bytes, losses) if overview else None,
+        losses=facts.losses,
         queues=[each for each in queues if each.depth],
         keeping_up=[each for each in queues if not each.depth and each.rows_per_second],
         problems=facts.problems,

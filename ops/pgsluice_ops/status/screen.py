@@ -38,8 +38,9 @@ def _summary(status: Status) -> Iterator[tuple[str, Text]]:
             styled("everything" if status.paused_all else ", ".join(status.paused or ()), "yellow"),
         )
     yield "Queue", _room(status)
-    if status.room and status.room.losses:
-        yield "Lost", styled(f"the queue has forgotten writes {counted(status.room.losses, 'time')}", "red")
+    if losses := status.losses:
+        earlier = f" (and {len(losses) - 1} earlier)" if losses[1:] else ""
+        yield "Lost", styled(f"{losses[-1]}{earlier}: see `pgsluice losses list`", "red")
     if status.failed:
         yield "Failed", styled(f"{counted(status.failed, 'write')}: see `pgsluice failed list`", "yellow")
     else:

@@ -89,7 +89,8 @@ def _of_installation(status: Status) -> Iterator[GaugeMetricFamily]:
     if room := status.room:
         yield _single("queue_used_bytes", "The bytes that queued writes take.", room.used_bytes)
         yield _single("queue_limit_bytes", "The bytes that they may take.", room.limit_bytes)
-        yield _single("queue_losses", "How often the queue was found to have forgotten writes.", room.losses)
+    if status.losses is not None:
+        yield _single("queue_losses", "Losses, of the queue or the database, not yet acknowledged.", len(status.losses))
     if status.failed is not None:
         yield _single("failed_writes", "Writes in the failed table.", status.failed)
     limits = {(name,): lane.max for name, lane in status.lanes.items() if lane.max is not None}

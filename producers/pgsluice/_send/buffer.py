@@ -1,96 +1,123 @@
-"""Gathers many writes into each round trip, for buffers and `*_many` calls."""
+"""Gathers many writes into each round trip, for buffers and `*_many` calls.
+
+A buffered call returns before its write is sent, so no interruption may drop it. A write joins the buffer by one
+append to a list. A parcel stays in the buffer until it is accepted, and submitting it again does no harm.
+"""
 
 from collections.abc import AsyncIterable
 from os import getpid
+from typing import NamedTuple
 
-from pgsluice._send.drafts import SEND_BYTES, SEND_MESSAGES, SEND_ROWS, Draft, RowSplitter
-from pgsluice._send.encode import Layout
-from pgsluice._send.outbox import Parcel
-from pgsluice._send.receipts import Piece
+from pgsluice._send.drafts import SEND_BYTES, SEND_MESSAGES, SEND_ROWS, Draft, Parcel, Place
+from pgsluice._send.encode import Layout, Rows, RowSplitter
+from pgsluice._send.receipts import Piece, add_piece
 from pgsluice._send.sender import Port
-from pgsluice.errors import InvalidWrite, SluiceError
-from pgsluice.methods import Rows
+from pgsluice.errors import InvalidWrite, OutcomeUnknown, SluiceError
 from pgsluice.wire.message import Priority
+
+
+class _Contents(NamedTuple):
+    accepted_rows: int = 0
+    unsent: tuple[Parcel, ...] = ()
+    """There are several only after an interrupted send, whose parcel can take no more writes."""
 
 
 class Gatherer:
     def __init__(self, port: Port, insistent: bool = False) -> None:
         """`insistent` is for writes whose calls have returned, which not even a cancellation may drop."""
-        self._port, self._insistent = port, insistent
-        self._sending: tuple[Parcel, int] | None = None
-        self._pid = getpid()
-        self._drafts: list[Draft] = []
-        self._rows = self._size = self._accepted = 0
-        self._open: Layout | None = None
-        """The layout of the last draft, if more writes may join it."""
+        self._port, self._insistent, self._pid = port, insistent, getpid()
+        self._contents = _Contents()
+        self._open: tuple[Layout, Draft, list[bytes], Parcel] | None = None
+        """The last draft and its rows, if more writes may join it."""
+        self._rows = self._size = 0
+        """These only decide when to send, so an interruption may leave them a little out."""
         self._stopped: BaseException | None = None
         self.full = False
 
-    def add(self, layout: Layout, row: bytes, priority: Priority, key: str | None) -> Draft:
-        """Returns the draft whose last write this is."""
-        if layout is self._open and key is None and self._pid == getpid():
-            draft = self._drafts[-1]
+    def add(self, layout: Layout, row: bytes, priority: Priority, key: str | None) -> Piece:
+        if (last := self._open) and last[0] is layout and key is None and self._pid == getpid():
+            _, draft, rows, parcel = last
             if draft.priority == priority:
-                draft.runs[0][1].append(row)
-                draft.rows += 1
+                offset = len(rows)
+                rows.append(row)
+                if parcel.sealed or len(rows) != offset + 1:
+                    raise _shared()
                 draft.size += (size := len(row))
                 self._rows += 1
                 self._size += size
                 self.full = self._size >= SEND_BYTES or self._rows >= SEND_ROWS
-                return draft
+                return draft.place, offset, 1
         draft = Draft(layout.channel, priority, key)
         draft.add(layout, row)
-        self.add_draft(draft)
-        self._open = layout if key is None else None
-        return draft
+        parcel = self.add_draft(draft)
+        if key is None and layout.shares_messages and parcel.drafts[-1] is draft:
+            self._open = layout, draft, draft.runs[0][1], parcel
+        return draft.place, 0, 1
 
-    def add_draft(self, draft: Draft) -> None:
+    def add_draft(self, draft: Draft) -> Parcel:
         self._check_usable()
-        self._drafts.append(draft)
-        self._rows, self._size, self._open = self._rows + draft.rows, self._size + draft.size, None
-        self.full = self._size >= SEND_BYTES or self._rows >= SEND_ROWS or len(self._drafts) >= SEND_MESSAGES
+        self._open = None
+        accepted_rows, unsent = self._contents
+        if not unsent or unsent[-1].sealed:
+            unsent += (Parcel([], self._insistent),)
+            self._contents = _Contents(accepted_rows, unsent)
+        parcel = unsent[-1]
+        parcel.drafts.append(draft)
+        if parcel.sealed or parcel not in self._contents.unsent:
+            raise _shared()
+        self._rows, self._size = self._rows + draft.rows, self._size + draft.size
+        self.full = self._size >= SEND_BYTES or self._rows >= SEND_ROWS or len(parcel.drafts) >= SEND_MESSAGES
+        return parcel
 
     async def add_all(self, splitter: RowSplitter, rows: Rows, priority: Priority) -> list[Piece]:
         pieces: list[Piece] = []
-        starts: dict[Draft, int] = {}
+        firsts: dict[Place, int] = {}
+        lasts: dict[Place, int] = {}
 
         def add(row: object) -> None:
             layout, values = splitter.split(row)
-            draft = self.add(layout, layout.encode(values), priority, None)
-            if draft not in starts:
-                starts[draft] = draft.rows - 1
+            place, offset, _ = self.add(layout, layout.encode(values), priority, None)
+            firsts.setdefault(place, offset)
+            lasts[place] = offset
 
-        async def send() -> None:
-            await self.send()
-            _fold(starts, pieces)
+        def note_pieces() -> None:
+            for place, first in firsts.items():
+                add_piece(pieces, (place, first, lasts[place] - first + 1))
+            firsts.clear()
+            lasts.clear()
 
         if isinstance(rows, AsyncIterable):
             async for row in rows:
                 add(row)
                 if self.full:
-                    await send()
+                    await self.send()
+                    note_pieces()
         else:
             for row in rows:
                 add(row)
                 if self.full:
-                    await send()
-        _fold(starts, pieces)
+                    await self.send()
+                    note_pieces()
+        note_pieces()
         return pieces
 
     async def send(self) -> None:
         self._check_usable()
-        while self._sending or self._drafts:
-            if self._sending is None:
-                self._sending = Parcel(self._drafts, self._insistent), self._rows
-                self._clear()
+        self._open, self._rows, self._size, self.full = None, 0, 0, False
+        while self._contents.unsent:
+            parcel = self._contents.unsent[0]
+            parcel.sealed = True
             try:
-                await self._port.submit(self._sending[0])
+                if parcel.drafts:
+                    await self._port.submit(parcel)
             except BaseException as error:
-                if isinstance(error, SluiceError) or not self._insistent:
+                if parcel.is_withdrawn:
                     self._stopped, self._open = error, None  # Later writes must not be accepted after a gap.
                     self._count_into(error)
                 raise
-            self._accepted, self._sending = self._accepted + self._sending[1], None
+            accepted_rows, unsent = self._contents
+            if unsent and unsent[0] is parcel:
+                self._contents = _Contents(accepted_rows + sum(draft.rows for draft in parcel.drafts), unsent[1:])
 
     async def finish(self, error: BaseException | None) -> None:
         """Send what is left, even if `error` ended the gathering, unless sending is what failed."""
@@ -101,28 +128,18 @@ class Gatherer:
         finally:
             self._stopped, self._open = InvalidWrite("this buffer's block has ended: start another"), None
 
-    def _clear(self) -> None:
-        self._drafts, self._rows, self._size, self._open, self.full = [], 0, 0, None, False
-
     def _count_into(self, error: BaseException | None) -> None:
         if isinstance(error, SluiceError):
-            error.accepted = self._accepted
+            error.accepted = self._contents.accepted_rows
 
     def _check_usable(self) -> None:
         if self._pid != getpid():
-            self._pid, self._sending = getpid(), None
-            self._clear()  # What was gathered before a fork is the parent's to send.
+            # What was gathered before a fork is the parent's to send.
+            self._contents, self._open = _Contents(self._contents.accepted_rows), None
+            self._pid = getpid()
         if self._stopped:
             raise self._stopped
 
 
-def _fold(starts: dict[Draft, int], pieces: list[Piece]) -> None:
-    """Join accepted neighbours, so that a receipt stays small however often the rows' columns change."""
-    for draft, start in starts.items():
-        piece = draft, start, draft.rows - start
-        if pieces and draft.origin:
-            before, offset, count = pieces[-1]
-            if before.origin == draft.origin and before.first + offset + count == draft.first + start:
-                piece = before, offset, pieces.pop()[2] + piece[2]
-        pieces.append(piece)
-    starts.clear()
+def _shared() -> SluiceError:
+    return OutcomeUnknown("another thread or a signal handler used this buffer in mid-call: give each its own")

@@ -1,14 +1,14 @@
 """Encoded writes on their way to becoming messages. No I/O."""
 
-from collections.abc import AsyncIterable, Iterable, Mapping
+import math
+import time
+from collections.abc import Iterable
 
 import msgspec
 
-from pgsluice._send.encode import Columns, Layout, as_mapping
-from pgsluice.errors import InvalidWrite
-from pgsluice.methods import LayoutFor, Row, Rows
+from pgsluice._send.encode import Layout
+from pgsluice.errors import InvalidWrite, SluiceError
 from pgsluice.wire.message import VERSION, Body, Message, Priority, Run, join_rows
-from pgsluice.wire.names import Target
 
 # Enough to spread a round trip and an fsync thin, and little enough not to stall Redis for its other clients.
 SEND_BYTES = 256 << 10
@@ -17,87 +17,134 @@ SEND_MESSAGES = 512
 MAX_KEY_BYTES = 1024
 
 
+class Origin(msgspec.Struct, frozen=True, gc=False):
+    """The name and the first number under which the queue accepted a draft."""
+
+    producer: str
+    first: int
+    accepted_at: float
+    transaction_id: int | None = None
+    """The application's own transaction, if the draft was appended in one."""
+
+
+class Place(msgspec.Struct, eq=False, gc=False):
+    """All that a receipt needs of a draft. It is apart, so that a receipt does not keep the rows alive."""
+
+    channel: str
+    origin: Origin | None = None
+
+
 class Draft:
     """One message's writes, before they have sequence numbers."""
 
-    __slots__ = ("atomic", "channel", "first", "key", "origin", "priority", "rows", "runs", "size")
+    __slots__ = ("atomic", "key", "place", "priority", "runs", "size")
 
     def __init__(self, channel: str, priority: Priority, key: str | None, atomic: bool = False) -> None:
         if priority not in ("normal", "high", "low"):
             raise InvalidWrite(f'priority is "high", "normal" or "low", not {priority!r}')
         if key is not None:
             _check_key(key)
-        self.channel, self.priority, self.key, self.atomic = channel, priority, key, atomic
-        self.runs: list[tuple[Layout, list[bytes]]] = []
-        self.rows = self.size = self.first = 0
-        self.origin: Origin | None = None
-        """Set once the draft is accepted."""
+        self.place, self.priority, self.key, self.atomic = Place(channel), priority, key, atomic
+        self.runs: list[tuple[Layout, list[bytes], int]] = []
+        """Each has its layout, its rows, and how many rows come before it."""
+        self.size = 0
+
+    @property
+    def rows(self) -> int:
+        # It is never counted apart from the rows, since an interruption could leave the two at odds.
+        if not self.runs:
+            return 0
+        _, rows, before = self.runs[-1]
+        return before + len(rows)
 
     def add(self, layout: Layout, row: bytes) -> None:
+        self.size += len(row)
         if self.runs and self.runs[-1][0] is layout:
             self.runs[-1][1].append(row)
         else:
-            self.runs.append((layout, [row]))
             self.size += len(layout.encoded)
-        self.rows += 1
-        self.size += len(row)
+            self.runs.append((layout, [row], self.rows))
 
     def can_join(self, other: "Draft") -> bool:
         ordinary = self.key is None and other.key is None and not (self.atomic or other.atomic)
-        return ordinary and self.runs[0][0] is other.runs[0][0] and self.priority == other.priority
-
-    def accept(self, origin: "Origin") -> None:
-        self.origin = origin
-        self.runs = []  # Receipts keep the draft, and must not keep its rows.
+        layout = self.runs[0][0]
+        return ordinary and layout.shares_messages and layout is other.runs[0][0] and self.priority == other.priority
 
 
-class Origin(msgspec.Struct, frozen=True):
-    """Who sent a draft."""
+class Parcel:
+    """One caller's drafts, which the queue accepts together. Its flags only ever go from false to true."""
 
-    producer: str
-    transaction_id: int | None = None
-    """The caller's own transaction, if the draft was appended in one."""
+    __slots__ = (
+        "accepted",
+        "drafts",
+        "enlisted_as",
+        "in_doubt",
+        "insistent",
+        "refusal",
+        "sealed",
+        "wanted_until",
+    )
 
+    def __init__(self, drafts: list[Draft], insistent: bool = False) -> None:
+        self.drafts = drafts
+        self.insistent = insistent
+        """It holds writes whose calls have returned, so it is submitted again after an interruption."""
+        self.sealed = False
+        """It has been submitted, so nothing more may be put in it."""
+        self.accepted = False
+        self.in_doubt = False
+        """A send that held it was given up with no answer. It is never put in another."""
+        self.wanted_until = math.inf
+        """Other callers send it along only until this time. It is minus infinity once it has been withdrawn."""
+        self.refusal: SluiceError | None = None
+        self.enlisted_as: tuple[str, int] | None = None
+        """Its producer and first number, if it travels in the application's own transaction."""
 
-class RowSplitter:
-    """Parts each row of a `*_many` call into layout and values. The columns may change from row to row."""
+    @property
+    def is_settled(self) -> bool:
+        return self.accepted or self.in_doubt
 
-    def __init__(self, table: Target, layout_for: LayoutFor, rows: Rows) -> None:
-        if isinstance(rows, Mapping | str | bytes) or not isinstance(rows, Iterable | AsyncIterable):
-            raise InvalidWrite(f"{table}: pass an iterable of rows, not a {type(rows).__name__}")
-        self._table, self._layout_for = table, layout_for
-        self._columns: Columns | None = None
-        self._layout: Layout
+    @property
+    def is_withdrawn(self) -> bool:
+        return self.wanted_until == -math.inf
 
-    def split(self, row: Row) -> tuple[Layout, tuple[object, ...]]:
-        if type(row) is not dict:
-            row = as_mapping(self._table, row)
-        if (columns := tuple(row)) != self._columns:
-            self._layout, self._columns = self._layout_for(columns), columns
-        return self._layout, tuple(row.values())
+    def withdraw(self) -> None:
+        self.wanted_until = -math.inf
+
+    def accept(self, producer: str, first: int, transaction_id: int | None = None) -> int:
+        """Returns the number that follows its last."""
+        now = time.time()
+        for draft in self.drafts:
+            draft.place.origin = Origin(producer, first, now, transaction_id)
+            first += draft.rows
+        self.accepted = True
+        return first
 
 
 def number(drafts: Iterable[Draft], first: int) -> list[Message]:
-    """Give the drafts their sequence numbers, and let neighbours of one shape share a message."""
+    """Messages with consecutive numbers from `first`. Neighbours of one shape share a message."""
     groups: list[list[Draft]] = []
     for draft in drafts:
-        draft.first, first = first, first + draft.rows
         if groups and draft.can_join(groups[-1][0]):
             groups[-1].append(draft)
         else:
             groups.append([draft])
-    return list(map(_message, groups))
+    messages = []
+    for group in groups:
+        messages.append(message := _message(group, first))
+        first += message.rows
+    return messages
 
 
-def _message(group: list[Draft]) -> Message:
-    head, tail = group[0], group[-1]
-    runs, width = [], 0
-    for layout, rows in head.runs:
-        joined = rows if head is tail else [row for draft in group for row in draft.runs[0][1]]
+def _message(group: list[Draft], first: int) -> Message:
+    head = group[0]
+    runs, width, count = [], 0, 0
+    for layout, rows, _ in head.runs:
+        joined = rows if len(group) == 1 else [row for draft in group for row in draft.runs[0][1]]
         runs.append(Run(layout.encoded, join_rows(joined)))
-        width = max(width, layout.width)
+        width, count = max(width, layout.width), count + len(joined)
     body = msgspec.msgpack.encode(Body(VERSION, head.priority, head.key, head.atomic, runs))
-    return Message(head.channel, head.first, tail.first + tail.rows - head.first, width, body)
+    return Message(head.place.channel, first, count, width, body)
 
 
 def _check_key(key: object) -> None:

@@ -1,6 +1,6 @@
 """Checks a method's arguments once for each shape, and encodes the rows of that shape."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -14,6 +14,9 @@ from pgsluice.wire.values import encode_row
 
 Key = str | Sequence[str] | None
 Columns = tuple[str, ...]
+Row = Any
+"""A mapping, dataclass, msgspec Struct, named tuple or Pydantic model."""
+Rows = Iterable[Row] | AsyncIterable[Row]
 
 # A PostgreSQL table has at most this many columns.
 MAX_COLUMNS = 1600
@@ -22,10 +25,12 @@ MAX_COLUMNS = 1600
 class Layout:
     """A valid shape, with what sending it needs worked out."""
 
-    __slots__ = ("channel", "encoded", "shape", "width")
+    __slots__ = ("channel", "encoded", "shape", "shares_messages", "width")
 
     def __init__(self, kind: Kind, shape: Shape) -> None:
         self.shape, self.width = shape, shape.width
+        self.shares_messages = shape.operation != "call"
+        """Whether several writes of this shape go in one message."""
         self.channel = channel_of(kind, {shape.table})
         self.encoded = msgspec.Raw(msgspec.msgpack.encode(shape))
 
@@ -49,6 +54,27 @@ class Layout:
             except InvalidWrite as error:
                 what = repr(column) if column else f"argument {number + 1}"
                 raise InvalidWrite(f"{self.shape.table}: the value of {what} {error}") from None
+
+
+LayoutFor = Callable[[Columns], Layout]
+
+
+class RowSplitter:
+    """Parts each row of a `*_many` call into layout and values. The columns may change from row to row."""
+
+    def __init__(self, table: Target, layout_for: LayoutFor, rows: Rows) -> None:
+        if isinstance(rows, Mapping | str | bytes) or not isinstance(rows, Iterable | AsyncIterable):
+            raise InvalidWrite(f"{table}: pass an iterable of rows, not a {type(rows).__name__}")
+        self._table, self._layout_for = table, layout_for
+        self._columns: Columns | None = None
+        self._layout: Layout
+
+    def split(self, row: Row) -> tuple[Layout, tuple[object, ...]]:
+        if type(row) is not dict:
+            row = as_mapping(self._table, row)
+        if (columns := tuple(row)) != self._columns:
+            self._layout, self._columns = self._layout_for(columns), columns
+        return self._layout, tuple(row.values())
 
 
 def layout_of(kind: Kind, operation: Operation, table: Target, *details: Any) -> Layout:

@@ -1,52 +1,71 @@
-"""Appends to the PostgreSQL queue on the caller's connection, inside the caller's transaction."""
+"""Appends to the PostgreSQL queue on the application's connection, inside the application's transaction.
 
+These writes bypass the outbox, since they commit in any order, or never. Each parcel takes a random run of numbers,
+so copies of a process cannot collide. With the messages the database stores a row that names those numbers. That row
+is the only evidence that a receipt trusts: a transaction's id can be given out again after a crash.
+"""
+
+import secrets
 from typing import Any
 
-from pgsluice._send.drafts import Origin
-from pgsluice._send.outbox import Parcel, Send
-from pgsluice._send.outcomes import Span
-from pgsluice._send.sender import Patience, Sender
-from pgsluice.errors import InvalidSetting, OutcomeUnknown, QueueFull, SluiceError
-from pgsluice.queues import is_postgres
+from pgsluice._send.drafts import Parcel, number
+from pgsluice._send.patience import Patience
+from pgsluice._send.sender import Sender
+from pgsluice.errors import InvalidSetting, SluiceError
+from pgsluice.queues import is_postgres, no_room_for
+from pgsluice.wire.message import Message
+from pgsluice.wire.sends import FIRST_ENLISTED, Span
 
 
 class Enlisted:
     def __init__(self, sender: Sender, connection: Any) -> None:
         if not is_postgres(sender.url):
             raise InvalidSetting("only the PostgreSQL queue can join a transaction: use a postgresql:// queue URL")
-        from pgsluice.queues.postgres.link import Appender
+        from pgsluice.queues.postgres.caller import CallersConnection
+        from pgsluice.queues.postgres.room import Allowances
 
-        self._sender, self._connection = sender, connection
-        sender.appender = sender.appender or Appender(sender.name, sender.runtime)
-        self._appender: Appender = sender.appender
-        self._appender.check_connection(connection)
+        self._sender, self._connection = sender, CallersConnection(connection, sender.name, sender.runtime)
+        sender.allowances = sender.allowances or Allowances()
+        self._allowances: Allowances = sender.allowances
 
     async def submit(self, parcel: Parcel) -> None:
-        self._sender.check_open()
-        if parcel.started:
-            raise OutcomeUnknown("sending was interrupted: roll the transaction back")
-        outbox, parcel.started, top_id = self._sender.outbox, True, 0
-        messages, enlistment = outbox.enlist(self._connection, parcel.drafts)
+        if parcel.accepted:
+            return
         try:
-            transaction_id, top_id = await self._append(Send(outbox.origin.producer, None, False, messages))
-        finally:
-            outbox.enlisted(self._connection, enlistment, top_id)
-        for draft in parcel.drafts:
-            draft.accept(Origin(outbox.origin.producer, transaction_id))
-
-    async def _append(self, send: Send) -> tuple[int, int]:
-        patience = Patience(self._sender.runtime, self._sender.timeout)
-        while True:
-            try:
-                return await self._appender.append(self._connection, send)
-            except QueueFull as error:
-                if patience.spent:
-                    raise QueueFull(str(error)) from None
-                await patience.pause()
+            await self._enlist(parcel)
+        except BaseException as error:
+            # The database's own error has ended the transaction, so there is no more to insist on.
+            if not parcel.insistent or isinstance(error, SluiceError) or getattr(error, "sqlstate", None):
+                parcel.withdraw()
+            raise
 
     async def wait(self, spans: list[Span], timeout: float | None) -> None:
-        if spans and self._appender.in_transaction(self._connection):
-            progress = await self._sender.progress(spans[-1])
-            if progress.transaction == "in progress":
-                raise SluiceError("this write cannot be applied until your transaction commits: wait after that")
-        await self._sender.wait(spans, timeout)
+        await self._sender.process.waiter.wait(spans, timeout, self._connection.in_transaction)
+
+    async def _enlist(self, parcel: Parcel) -> None:
+        if refusal := self._sender.refusal():
+            raise refusal
+        process, patience = self._sender.process, Patience(self._sender.runtime, self._sender.timeout)
+        # A parcel keeps its numbers, by which the database knows it again after an interruption.
+        parcel.enlisted_as = parcel.enlisted_as or (process.outbox.producer, FIRST_ENLISTED + secrets.randbits(61))
+        producer, first = parcel.enlisted_as
+        process.waiter.note_enlisted(producer)
+        messages = number(parcel.drafts, first)
+        while isinstance(outcome := await self._attempt(producer, messages, patience), str):
+            if not await patience.pause_to_resend():
+                raise no_room_for(outcome).error
+        parcel.accept(producer, first, outcome)
+
+    async def _attempt(self, producer: str, messages: list[Message], patience: Patience) -> int | str:
+        """Returns the id of the transaction that holds the messages, or the channel that has no room."""
+        deadline, weigh = patience.deadline(), self._allowances.spend(messages)
+        while True:
+            full, room, transaction_id = await self._connection.enlist(producer, messages, weigh, deadline.seconds_left)
+            if weigh and not (full or transaction_id):
+                full, room = await self._sender.process.line.ask(deadline, lambda link: link.weigh(messages, deadline))
+            if full:
+                return full
+            self._allowances.refill(messages, room)
+            if transaction_id:
+                return transaction_id
+            weigh = False

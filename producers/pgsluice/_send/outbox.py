@@ -1,174 +1,217 @@
-"""A producer's sequence numbers, and which of its writes go in the next send. No I/O."""
+"""Decides which of a producer's writes go in the next send, and what the queue's answer means. No I/O.
+
+The rule is that a call returns only on evidence that its own write was accepted. A caller puts its drafts in a
+parcel, and returns only once `parcel.accepted` is true. Nothing sets that but the queue's answer to the very send
+that held the parcel.
+
+Any caller may be stopped between any two bytecodes, for a moment or for good, by a signal, a finaliser or another
+thread. So there is no lock here. All that matters is one immutable `State`, and a change takes effect in one step:
+it is written into the old state's `successor`, which takes a single value. A change that comes second is worked out
+again, from the state that won. A caller that dies has either made its change or not.
+
+There is at most one send at a time. Whoever comes by makes an attempt at it, since the queue knows a repeat by its
+token. An attempt counts as unanswered from before it starts, so one that is interrupted needs no cleaning up.
+
+| The queue says | So |
+| --- | --- |
+| Accepted | The parcels are accepted, and the next send can be made |
+| Refused | If no other attempt is unanswered, the queue will never have the send, and it is dropped |
+| Nothing | The send is repeated. When all of its callers have given up it is abandoned, and its token is kept |
+| Diverged, with a kept token | An abandoned send arrived after all. This one follows it |
+| Diverged, with another token | A copy of this process uses the same name. This one takes a new name |
+| Forgotten | A copy may have used our next numbers, and the queue cannot tell. This one takes a new name |
+
+For example, a process sends writes 1 to 4 and is then copied twice from a snapshot. Both copies send write 5, with
+the same bytes but different tokens. The queue takes the first. It tells the second that write 5 came with another
+token, so the second sends it again as write 1 of a new producer.
+"""
 
 import os
 import re
 import secrets
 import socket
-import threading
 import time
-from dataclasses import dataclass
-from weakref import WeakKeyDictionary
+from collections.abc import Callable
 
 import msgspec
+from msgspec.structs import replace
 
-from pgsluice._send.drafts import SEND_BYTES, SEND_MESSAGES, Draft, Origin, number
-from pgsluice.errors import OutcomeUnknown, SluiceError
-from pgsluice.wire.message import RECEIPT_SECONDS, Message
+from pgsluice._send.drafts import SEND_BYTES, SEND_MESSAGES, Parcel, number
+from pgsluice._send.outcomes import is_expired
+from pgsluice.wire.sends import Accepted, Answer, Diverged, Forgotten, Refused, Send, Span
 
 
-class Send(msgspec.Struct):
-    """One attempt's worth of messages. The queue takes all of them or none."""
+class Sending(msgspec.Struct, frozen=True):
+    send: Send
+    parcels: list[Parcel]
+    unanswered: int = 1
+    """How many attempts have begun, and are not known to have changed nothing."""
+
+
+class Identity(msgspec.Struct, frozen=True):
+    """A name that the queue knows this producer by, and what was sent under it."""
 
     producer: str
-    previous: int | None
-    """The last sequence number that the queue accepted: if it remembers less, it has lost writes.
-    None for a send in the caller's transaction, which is never repeated."""
-    idle: bool
-    """The queue may have forgotten this producer by right, so that is no loss."""
-    messages: list[Message]
+    numbered: int = 0
+    accepted: int = 0
+    accepted_at: float = 0.0
+    """By the wall clock, which goes on while a snapshot lies unused."""
+    abandoned: tuple[str, ...] = ()
+    """The tokens of sends since the last accepted one, which the queue may have all the same."""
+
+    @property
+    def span(self) -> Span:
+        return Span(self.producer, None, 1, self.accepted, self.accepted_at)
 
 
-class Parcel:
-    """One caller's drafts, until they are accepted or withdrawn."""
-
-    __slots__ = ("accepted", "drafts", "error", "insistent", "started")
-
-    def __init__(self, drafts: list[Draft], insistent: bool = False) -> None:
-        """An `insistent` one is not withdrawn when its caller is interrupted, since the caller will submit it again."""
-        self.drafts, self.insistent = drafts, insistent
-        self.accepted = self.started = False
-        self.error: SluiceError | None = None
-        """Why its last attempt failed."""
-
-
-@dataclass(eq=False)
-class Enlistment:
-    """Sequence numbers used in one of the caller's own transactions, which a flush must not pass for good."""
-
-    first: int
-    last: int
-    transaction_id: int | None = None
-    """None until the first append has answered."""
+class State(msgspec.Struct, frozen=True):
+    identity: Identity | None = None
+    """It is drawn when first needed, so that copies of a process which has not written yet share nothing."""
+    former: tuple[Span, ...] = ()
+    """What was accepted under earlier names."""
+    sending: Sending | None = None
+    untold: list[Sending] = []
+    """The send that was just accepted, until its parcels know. Whoever reads this state tells them."""
+    successor: dict[None, "State"] = {}
 
 
 class Outbox:
     def __init__(self) -> None:
-        host = re.sub(r"[^A-Za-z0-9-]", "", socket.gethostname().partition(".")[0])[:24]
-        self.pid = os.getpid()
-        self.origin = Origin(f"{host}-{self.pid}-{secrets.token_hex(8)}")
-        self._last_numbered = self.last_accepted = self.last_enlisted = self.last_flushed = 0
-        self._enlistments: WeakKeyDictionary[object, list[Enlistment]] = WeakKeyDictionary()
-        """By connection: its latest transaction, and any append under way."""
-        self.passed_over: list[Enlistment] = []
-        """Those that were open at the last flush."""
-        self._accepted_at = time.time()
-        self._mutex = threading.Lock()
+        self._state = State()
+        """The latest state, or one that leads to it."""
         self._waiting: dict[Parcel, None] = {}
-        self._sending: list[Parcel] = []
-        self._send: Send | None = None
-        self._in_doubt = False
+        """Parcels whose callers want them sent, oldest first."""
 
     @property
-    def idle(self) -> bool:
-        # The margin covers the two machines' clocks running apart.
-        return time.time() - self._accepted_at > RECEIPT_SECONDS * 0.99
+    def accepted(self) -> list[Span]:
+        state = self._latest()
+        return [*state.former, *([state.identity.span] if state.identity else [])]
+
+    @property
+    def producer(self) -> str:
+        while (identity := self._latest().identity) is None:
+            self._change(lambda state: State(state.identity or _new_identity(), state.former, state.sending))
+        return identity.producer
 
     def add(self, parcel: Parcel) -> None:
-        with self._mutex:
-            if not parcel.accepted and parcel not in self._sending:
-                self._waiting[parcel] = None
+        self._waiting[parcel] = None
 
-    def enlist(self, connection: object, drafts: list[Draft]) -> tuple[list[Message], Enlistment]:
-        """Number drafts that travel on the caller's connection."""
-        with self._mutex:
-            messages = self._number(drafts)
-            self.last_enlisted = self._last_numbered
-            enlistment = Enlistment(messages[0].first, self._last_numbered)
-            self._enlistments.setdefault(connection, []).append(enlistment)
-            return messages, enlistment
+    def begin(self, own: Parcel) -> Send | None:
+        """Count an attempt, and return what to send. None if `own` needs no more."""
+        while True:
+            state = self._latest()
+            if own.is_settled:
+                return None
+            self._waiting[own] = None
+            begun = self._begun(state, own)
+            if begun.sending and self._advance(state, begun):
+                send = begun.sending.send
+                return send if send.idle or begun.sending.unanswered == 1 else replace(send, may_restart=False)
 
-    def enlisted(self, connection: object, enlistment: Enlistment, transaction_id: int) -> None:
-        """`transaction_id` is 0 if the append failed."""
-        with self._mutex:
-            enlistment.transaction_id, known = transaction_id, self._enlistments[connection]
-            same = [each.first for each in known if each.transaction_id == transaction_id]
-            enlistment.first = min(same, default=enlistment.first)
-            kept = [
-                each for each in known if each.transaction_id is None or (each.transaction_id and not transaction_id)
-            ]
-            self._enlistments[connection] = [*kept, enlistment]
+    def answer(self, send: Send, answer: Answer) -> bool:
+        """True if the send is out of the way. An answer that comes after that changes nothing."""
+        while (sending := (state := self._latest()).sending) and sending.send.token == send.token:
+            if self._advance(state, self._answered(state, sending, answer)):
+                return self._latest().sending is None
+        return True
 
-    def unflushed(self) -> tuple[int, int, list[Enlistment]]:
-        """The first and last numbers since the last flush, and the transactions that may still hold some."""
-        with self._mutex:
-            recent = [each for known in self._enlistments.values() for each in known if each.last > self.last_flushed]
-            return self.last_flushed + 1, max(self.last_accepted, self.last_enlisted), recent
+    def withdraw(self, parcel: Parcel) -> None:
+        """Stop sending the parcel. Afterwards it is accepted, or in doubt, or the queue will never have it."""
 
-    def next_send(self) -> Send:
-        """A send that has had no clear answer is repeated as it was, so that the queue can recognise it."""
-        with self._mutex:
-            if self._send is not None and self._sending:
-                self._in_doubt = True
-                return self._send
-            self._sending, self._in_doubt = self._take_waiting(), False
-            messages = self._number([draft for parcel in self._sending for draft in parcel.drafts])
-            self._send = Send(self.origin.producer, self.last_accepted, self.idle, messages)
-            return self._send
+        def without(state: State) -> State:
+            if state.sending and parcel in state.sending.parcels:
+                parcel.in_doubt = True
+            # Though nothing in it differs, a new state voids any send that is being made up with the parcel.
+            return State(state.identity, state.former, state.sending)
 
-    def accept(self, send: Send) -> None:
-        with self._mutex:
-            self.last_accepted = send.messages[-1].first + send.messages[-1].rows - 1
-            self._accepted_at = time.time()
-            for parcel in self._sending:
-                for draft in parcel.drafts:
-                    draft.accept(self.origin)
-                parcel.accepted = True
-            self._sending, self._send = [], None
+        parcel.withdraw()
+        self._waiting.pop(parcel, None)
+        self._change(without)
 
-    def refuse(self, error: SluiceError, channel: str | None = None) -> None:
-        """The attempt failed. If only `channel` is at fault, the parcels for others go again at once."""
-        with self._mutex:
-            unclear = self._in_doubt or isinstance(error, OutcomeUnknown)
-            spared: dict[Parcel, None] = {}
-            for parcel in self._sending:
-                if unclear or channel is None or any(draft.channel == channel for draft in parcel.drafts):
-                    parcel.error = error
-                else:
-                    spared[parcel] = None
-            if not unclear:
-                self._waiting = spared | self._waiting
-                self._sending, self._send = [], None
+    def _begun(self, state: State, own: Parcel) -> State:
+        identity, now = state.identity or _new_identity(), time.monotonic()
+        if sending := state.sending:
+            if any(parcel is own or parcel.wanted_until > now for parcel in sending.parcels):
+                return State(identity, state.former, replace(sending, unanswered=sending.unanswered + 1))
+            for parcel in sending.parcels:
+                parcel.in_doubt = True
+            identity = replace(identity, abandoned=(*identity.abandoned, sending.send.token))
+        if not (parcels := self._next_parcels(own, now)):
+            return State()  # Another caller has just settled them all, so this state is out of date.
+        messages = number([draft for parcel in parcels for draft in parcel.drafts], identity.numbered + 1)
+        idle = state.identity is not None and is_expired(identity.accepted_at)
+        send = Send(identity.producer, os.urandom(8).hex(), identity.accepted, idle, messages, may_restart=True)
+        return State(replace(identity, numbered=send.last), state.former, Sending(send, parcels))
 
-    def is_due(self, parcel: Parcel) -> bool:
-        return parcel in self._waiting or parcel in self._sending
-
-    def blocker(self) -> SluiceError | None:
-        """Why the send in doubt, which everything else waits behind, is not settled."""
-        with self._mutex:
-            return self._sending[0].error if self._sending else None
-
-    def withdraw(self, parcel: Parcel) -> bool:
-        """Stop sending the parcel. True if the queue may have it all the same."""
-        with self._mutex:
-            self._waiting.pop(parcel, None)
-            if parcel in self._sending:
-                self._sending.remove(parcel)
-                return True
-            return False
-
-    def _take_waiting(self) -> list[Parcel]:
+    def _next_parcels(self, own: Parcel, now: float) -> list[Parcel]:
         taken, size, count = [], 0, 0
-        for parcel in self._waiting:
-            taken.append(parcel)
-            for draft in parcel.drafts:
-                size, count = size + draft.size, count + 1
-            if size >= SEND_BYTES or count >= SEND_MESSAGES:
-                break
-        for parcel in taken:
-            del self._waiting[parcel]
+        for parcel in self._waiting.copy():
+            if parcel.is_settled:
+                self._waiting.pop(parcel, None)
+            elif parcel is own or parcel.wanted_until > now:
+                taken.append(parcel)
+                for draft in parcel.drafts:
+                    size, count = size + draft.size, count + 1
+                if size >= SEND_BYTES or count >= SEND_MESSAGES:
+                    break
         return taken
 
-    def _number(self, drafts: list[Draft]) -> list[Message]:
-        messages = number(drafts, self._last_numbered + 1)
-        self._last_numbered = messages[-1].first + messages[-1].rows - 1
-        return messages
+    def _answered(self, state: State, sending: Sending, answer: Answer) -> State:
+        identity, send = state.identity, sending.send
+        assert identity is not None
+        if type(answer) is Accepted:
+            return State(Identity(send.producer, send.last, send.last, time.time()), state.former, None, [sending])
+        rest = replace(sending, unanswered=sending.unanswered - 1)
+        match answer:
+            case Diverged(sent, token) if token in identity.abandoned:
+                follows = replace(rest, send=replace(send, previous=sent))
+                return State(replace(identity, accepted=sent), state.former, follows)
+            case Diverged():
+                return State(None, (*state.former, identity.span))
+            case Forgotten() if send.idle:
+                return State(None, state.former)
+            case Forgotten() if not rest.unanswered:
+                return State(None, (*state.former, identity.span))
+            case Refused() if not rest.unanswered:
+                self._set_aside(sending.parcels, answer)
+                return State(identity, state.former)
+            case Refused() | Forgotten():
+                return State(identity, state.former, rest)
+        return State(identity, state.former, sending)
+
+    def _set_aside(self, parcels: list[Parcel], refused: Refused) -> None:
+        """The parcels at fault wait for their callers to try again. The others can go at once, without them."""
+        for parcel in parcels:
+            if refused.channel is None or any(draft.place.channel == refused.channel for draft in parcel.drafts):
+                parcel.refusal = refused.error
+                self._waiting.pop(parcel, None)
+
+    def _latest(self) -> State:
+        state = self._state
+        while state.successor:
+            self._state = state = state.successor[None]
+        if state.untold:
+            for sending in state.untold.copy():
+                self._tell(sending)
+            state.untold.clear()
+        return state
+
+    def _tell(self, sending: Sending) -> None:
+        """It does no harm to be interrupted here, or to do this twice."""
+        first = sending.send.messages[0].first
+        for parcel in sending.parcels:
+            first = parcel.accept(sending.send.producer, first)
+            self._waiting.pop(parcel, None)
+
+    def _change(self, change: Callable[[State], State]) -> None:
+        while not self._advance(state := self._latest(), change(state)):
+            pass
+
+    def _advance(self, state: State, successor: State) -> bool:
+        """The one step. False if another change came first."""
+        return state.successor.setdefault(None, successor) is successor
+
+
+def _new_identity() -> Identity:
+    host = re.sub(r"[^A-Za-z0-9-]", "", socket.gethostname().partition(".")[0])[:24]
+    return Identity(f"{host}-{os.getpid()}-{secrets.token_hex(8)}", accepted_at=time.time())

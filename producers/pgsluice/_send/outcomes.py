@@ -1,58 +1,44 @@
 """Decides, from what the queue remembers, what became of some writes. No I/O."""
 
-from typing import NamedTuple
+import time
 
 from pgsluice.errors import OutcomeUnknown, SluiceError, WriteFailed
-from pgsluice.wire.message import EXPIRED, LOST, Verdict
-
-
-class Span(NamedTuple):
-    """A producer's sequence numbers `first` to `last`, in one channel or in all."""
-
-    producer: str
-    channel: str | None
-    first: int
-    last: int
-    transaction_id: int | None = None
-
-
-class Progress(NamedTuple):
-    """The queue's answer about a span."""
-
-    sent: int
-    """The last sequence number that it remembers accepting from this producer."""
-    pending: bool
-    forgotten: int
-    """Verdicts up to this sequence number were dropped to bound their number."""
-    verdict: Verdict | None
-    """The span's first."""
-    transaction: str | None = None
-    """For a span in the caller's transaction, its `pg_xact_status`."""
+from pgsluice.wire.message import EXPIRED, LOST, RECEIPT_SECONDS, Verdict
+from pgsluice.wire.sends import Progress, Span
 
 
 class Expired(OutcomeUnknown):
     """The outcome is older than the queue remembers."""
 
-    through = 0
+    def __init__(self, through: int) -> None:
+        super().__init__("the outcome is more than a day old: any failure is in `pgsluice failed list`")
+        self.through = through
 
 
-def problem_with(span: Span, progress: Progress, accepted: int, idle: bool) -> SluiceError | None:
-    """None only if every write in a settled span committed. `accepted` is the last that the queue took."""
+def is_expired(accepted_at: float) -> bool:
+    """Whether the queue may have forgotten by right. The margin covers the two machines' clocks running apart."""
+    return time.time() - accepted_at > RECEIPT_SECONDS * 0.99
+
+
+def problem_with(span: Span, progress: Progress) -> SluiceError | None:
+    """None only if every write in a settled span committed."""
     verdict = progress.verdict
-    if verdict is None and progress.sent < accepted:
-        verdict = Verdict(progress.sent + 1, accepted, EXPIRED if idle else LOST, "")
     if span.transaction_id is not None and progress.transaction != "committed":
-        if progress.transaction == "aborted":
-            return WriteFailed("the transaction that held this write was rolled back", "40000")
-        return OutcomeUnknown("the database no longer knows the transaction that held this write")
-    if verdict is None:
-        if span.first > progress.forgotten:
-            return None
+        if is_expired(span.accepted_at):
+            return Expired(span.last)
+        return WriteFailed("the transaction that held this write was rolled back", "40000")
+    if verdict is None and span.transaction_id is None and progress.sent < span.last:
+        verdict = Verdict(progress.sent + 1, span.last, EXPIRED if is_expired(span.accepted_at) else LOST, "")
+    if verdict is not None:
+        return error_for(verdict)
+    if span.first <= progress.forgotten:
         return OutcomeUnknown("this producer has too many failures to tell them apart: see `pgsluice failed list`")
+    return None
+
+
+def error_for(verdict: Verdict) -> SluiceError:
     if verdict.sqlstate == EXPIRED:
-        expired = Expired("the outcome is more than a day old: any failure is in `pgsluice failed list`")
-        expired.through = verdict.last
-        return expired
+        return Expired(verdict.last)
     if verdict.sqlstate == LOST:
         return OutcomeUnknown(
             "the queue was emptied, restored or failed over after it accepted this write, "

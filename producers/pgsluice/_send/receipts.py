@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import msgspec
 
-from pgsluice._send.drafts import Draft
-from pgsluice._send.outcomes import Span
+from pgsluice._send.drafts import Place
 from pgsluice._send.sender import Port
 from pgsluice.errors import SluiceError
+from pgsluice.wire.sends import Span
 
-Piece = tuple[Draft, int, int]
-"""A draft, the offset of the receipt's first write in it, and how many it has there."""
+Piece = tuple[Place, int, int]
+"""A draft's place, the offset of the receipt's first write in that draft, and how many writes it has there."""
 
 
 class BaseReceipt(msgspec.Struct, eq=False):
@@ -33,14 +33,26 @@ class BaseReceipt(msgspec.Struct, eq=False):
             self._port = None  # Committed for good, whatever the queue forgets later.
 
     def _spans(self) -> list[Span]:
-        spans: list[Span] = []
-        for draft, offset, count in self._pieces:
-            if (origin := draft.origin) is None:
-                raise SluiceError("this write has not been accepted: wait for it after its buffered() block")
-            first = draft.first + offset
-            span = Span(origin.producer, draft.channel, first, first + count - 1, origin.transaction_id)
-            if spans and spans[-1]._replace(first=first, last=span.last) == span and spans[-1].last + 1 == first:
-                spans[-1] = spans[-1]._replace(last=span.last)
-            else:
-                spans.append(span)
-        return spans
+        pieces: list[Piece] = []
+        for piece in self._pieces:
+            add_piece(pieces, piece)
+        return list(map(_span, pieces))
+
+
+def add_piece(pieces: list[Piece], piece: Piece) -> None:
+    """Join accepted neighbours, so that a receipt stays small however often the rows' columns change."""
+    if pieces and pieces[-1][0].origin and piece[0].origin:
+        before, after = _span(pieces[-1]), _span(piece)
+        if (before.producer, before.channel, before.last + 1) == (after.producer, after.channel, after.first):
+            place, offset, count = pieces[-1]
+            pieces[-1] = place, offset, count + piece[2]
+            return
+    pieces.append(piece)
+
+
+def _span(piece: Piece) -> Span:
+    place, offset, count = piece
+    if (origin := place.origin) is None:
+        raise SluiceError("this write has not been accepted: wait for it after its buffered() block")
+    first = origin.first + offset
+    return Span(origin.producer, place.channel, first, first + count - 1, origin.accepted_at, origin.transaction_id)

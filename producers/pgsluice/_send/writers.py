@@ -5,12 +5,11 @@ from collections.abc import Coroutine, Sequence
 from typing import Any, Generic, TypeVar
 
 from pgsluice._send.buffer import Gatherer
-from pgsluice._send.drafts import Draft, RowSplitter
-from pgsluice._send.encode import Layout
-from pgsluice._send.outbox import Parcel
+from pgsluice._send.drafts import Draft, Parcel
+from pgsluice._send.encode import Layout, LayoutFor, Rows, RowSplitter
 from pgsluice._send.receipts import BaseReceipt
 from pgsluice._send.sender import Port
-from pgsluice.methods import LayoutFor, Methods, Result, Rows
+from pgsluice.methods import Methods, Result
 from pgsluice.transaction import Transaction
 from pgsluice.wire.message import Priority
 from pgsluice.wire.names import Target
@@ -43,7 +42,7 @@ class BaseWriter(Methods[Result], Generic[Result, ReceiptType]):
 
     async def _submit(self, draft: Draft) -> ReceiptType:
         await self._port.submit(Parcel([draft]))
-        return self._receipt(self._port, [(draft, 0, draft.rows)])
+        return self._receipt(self._port, [(draft.place, 0, draft.rows)])
 
     async def _submit_all(self, splitter: RowSplitter, rows: Rows, priority: Priority) -> ReceiptType:
         gatherer = Gatherer(self._port)
@@ -69,13 +68,12 @@ class BaseBuffer(BaseWriter[Result, ReceiptType]):
 
     def _one(self, layout: Layout, values: Sequence[Any], priority: Priority, key: str | None) -> Result:
         gatherer = self._gatherer
-        draft = gatherer.add(layout, layout.encode(values), priority, key)
-        receipt = self._receipt(self._port, ((draft, draft.rows - 1, 1),))
+        receipt = self._receipt(self._port, (gatherer.add(layout, layout.encode(values), priority, key),))
         return self._finish(self._send_if_full(receipt)) if gatherer.full else self._ready(receipt)
 
     async def _submit(self, draft: Draft) -> ReceiptType:
         self._gatherer.add_draft(draft)
-        return await self._send_if_full(self._receipt(self._port, [(draft, 0, draft.rows)]))
+        return await self._send_if_full(self._receipt(self._port, [(draft.place, 0, draft.rows)]))
 
     async def _submit_all(self, splitter: RowSplitter, rows: Rows, priority: Priority) -> ReceiptType:
         return self._receipt(self._port, await self._gatherer.add_all(splitter, rows, priority))

@@ -1,15 +1,30 @@
 """Lets one body of `async def` logic serve both producers.
 
-For the blocking producer nothing that is awaited ever suspends, so its coroutines finish in one step.
+For the blocking producer nothing that is awaited ever suspends, so its coroutines finish in one step. Nothing here
+is tied to an event loop for longer than one wait, so one connection can serve the tasks of any number of loops.
 """
 
+import queue
+import select
 import threading
 import time
 from collections.abc import Coroutine
-from contextlib import AbstractAsyncContextManager
-from typing import Any, Protocol, TypeVar, cast
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
+
+if TYPE_CHECKING:
+    from asyncio import Future
 
 T = TypeVar("T")
+
+
+class Bell(Protocol):
+    """Wakes one waiter. A ring that comes before the wait is not lost."""
+
+    def ring(self) -> None:
+        """Safe from any thread, and from a signal handler."""
+
+    async def wait(self, seconds: float) -> None: ...
 
 
 class Runtime(Protocol):
@@ -20,10 +35,10 @@ class Runtime(Protocol):
     async def result(self, returned: Any) -> Any:
         """The value of a call into a library's blocking or asyncio flavour."""
 
-    def lock(self) -> AbstractAsyncContextManager[Any]: ...
+    async def ready(self, socket: int, writing: bool, seconds: float) -> bool:
+        """Wait until the socket can be read or, if `writing`, written. False if the time runs out first."""
 
-    def loop(self) -> object:
-        """What connections and locks are tied to."""
+    def bell(self) -> Bell: ...
 
 
 class Blocking:
@@ -35,11 +50,11 @@ class Blocking:
     async def result(self, returned: Any) -> Any:
         return returned
 
-    def lock(self) -> AbstractAsyncContextManager[Any]:
-        return _ThreadLock()
+    async def ready(self, socket: int, writing: bool, seconds: float) -> bool:
+        return is_socket_ready(socket, writing, seconds)
 
-    def loop(self) -> object:
-        return None
+    def bell(self) -> Bell:
+        return _ThreadBell()
 
 
 class Asyncio:
@@ -56,22 +71,75 @@ class Asyncio:
     async def result(self, returned: Any) -> Any:
         return await returned
 
-    def lock(self) -> AbstractAsyncContextManager[Any]:
-        return self._asyncio.Lock()
+    async def ready(self, socket: int, writing: bool, seconds: float) -> bool:
+        loop = self._asyncio.get_running_loop()
+        ready = loop.create_future()
+        try:
+            loop.add_reader(socket, _resolve, ready, True)
+        except NotImplementedError:  # The default loop on Windows cannot watch a socket.
+            return await self._asyncio.to_thread(is_socket_ready, socket, writing, seconds)
+        timer = loop.call_later(seconds, _resolve, ready, False)
+        try:
+            if writing:
+                loop.add_writer(socket, _resolve, ready, True)
+            return bool(await ready)
+        finally:
+            timer.cancel()
+            loop.remove_reader(socket)
+            if writing:
+                loop.remove_writer(socket)
 
-    def loop(self) -> object:
-        return self._asyncio.get_running_loop()
+    def bell(self) -> Bell:
+        return _TaskBell(self._asyncio.get_running_loop().create_future())
 
 
-class _ThreadLock:
+def is_socket_ready(socket: int, writing: bool, seconds: float) -> bool:
+    if not hasattr(select, "poll"):  # Only Windows lacks it. Elsewhere `select` fails on a high descriptor.
+        return any(select.select([socket], [socket] if writing else [], [], seconds))
+    poll = select.poll()
+    poll.register(socket, select.POLLIN | select.POLLOUT if writing else select.POLLIN)
+    return bool(poll.poll(seconds * 1000))
+
+
+class _ThreadBell:
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        # Unlike an Event, this takes no lock in Python, which a signal could leave held.
+        self._rings: queue.SimpleQueue[None] = queue.SimpleQueue()
 
-    async def __aenter__(self) -> None:
-        self._lock.acquire()
+    def ring(self) -> None:
+        self._rings.put(None)
 
-    async def __aexit__(self, *_: object) -> None:
-        self._lock.release()
+    async def wait(self, seconds: float) -> None:
+        with suppress(queue.Empty):
+            self._rings.get(timeout=seconds)
+
+
+class _TaskBell:
+    def __init__(self, rung: "Future[bool]") -> None:
+        self._rung, self._loop, self._thread = rung, rung.get_loop(), threading.get_ident()
+
+    def ring(self) -> None:
+        with suppress(RuntimeError):  # Its loop has been closed, so nobody is waiting.
+            if threading.get_ident() == self._thread:
+                self._ring_here()
+            else:
+                self._loop.call_soon_threadsafe(self._ring_here)
+
+    async def wait(self, seconds: float) -> None:
+        timer = self._loop.call_later(seconds, self._ring_here)
+        try:
+            await self._rung
+        finally:
+            timer.cancel()
+            self._rung = self._loop.create_future()
+
+    def _ring_here(self) -> None:
+        _resolve(self._rung, True)
+
+
+def _resolve(future: "Future[bool]", value: bool) -> None:
+    if not future.done():
+        future.set_result(value)
 
 
 def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:

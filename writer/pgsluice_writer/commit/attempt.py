@@ -37,6 +37,9 @@ async def commit_batch(session: Session, job: Job, turn: Turn) -> Outcome:
     if not parts:
         turn.announce(Touched())
         await turn.wait()  # The queue is trimmed in order.
+        # The marks that say these writes were applied may be from a commit that never reached the standby.
+        await transactions.begin()
+        await transactions.commit([])
         return transactions.outcome
     if is_call(parts[0].entry):
         await commit_call(transactions, parts[0])

@@ -50,7 +50,7 @@ def is_call(entry: Entry) -> bool:
 async def commit_call(transactions: Transactions, part: Part) -> None:
     fault, digests = None, []
     try:
-        command, digest = await prepare_call(transactions.session, transactions.binder, part.entry)
+        command, digest = await prepare_call(transactions.session, transactions.binder, part)
     except Refused as refused:
         fault = refused.fault
         await transactions.begin()
@@ -64,15 +64,15 @@ async def commit_call(transactions: Transactions, part: Part) -> None:
     await transactions.commit([part], digests=digests, failures=[Failure(part, fault)] if fault else [])
 
 
-async def prepare_call(runner: Runner, binder: Binder, entry: Entry) -> tuple[Command, str | None]:
+async def prepare_call(runner: Runner, binder: Binder, part: Part) -> tuple[Command, str | None]:
     """Returns the statement and the digest of the idempotency key. Raises Refused if there can be no such call."""
-    shape = entry.runs[0][0]
+    entry, shape = part.entry, part.entry.runs[0][0]
     try:
         [reply] = await runner.run([binder.bind(_CANDIDATES, shape.table)])
     except Refused as refused:
         raise setback_for(refused.fault) or refused from None
     candidates = [msgspec.json.decode(document or b"", type=Candidate) for (document,) in reply.rows]
-    command = _command(binder, shape, rows_of(entry)[0][0], candidates)
+    command = _command(binder, shape, rows_of(entry)[0][part.start], candidates)
     return command, entry.key and key_digest(entry.key, "call", {Name(candidates[0].schema, shape.table.name)})
 
 

@@ -18,7 +18,8 @@ from psycopg.abc import Buffer
 from psycopg.pq import DiagnosticField, ExecStatus, TransactionStatus
 from psycopg.pq.abc import PGresult
 
-from pgsluice.queues.postgres.link import is_ready
+from pgsluice.queues.postgres.connection import is_ready
+from pgsluice_writer.connection import Connection, connect, lost_connection
 from pgsluice_writer.errors import Cause, Fault, Refused, Setback
 
 # How many statements are sent before the event loop gets a turn, and an early error can stop the rest.
@@ -44,7 +45,7 @@ class Runner(Protocol):
 
 
 class Session:
-    def __init__(self, connection: psycopg.AsyncConnection[Any]) -> None:
+    def __init__(self, connection: Connection) -> None:
         self.connection, self._pgconn = connection, connection.pgconn
         self.trips = 0
         """Round trips so far."""
@@ -230,18 +231,3 @@ def _is_about_a_value(context: str | None, source_file: str | None) -> bool:
     # The server's words depend on its language, but a parameter's number does not.
     in_parameter = re.fullmatch(r"[^\n\"]*\$\d+( = '.*')?", context or "", re.DOTALL)
     return bool(in_parameter or re.match("lwgeom|gserialized|geography|postgis|rtpg", source_file or ""))
-
-
-async def connect(options: dict[str, Any]) -> psycopg.AsyncConnection[Any]:
-    try:
-        return await psycopg.AsyncConnection.connect(autocommit=True, prepare_threshold=None, **options)
-    except psycopg.Error as error:
-        raise lost_connection(error) from None
-
-
-def lost_connection(error: Exception) -> Setback:
-    text = " ".join(str(error).partition("\n")[0].split())
-    # libpq gives no SQLSTATE for a refused connection.
-    if re.search("too many (clients|connections)|connection slots are reserved|no more connections", text):
-        return Setback(Cause.NO_CONNECTIONS, "the database has no free connection")
-    return Setback(Cause.READ_ONLY if "read-only" in text else Cause.CONNECTION, text)

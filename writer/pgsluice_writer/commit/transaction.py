@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pgsluice_writer.batch import Outcome, Part
 from pgsluice_writer.commit.execute import Execution, Tally
 from pgsluice_writer.commit.session import Command, Reply, Session
+from pgsluice_writer.connection import INCARNATION
 from pgsluice_writer.decode.runs import Tables
 from pgsluice_writer.errors import Cause, Fault, Refused, Setback, setback_for
 from pgsluice_writer.forms.reference import Binder
@@ -20,10 +21,12 @@ SAVE, RELEASE, UNDO = (Command(verb + b" attempt") for verb in (b"savepoint", b"
 
 # All local to the transaction, which is the only kind of setting that PgBouncer keeps apart.
 # A commit that is not yet on disk could vanish after its messages have left the queue.
-_SETTINGS = b"""
-    select pg_backend_pid(), set_config('application_name', $1, true), set_config('lock_timeout', $2, true),
+_SETTINGS = f"""
+    select pg_backend_pid(), {INCARNATION}, set_config('client_min_messages', 'warning', true),
+        set_config('application_name', $1, true), set_config('lock_timeout', $2, true),
         set_config('idle_in_transaction_session_timeout', '60s', true), set_config('jit', $3, true),
-        case current_setting('synchronous_commit') when 'off' then set_config('synchronous_commit', 'on', true) end"""
+        case current_setting('synchronous_commit')
+            when 'off' then set_config('synchronous_commit', 'on', true) end""".encode()
 # A function or trigger may leave settings behind, which would change the ledger's statements and later writes.
 _RESET = [Command(b"reset all"), Command(b"reset role"), Command(b"discard temp")]
 _OWN_SETBACKS = {
@@ -44,6 +47,8 @@ class Job:
     lock_seconds: float
     patience_seconds: float | None = None
     """How long its writes may run before it is given up, to be tried in smaller batches."""
+    incarnation: str | None = None
+    """The database server that the leader has checked for losses. Writing to another could cover one up."""
 
 
 class Transactions:
@@ -69,7 +74,10 @@ class Transactions:
         started = time.monotonic()
         check = [self.job.ledger.check_catalog(self.job.tables.values())] if self._checks_first else []
         replies = await self.run_own([Command(b"begin isolation level read committed"), self.settings, *check, *then])
-        self.session.backend = int(replies[1].rows[0][0] or 0)
+        backend, incarnation, *_ = replies[1].rows[0]
+        self.session.backend = int(backend or 0)
+        if self.job.incarnation not in (None, (incarnation or b"").decode()):
+            raise Setback(Cause.RESTARTED, "the database has restarted or failed over")
         self._trip_seconds = min(self._trip_seconds, time.monotonic() - started)
         self.outcome.fixed_seconds += time.monotonic() - started
 
@@ -112,7 +120,7 @@ class Transactions:
         digests: Collection[str] = (),
         failures: Sequence[Failure] = (),
     ) -> None:
-        """`templates` and `digests` are those of the writes that succeeded."""
+        """`templates` and `digests` are those of the writes that succeeded. With no parts, this is a barrier."""
         job, outcome, started = self.job, self.outcome, time.monotonic()
         describer = Describer(self.session.connection.info.parameter_status("server_encoding") == "UTF8")
         verdicts = describer.verdicts(failures)
@@ -122,6 +130,8 @@ class Transactions:
                 yield job.ledger.check_catalog(job.tables.values())
             if parts:
                 yield job.ledger.claim(parts)
+            else:
+                yield job.ledger.barrier
             if digests:
                 yield job.ledger.claim_keys(digests)
             yield from job.ledger.note_use(self.binder, templates)
@@ -131,6 +141,7 @@ class Transactions:
             yield Command(b"commit")
 
         await self.run_own(commands())
+        self.session.connection.check_durable()
         for template in templates:
             template.table.uses_on_record.update(template.uses)
         outcome.verdicts += verdicts

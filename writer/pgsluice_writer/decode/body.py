@@ -56,7 +56,7 @@ def open_body(entry: Entry) -> None:
             shape, entry.work, entry.width = _shape(bytes(run.shape), entry.channel)
             entry.runs, entry.priority, entry.key = [(shape, run.rows)], body.priority, body.idempotency_key
             entry.atomic = entry.whole = False
-            if entry.rows == 1 or (entry.key is None and shape.operation != "call"):
+            if entry.rows == 1 or entry.key is None:
                 return
         elif body.version == VERSION and body.atomic and body.runs and entry.channel.startswith("row:"):
             entry.runs = [(_shape(bytes(run.shape), entry.channel)[0], run.rows) for run in body.runs]

@@ -50,6 +50,11 @@ class Ledger:
         marks = [(producer, channel_id(channel), *span) for (producer, channel), span in progress_of(parts).items()]
         return self._with_arrays("select {schema}.move_marks($1, $2, $3, $4)", sorted(marks))
 
+    @property
+    def barrier(self) -> Command:
+        """Once it has committed, all that was visible before it is durable."""
+        return Command(self._sql("select {schema}.barrier()"))
+
     def check_catalog(self, tables: Iterable[Table]) -> Command:
         """Fails with CATALOG_CHANGED. It runs after the writes, whose locks keep its answer true."""
         return Command(self._sql("select {schema}.check_catalog($1)"), [fingerprints(tables)])

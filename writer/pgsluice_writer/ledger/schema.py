@@ -1,6 +1,13 @@
-"""Creates and migrates the service's tables."""
+"""Creates and migrates the service's tables, and installs its functions.
 
+A change to the tables is a new format, with a file that never changes once it is released. The functions are
+replaced whenever a leader finds others than its own, so fixing one needs no new format.
+"""
+
+import hashlib
 import zlib
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Any
 
 from psycopg import AsyncConnection
@@ -8,10 +15,13 @@ from psycopg.errors import InsufficientPrivilege
 
 from pgsluice.errors import InvalidSetting
 from pgsluice.wire.names import quote_identifier
+from pgsluice.wire.sends import FIRST_ENLISTED
 from pgsluice_writer.catalog.describe import SCHEMA_NOTE
 from pgsluice_writer.resources import read_text
 
-VERSION = 1
+VERSION = 2
+# In the order in which they are run, since a function in SQL can only name one that exists.
+_FUNCTION_FILES = ("catalog", "claims", "placing", "producing", "receipts")
 
 # CREATE SCHEMA IF NOT EXISTS needs CREATE on the database even when a DBA has made the schema.
 _CREATE_SCHEMA = f"""do $$ begin if to_regnamespace('{{schema}}') is null then create schema {{schema}}; end if; end $$;
@@ -29,7 +39,19 @@ def migration_sql(name: str, current: int = 0) -> str:
     steps = [read_text(__package__, f"version_{version}.sql") for version in range(current + 1, VERSION + 1)]
     if current == 0:
         steps.insert(0, _CREATE_SCHEMA)
-    return own_sql("\n".join([*steps, f"update {{schema}}.installation set version = {VERSION};\n"]), name)
+    steps += [_functions_sql(), f"update {{schema}}.installation set version = {VERSION};\n"]
+    return own_sql("\n".join(steps), name)
+
+
+def _functions() -> tuple[str, str]:
+    """Their SQL, and its digest."""
+    sql = "\n".join(read_text(__package__, f"functions/{name}.sql") for name in _FUNCTION_FILES)
+    return sql.replace("{first_enlisted}", str(FIRST_ENLISTED)), hashlib.sha256(sql.encode()).hexdigest()
+
+
+def _functions_sql() -> str:
+    sql, digest = _functions()
+    return f"{sql}\nupdate {{schema}}.installation set functions = '{digest}';"
 
 
 async def installed_version(connection: AsyncConnection[Any], name: str) -> int:
@@ -49,17 +71,32 @@ async def migrate(connection: AsyncConnection[Any], name: str) -> None:
     """Safe when several processes start together."""
     if _is_current(await installed_version(connection, name), name):
         return
+    async with _changing(connection, name):
+        if not _is_current(current := await installed_version(connection, name), name):
+            await _check_schema(connection, name, current)
+            await connection.execute(migration_sql(name, current).encode())
+
+
+async def install_functions(connection: AsyncConnection[Any], name: str) -> None:
+    """Only a leader does this, so that a standby of another release does not replace what the leader uses."""
+    query = own_sql("select from {schema}.installation where functions = %s", name)
+    if not (await connection.execute(query, [_functions()[1]])).rowcount:
+        async with _changing(connection, name):
+            if _is_current(await installed_version(connection, name), name):
+                await connection.execute(own_sql(_functions_sql(), name).encode())
+
+
+@asynccontextmanager
+async def _changing(connection: AsyncConnection[Any], name: str) -> AsyncIterator[None]:
     try:
         async with connection.transaction():
             await connection.execute("set transaction isolation level read committed")
             await connection.execute("select pg_advisory_xact_lock(%s)", [zlib.crc32(f"pgsluice {name}".encode())])
-            if not _is_current(current := await installed_version(connection, name), name):
-                await _check_schema(connection, name, current)
-                await connection.execute(migration_sql(name, current).encode())
+            yield
     except InsufficientPrivilege:
         raise InvalidSetting(
-            f"this role cannot create the tables in the schema {name}: grant it CREATE on the database, "
-            "or have the output of `pgsluice schema` run for it"
+            f"this role cannot create or upgrade the tables in the schema {name}: use the role that owns them, "
+            "grant it CREATE on the database, or have the output of `pgsluice schema` run for it"
         ) from None
 
 

@@ -1,21 +1,27 @@
-"""Reads the queue inside the database. A batch deletes its own messages, so there is nothing to acknowledge."""
+"""Reads the queue inside the database. A batch deletes its own messages, and leaves a row in `unconfirmed`.
+
+Other sessions can see that commit before it is durable, so receipts wait until the row is removed. Normally the batch
+has seen its COMMIT succeed, and is acknowledged. A row that nobody acknowledges is removed after a barrier.
+"""
 
 import time
 from collections.abc import Collection, Sequence
+from datetime import UTC, datetime
 from typing import Any
 
 import anyio
-from psycopg import AsyncConnection
+import psycopg
 
 from pgsluice.errors import InvalidSetting
-from pgsluice.queues.postgres.link import connection_options
+from pgsluice.queues.postgres.options import connection_options
 from pgsluice.queues.redis.link import DEFAULT_QUEUE_BYTES
 from pgsluice.wire.message import Verdict
-from pgsluice_coordinator.installation import Installation
-from pgsluice_coordinator.queues import Overview, Settled, Survey
+from pgsluice_coordinator.database import Database
+from pgsluice_coordinator.losses import Loss, record_loss
+from pgsluice_coordinator.queues import Leadership, Overview, Settled, Survey
 from pgsluice_coordinator.schedule.backlog import Chunk, Read, StreamState
 from pgsluice_writer.batch import Entry
-from pgsluice_writer.commit.session import connect
+from pgsluice_writer.connection import Connection, connect
 from pgsluice_writer.errors import Setback
 
 # Each takes the database a few tens of milliseconds.
@@ -26,6 +32,10 @@ READ_MESSAGES = 4096
 AWAKE_SECONDS = 0.2
 AWAKE_POLL_SECONDS = 0.003
 ASLEEP_POLL_SECONDS = 0.25
+# How often it looks for commits that their own batch did not live to confirm.
+ORPHAN_SECONDS = 2.0
+# The first survey counts the whole queue, which may be huge.
+COUNT_SECONDS = 300.0
 
 _STATE = """sum(rows - done)::int8, sum(size)::int8, coalesce(min(position), 0), coalesce(max(position), 0), max(width),
             extract(epoch from min(accepted_at))::float8"""
@@ -48,14 +58,22 @@ _READ = f"""
         where {_IN_STREAM} and position > after and position <= last order by position limit {READ_MESSAGES}) message
     where before < most"""
 
+_SET_ASLEEP = "select setval('{schema}.asleep', %s), set_config('synchronous_commit', 'off', true)"
+# If a crash undoes this, a barrier removes the rows again.
+_CONFIRM = """delete from {schema}.unconfirmed using set_config('synchronous_commit', 'off', true)
+              where batch = any(%s::text[]) or id = any(%s::int8[]) returning id"""
+
 
 class PostgresSource:
-    def __init__(self, installation: Installation, database: AsyncConnection[Any]) -> None:
-        self._installation, self._database = installation, database
-        self._listener: AsyncConnection[Any] | None = None
+    def __init__(self, database: Database) -> None:
+        self._installation, self._database, self._fetch = database.installation, database, database.fetch
+        self._leadership: Leadership | None = None
+        self._listener: Connection | None = None
+        self._orphans: set[int] = set()
+        self._orphans_sought_at = 0.0
         self._position: int | None = None
         self._clock_offset = self._active_at = 0.0
-        self._asleep = False
+        self._asleep: bool | None = None
 
     async def overview(self) -> Overview:
         streams = [StreamState(*row) for row in await self._fetch(_OVERVIEW)]
@@ -64,18 +82,23 @@ class PostgresSource:
         )
         return Overview(streams, now, sum(stream.bytes for stream in streams), limit or DEFAULT_QUEUE_BYTES)
 
-    async def attach(self, adopt: bool) -> None:
-        identity = "select id, current_database() from {schema}.installation"
-        installation = self._installation
-        if installation.queue_url == installation.database_url:
-            return
-        async with await connect(connection_options(installation.queue_url)) as other:
-            found = await installation.fetch(other, "select to_regclass('{schema}.installation') is not null")
-            if found != [(True,)] or await installation.fetch(other, identity) != await self._fetch(identity):
-                raise InvalidSetting("a PostgreSQL queue must be in the database that it writes: use one URL for both")
+    async def unrecorded_losses(self) -> list[Loss]:
+        return []
+
+    async def attach(self, leadership: Leadership | None = None, adopt: bool = False) -> None:
+        await self._check_same_database()
+        self._leadership = leadership
+        if leadership:
+            # With no second server, only this process can know how far the database had got.
+            mark = leadership.high_water
+            if await self._fetch("select position < %s from {schema}.installation", mark.position) == [(True,)]:
+                description = "the database went back to an earlier point"
+                await record_loss(self._database, Loss("database", description, None, datetime.now(UTC), mark.backlog))
+                mark.position = 0
 
     async def set_limit(self, queue_bytes: int | None) -> None:
-        sql = "update {schema}.installation set queue_bytes = %s where queue_bytes is distinct from %s::int8"
+        sql = """update {schema}.installation set queue_bytes = %s from set_config('synchronous_commit', 'off', true)
+                 where queue_bytes is distinct from %s::int8"""
         await self._fetch(sql, queue_bytes, queue_bytes)
 
     async def survey(self, also: Collection[str] = ()) -> Survey:
@@ -85,7 +108,7 @@ class PostgresSource:
                 "select position, extract(epoch from clock_timestamp())::float8 from {schema}.installation"
             )
             self._clock_offset = now - time.monotonic()
-            known = await self._fetch(_ALL, self._position)
+            known = await self._count_streams(self._position)
         elif also:
             known = await self._fetch(_NAMED, list(also), self._position)
         placed = await self._fetch("select * from {schema}.place_messages(%s, %s)", self._position, PLACE_MESSAGES)
@@ -94,12 +117,16 @@ class PostgresSource:
         self._position = max([before, *(stream.last for stream in streams)])
         if placed:
             self._active_at = time.monotonic()
-        return Survey(streams, time.monotonic() + self._clock_offset, self._position - before == PLACE_MESSAGES)
+        if known or also or time.monotonic() - self._orphans_sought_at > ORPHAN_SECONDS:
+            self._orphans = {each for (each,) in await self._fetch("select id from {schema}.unconfirmed")}
+            self._orphans_sought_at = time.monotonic()
+        more = self._position - before == PLACE_MESSAGES
+        return Survey(streams, time.monotonic() + self._clock_offset, more, confirming=bool(self._orphans))
 
     async def peek(self, leader_runs: bool) -> list[StreamState]:
         while not leader_runs and (await self.survey()).more:
             pass
-        return [StreamState(*row) for row in await self._fetch(_ALL, 1 << 62)]
+        return [StreamState(*row) for row in await self._count_streams(1 << 62)]
 
     async def read(self, reads: Sequence[Read]) -> list[Chunk]:
         columns = zip(*((read.stream, read.after, read.last, read.most_bytes) for read in reads), strict=True)
@@ -117,30 +144,69 @@ class PostgresSource:
         return []
 
     async def acknowledge(self, batches: Sequence[Settled]) -> list[str]:
+        confirmed = await self._fetch(_CONFIRM, [batch.tag for batch in batches], [])
+        self._orphans.difference_update(each for (each,) in confirmed)
+        if self._leadership:
+            mark, lasts = self._leadership.high_water, (parts[-1] for each in batches for parts in each.parts.values())
+            mark.position = max(mark.position, *(part.entry.position for part in lasts))
         return []
 
+    async def store_high_water(self) -> None:
+        """A mark in the database itself would go back with it."""
+
     async def wait_for_news(self) -> None:
-        if self._listener is None:
-            try:
-                self._listener = await self._installation.connect()
-            except Setback:
-                return await anyio.sleep(ASLEEP_POLL_SECONDS)
-            await self._installation.fetch(self._listener, "listen {schema}")
+        try:
+            if self._listener is None:
+                self._listener, self._asleep = await self._installation.connect(), None
+                await self._installation.fetch(self._listener, "listen {schema}")
+            await (self._confirm_orphans if self._orphans else self._listen)(self._listener)
+        except (Setback, psycopg.Error):
+            # Polling finds the same news, and the next call opens another connection.
+            await self.close()
+            await anyio.sleep(ASLEEP_POLL_SECONDS)
+
+    async def detach(self) -> None:
+        """The lease is the only claim on this queue."""
+
+    async def close(self) -> None:
+        listener, self._listener = self._listener, None
+        if listener is not None:
+            await listener.close()
+
+    async def _listen(self, listener: Connection) -> None:
         asleep = time.monotonic() - self._active_at > AWAKE_SECONDS
         if asleep != self._asleep:
             # Then one more survey, for what was appended just before producers could see this.
-            await self._installation.fetch(self._listener, "select setval('{schema}.asleep', %s)", int(asleep))
+            await self._installation.fetch(listener, _SET_ASLEEP, int(asleep))
             self._asleep = asleep
         elif asleep:
-            async for _ in self._listener.notifies(timeout=ASLEEP_POLL_SECONDS, stop_after=1):
+            async for _ in listener.notifies(timeout=ASLEEP_POLL_SECONDS, stop_after=1):
                 pass
         else:
             await anyio.sleep(AWAKE_POLL_SECONDS)
-        return None
 
-    async def close(self) -> None:
-        if self._listener is not None:
-            await self._listener.close()
+    async def _confirm_orphans(self, connection: Connection) -> None:
+        """This waits for as long as the standby is away, and so does not use the leader's own connection."""
+        seen_before_barrier = list(self._orphans)
+        await self._installation.fetch(connection, "select {schema}.barrier()")
+        connection.check_durable()
+        await self._installation.fetch(connection, _CONFIRM, [], seen_before_barrier)
+        self._orphans.difference_update(seen_before_barrier)
 
-    async def _fetch(self, sql: str, *values: object) -> list[Any]:
-        return await self._installation.fetch(self._database, sql, *values)
+    async def _count_streams(self, through: int) -> list[Any]:
+        connection = self._database.connection
+        usual, connection.silence_seconds = connection.silence_seconds, COUNT_SECONDS
+        try:
+            return await self._fetch(_ALL, through)
+        finally:
+            connection.silence_seconds = usual
+
+    async def _check_same_database(self) -> None:
+        identity = "select id, current_database() from {schema}.installation"
+        installation = self._installation
+        if installation.queue_url == installation.database_url:
+            return
+        async with await connect(connection_options(installation.queue_url)) as other:
+            found = await installation.fetch(other, "select to_regclass('{schema}.installation') is not null")
+            if found != [(True,)] or await installation.fetch(other, identity) != await self._fetch(identity):
+                raise InvalidSetting("a PostgreSQL queue must be in the database that it writes: use one URL for both")

@@ -3,7 +3,7 @@
 -- Returns nil, having changed nothing, if a stream no longer starts with the entries that were applied.
 -- Otherwise returns the streams that end in entries which no survey will show.
 local streams, marks, verdicts = unpack(cmsgpack.unpack(ARGV[1]))
-local lifetime, MAX_VERDICTS = ARGV[2], 10000
+local lifetime, MAX_VERDICTS, MAX_COMMITTED = ARGV[2], 10000, 100
 
 for _, ack in ipairs(streams) do
   local key, first_id, last_id, producer, first = PREFIX .. 'stream:' .. ack[1], unpack(ack, 2, 5)
@@ -17,29 +17,8 @@ for _, ack in ipairs(streams) do
   end
 end
 
-local strays = {}
-for _, ack in ipairs(streams) do
-  local name, last_id, rows, bytes, partial = ack[1], ack[3], unpack(ack, 6, 8)
-  local key, state = PREFIX .. 'stream:' .. name, load_stream(name)
-  local position, sequence = string.match(last_id, '^(%d+)-(%d+)$')
-  -- `partial` counts the rows applied of a last entry that is not finished, and so stays.
-  redis.call('XTRIM', key, 'MINID', partial > 0 and last_id or position .. '-' .. int(sequence + 1))
-  local head = redis.call('XRANGE', key, '-', '+', 'COUNT', 1)[1]
-  if head then
-    free_bytes(name, state, bytes)
-    state[ROWS] = math.max(0, state[ROWS] + state[PARTIAL] - rows - partial)
-    state[PARTIAL], state[HEAD] = partial, position_of(head)
-    redis.call('HSET', QUEUE, 'stream:' .. name, cmsgpack.pack(state))
-    redis.call('ZREMRANGEBYSCORE', PREFIX .. 'fences:' .. name, '-inf', '(' .. int(state[HEAD]))
-    if partial == 0 and tonumber(redis.call('ZSCORE', PREFIX .. 'active', name) or 0) <= tonumber(position) then
-      strays[#strays + 1] = name
-    end
-  else
-    drop_stream(name, state)
-  end
-end
-
--- Verdicts go first, and marks after, so that a failed write never looks committed.
+-- Redis does not undo a script that fails halfway, so the order matters. Verdicts go before marks, so that a failed
+-- write never looks committed. Entries go last, so that whatever was not done is done when they are read again.
 for producer, list in pairs(verdicts) do
   local producer_key, key = PREFIX .. 'producer:' .. producer, PREFIX .. 'verdicts:' .. producer
   local known = redis.call('HMGET', producer_key, 'sent', 'verdicts', 'forgotten')
@@ -73,4 +52,33 @@ for _, mark in ipairs(marks) do
     redis.call('HSET', producer_key, 'done:' .. channel, int(applied))
   end
 end
+
+-- This is Redis's high-water mark for the database.
+redis.call('HSET', QUEUE, 'commits', ARGV[3])
+local committed_key, time = PREFIX .. 'committed', int(now())
+for _, ack in ipairs(streams) do redis.call('ZADD', committed_key, time, string.match(ack[1], '^[^@]*')) end
+redis.call('ZREMRANGEBYRANK', committed_key, 0, -MAX_COMMITTED - 1)
+
+local strays = {}
+for _, ack in ipairs(streams) do
+  local name, last_id, rows, bytes, partial = ack[1], ack[3], unpack(ack, 6, 8)
+  local key, state = PREFIX .. 'stream:' .. name, load_stream(name)
+  local position, sequence = string.match(last_id, '^(%d+)-(%d+)$')
+  -- `partial` counts the rows applied of a last entry that is not finished, and so stays.
+  redis.call('XTRIM', key, 'MINID', partial > 0 and last_id or position .. '-' .. int(sequence + 1))
+  local head = redis.call('XRANGE', key, '-', '+', 'COUNT', 1)[1]
+  if head then
+    free_bytes(name, state, bytes)
+    state[ROWS] = math.max(0, state[ROWS] + state[PARTIAL] - rows - partial)
+    state[PARTIAL], state[HEAD] = partial, position_of(head)
+    redis.call('HSET', QUEUE, 'stream:' .. name, cmsgpack.pack(state))
+    redis.call('ZREMRANGEBYSCORE', PREFIX .. 'fences:' .. name, '-inf', '(' .. int(state[HEAD]))
+    if partial == 0 and tonumber(redis.call('ZSCORE', PREFIX .. 'active', name) or 0) <= tonumber(position) then
+      strays[#strays + 1] = name
+    end
+  else
+    drop_stream(name, state)
+  end
+end
+
 return strays

@@ -1,6 +1,11 @@
 #!lua flags=allow-oom
--- Ties the queue to a database, unless it is tied to another. Returns the database that it was tied to.
--- ARGV: database, "1" to take it from another.
-local before = redis.call('HGET', QUEUE, 'database')
-if before ~= ARGV[1] and (not before or ARGV[2] == '1') then redis.call('HSET', QUEUE, 'database', ARGV[1]) end
-return before
+-- Ties the queue to a database and a leader. Returns 0, having changed nothing, if another process got there first.
+-- Otherwise returns the next position. ARGV: the `database` and `leader` fields as they were read; then their new values, the queue's id, and a position.
+local before = redis.call('HMGET', QUEUE, 'database', 'leader', 'position')
+if (before[1] or '') ~= ARGV[1] or (before[2] or '') ~= ARGV[2] then return 0 end
+
+-- Any loss is on record by now. Rising above the old high-water mark keeps it from being found again.
+local position = int(math.max(tonumber(before[3]) or 0, tonumber(ARGV[6])))
+redis.call('HSET', QUEUE, 'database', ARGV[3], 'leader', ARGV[4], 'leader_at', int(now()), 'id', ARGV[5],
+  'position', position, 'witnessed', position)
+return tonumber(position) + 1

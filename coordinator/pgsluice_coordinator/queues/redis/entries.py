@@ -11,7 +11,7 @@ from pgsluice_coordinator.queues import Settled
 from pgsluice_coordinator.schedule.backlog import StreamState
 from pgsluice_writer.batch import Entry, Part
 from pgsluice_writer.decode.body import is_producer
-from pgsluice_writer.ledger.records import progress_of
+from pgsluice_writer.ledger.records import channel_id, progress_of
 
 # As in append.lua.
 FENCE_BYTES = 256 << 10
@@ -78,6 +78,14 @@ def acknowledgement(batches: Sequence[Settled]) -> bytes:
     return msgspec.msgpack.encode(
         [streams, [(producer, _text(channel), last) for (producer, channel), last in marks.items()], verdicts]
     )
+
+
+def last_commit(batch: Settled) -> tuple[str, str, int] | None:
+    """A mark that the batch moved, as its producer, the id of its channel, and its value."""
+    for parts in batch.parts.values():
+        if (part := parts[-1]).start < part.stop:
+            return part.entry.producer, channel_id(part.entry.channel), part.entry.first + part.stop - 1
+    return None
 
 
 def _stream_acknowledgement(stream: str, parts: list[Part]) -> tuple[object, ...]:

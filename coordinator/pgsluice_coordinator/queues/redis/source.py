@@ -1,23 +1,25 @@
 """Reads and trims Redis Streams. What was applied is known from the marks in the database."""
 
 import logging
-from collections.abc import AsyncIterator, Collection, Sequence
-from contextlib import asynccontextmanager
+import time
+from collections import deque
+from collections.abc import Collection, Sequence
+from functools import cached_property
 from operator import attrgetter
-from typing import Any
 
-from psycopg import AsyncConnection
-from redis.exceptions import RedisError
+import msgspec
 
-from pgsluice.errors import InvalidSetting, QueueUnavailable
 from pgsluice.queues.redis.address import RedisAddress
-from pgsluice.queues.redis.connection import Command, RedisConnection, Script
-from pgsluice.queues.redis.link import default_queue_bytes, durability_problem, too_old
-from pgsluice.queues.runtime import Asyncio
+from pgsluice.queues.redis.connection import Command, Script
+from pgsluice.queues.redis.link import default_queue_bytes
 from pgsluice.wire.message import RECEIPT_SECONDS, Verdict
-from pgsluice_coordinator.installation import Installation
-from pgsluice_coordinator.queues import Overview, Settled, Survey
+from pgsluice_coordinator.database import Database
+from pgsluice_coordinator.losses import Loss
+from pgsluice_coordinator.queues import Leadership, Overview, Settled, Survey
 from pgsluice_coordinator.queues.redis import entries as stored
+from pgsluice_coordinator.queues.redis.client import RedisClient
+from pgsluice_coordinator.queues.redis.history import Commit
+from pgsluice_coordinator.queues.redis.tenancy import SET_FIELD, Tenancy
 from pgsluice_coordinator.schedule.backlog import Chunk, Read, StreamState
 from pgsluice_writer.batch import Entry
 from pgsluice_writer.errors import Cause, Setback
@@ -26,16 +28,15 @@ from pgsluice_writer.ledger.records import channel_id
 log = logging.getLogger("pgsluice")
 
 SURVEY, ACKNOWLEDGE = (Script(__package__, name, "streams.lua") for name in ("survey.lua", "acknowledge.lua"))
-ATTACH, SET_LIMIT, OVERVIEW = (Script(__package__, f"{name}.lua") for name in ("attach", "set_limit", "overview"))
+OVERVIEW = Script(__package__, "overview.lua")
 
-TIMEOUT_SECONDS = 5.0
-# Well within the timeout, which redis-py does not extend for a blocking command.
+# Well within the silence that a connection allows.
 BLOCK_MILLISECONDS = 1000
+# A leader vouches for itself in Redis only while the database has confirmed its lease this recently.
+VOUCH_SECONDS = 2.0
+# Batches are acknowledged nearly in the order of their commits, so the last commit is among the last few.
+REMEMBERED_COMMITS = 8
 
-# The cluster's id tells a database from a copy that was restored elsewhere, and stays through a failover.
-_IDENTITY = """select concat_ws(' ', current_database(), (select system_identifier from pg_control_system()), id),
-                   exists(select from {schema}.marks)
-               from {schema}.installation"""
 _MARKS = """select producer, replace(channel::text, '-', ''), last from {schema}.marks
             join unnest(%s::text[], %s::uuid[]) wanted(producer, channel) using (producer, channel)"""
 _VERDICTS = """select v.producer, v.first, v.last, sqlstate, message
@@ -43,63 +44,50 @@ _VERDICTS = """select v.producer, v.first, v.last, sqlstate, message
                join {schema}.verdicts v on v.producer = span.producer and v.last between low and high"""
 
 
-_by_first = attrgetter("first")
-
-
 class RedisSource:
-    def __init__(
-        self, installation: Installation, address: RedisAddress, database: AsyncConnection[Any] | None
-    ) -> None:
+    def __init__(self, address: RedisAddress, name: str, database: Database | None) -> None:
         """Only `overview` works without the database."""
-        self._installation, self._database = installation, database
-        self._redis, self._bell = (
-            RedisConnection(address, installation.name, Asyncio(), TIMEOUT_SECONDS) for _ in range(2)
-        )
-        self._identity, self._position, self._last_ring = b"", 0, b"0"
-        self._asleep = False
+        self._address, self._given_database = address, database
+        self._redis, self._bell = RedisClient(address, name), RedisClient(address, name)
+        self._leadership: Leadership | None = None
+        self._commits: deque[Commit] = deque(maxlen=REMEMBERED_COMMITS)
+        self._position, self._last_ring, self._asleep = 0, b"0", False
 
     async def overview(self) -> Overview:
-        async with _trouble():
-            await self._redis.open()
-            now, flat = await self._redis.run(OVERVIEW)
+        now, flat = await self._redis.run(OVERVIEW)
         fields = dict(zip(flat[::2], flat[1::2], strict=True))
         streams = [
             stored.stream_state(key[7:], 0, value) for key, value in fields.items() if key.startswith(b"stream:")
         ]
-        limit = int(fields.get(b"limit", default_queue_bytes(self._redis.info)))
-        used, losses = (int(fields.get(key, 0)) for key in (b"bytes", b"losses"))
-        return Overview(streams, now / stored.POSITIONS_A_SECOND, used, limit, losses)
+        limit = int(fields.get(b"limit", default_queue_bytes(self._redis.connection.info)))
+        return Overview(streams, now / stored.POSITIONS_A_SECOND, int(fields.get(b"bytes", 0)), limit)
 
-    async def attach(self, adopt: bool) -> None:
-        [(identity, has_marks)] = await self._fetch(_IDENTITY)
-        self._identity = identity.encode()
-        async with _trouble():
-            await self._redis.open()
-            if problem := too_old(self._redis.info):
-                raise InvalidSetting(problem)
-            before = await self._redis.run(ATTACH, self._identity, int(adopt))
-        if before not in (None, self._identity) and not adopt:
-            raise InvalidSetting(
-                f"this queue belongs to another database ({before.decode().rsplit(' ', 2)[0]!r}), or another copy "
-                "of this one: check the URLs and the name, or run `pgsluice serve --adopt-queue` to drain it here"
-            )
-        if before is None and has_marks:
-            log.error("the queue is new or was emptied: writes that it held, and that had not committed, are lost")
-        if self._redis.address.check_durability and (problem := durability_problem(self._redis.info)):
-            log.warning("producers will refuse the queue, because %s", problem)
+    async def unrecorded_losses(self) -> list[Loss]:
+        return await self._tenancy.unrecorded_losses()
+
+    async def attach(self, leadership: Leadership | None = None, adopt: bool = False) -> None:
+        await self._tenancy.attach(leadership, adopt)
+        self._leadership = leadership
+        for danger in await self._redis.dangers() if leadership else ():
+            if danger.kind not in self._address.unchecked:
+                log.warning("producers will refuse the queue, because %s", danger)
 
     async def set_limit(self, queue_bytes: int | None) -> None:
-        await self._run(SET_LIMIT, queue_bytes or "")
+        await self._redis.run(SET_FIELD, "limit", queue_bytes or "")
 
     async def survey(self, also: Collection[str] = ()) -> Survey:
+        tenancy, leadership = self._tenancy, self._leadership
+        vouch = leadership is not None and time.monotonic() - leadership.renewed_at < VOUCH_SECONDS
         names = [name.encode("latin-1") for name in also]
-        database, position, now, losses, new_losses, ring, *flat = await self._run(SURVEY, self._position, *names)
-        if database != self._identity or position < self._position:
+        reply = await self._redis.run(SURVEY, tenancy.identity, tenancy.leader, int(vouch), self._position, *names)
+        if reply is None:
             raise Setback(Cause.OVERTAKEN, "the queue was emptied, restored or adopted")
-        if new_losses:
-            log.error("the queue forgot writes that it had accepted: those that had not committed are lost")
-        self._asleep = position == self._position
-        self._position, self._last_ring = position, ring
+        position, witnessed, now, losses, reported, self._last_ring, *flat = reply
+        self._asleep, self._position = position == self._position, position
+        if leadership:
+            leadership.high_water.witnessed, leadership.high_water.position = witnessed, position
+            if losses != reported:
+                await tenancy.record_forgotten_writes(losses)
         streams = list(map(stored.stream_state, flat[::3], flat[1::3], flat[2::3]))
         return Survey(streams, now / stored.POSITIONS_A_SECOND, losses=losses)
 
@@ -109,10 +97,10 @@ class RedisSource:
     async def read(self, reads: Sequence[Read]) -> list[Chunk]:
         ends = {read: read.last for read in reads}
         if long := [read for read in reads if read.unread_bytes > read.most_bytes]:
-            fences = await self._execute([self._fences_command(read) for read in long])
+            fences = await self._redis.execute([self._fences_command(read) for read in long])
             ends |= {r: stored.end_of_read(f, r.most_bytes, r.last) for r, f in zip(long, fences, strict=True)}
-        replies = await self._execute(
-            [("XRANGE", self._key("stream", read.stream), read.after + 1, ends[read]) for read in reads]
+        replies = await self._redis.execute(
+            [("XRANGE", self._redis.key("stream", read.stream), read.after + 1, ends[read]) for read in reads]
         )
         return [
             Chunk(stored.entries_of(read.stream.partition("@")[0], reply), ends[read], may_repeat=True)
@@ -120,72 +108,62 @@ class RedisSource:
         ]
 
     async def recall(self, entries: Sequence[Entry]) -> list[tuple[str, Verdict]]:
-        oldest = {
-            (entry.producer, entry.channel): entry.first for entry in sorted(entries, key=_by_first, reverse=True)
-        }
-        wanted = {(producer, channel_id(channel)): first for (producer, channel), first in oldest.items()}
-        found = await self._fetch(_MARKS, *map(list, zip(*wanted, strict=True))) if wanted else []
+        if not entries:
+            return []
+        newest_first = sorted(entries, key=attrgetter("first"), reverse=True)
+        wanted = {(entry.producer, channel_id(entry.channel)): entry.first for entry in newest_first}
+        found = await self._database.fetch(_MARKS, *map(list, zip(*wanted, strict=True)))
         marks = {(producer, channel): last for producer, channel, last in found if last >= wanted[producer, channel]}
+        if not marks:
+            return []
         spans: dict[str, tuple[int, int]] = {}
-        for entry in entries if marks else ():
+        for entry in entries:
             if (mark := marks.get((entry.producer, channel_id(entry.channel)), 0)) >= entry.first:
                 entry.done = min(entry.rows, mark - entry.first + 1)
                 low, high = spans.get(entry.producer, (entry.first, 0))
                 spans[entry.producer] = min(low, entry.first), max(high, mark)
-        rows = await self._fetch(_VERDICTS, list(spans), *map(list, zip(*spans.values(), strict=True))) if spans else []
+        rows = await self._database.fetch(_VERDICTS, list(spans), *map(list, zip(*spans.values(), strict=True)))
         return [(producer, Verdict(*verdict)) for producer, *verdict in rows]
 
     async def acknowledge(self, batches: Sequence[Settled]) -> list[str]:
-        strays = await self._run(ACKNOWLEDGE, stored.acknowledgement(batches), RECEIPT_SECONDS)
-        if strays is None:
+        self._commits.extend(filter(None, map(stored.last_commit, batches)))
+        arguments = stored.acknowledgement(batches), RECEIPT_SECONDS, msgspec.msgpack.encode(list(self._commits))
+        if (strays := await self._redis.run(ACKNOWLEDGE, *arguments, repeatable=False)) is None:
             raise Setback(Cause.OVERTAKEN, "something else has changed the queue")
         return [name.decode("latin-1") for name in strays]
 
-    async def wait_for_news(self) -> None:
-        if not self._asleep:
-            return
-        async with _trouble():
-            await self._bell.open()
-            key = self._bell.prefix + "bell"
-            await self._bell.execute(("XREAD", "BLOCK", BLOCK_MILLISECONDS, "STREAMS", key, self._last_ring))
+    async def store_high_water(self) -> None:
+        if self._leadership:
+            await self._tenancy.store(self._leadership.high_water)
 
-    async def known_producers(self, producers: Sequence[str]) -> list[bool]:
-        """Redis forgets a producer a day after the last of its entries is gone."""
-        async with _trouble():
-            await self._redis.open()
-        return list(map(bool, await self._execute([("EXISTS", self._key("producer", name)) for name in producers])))
+    async def wait_for_news(self) -> None:
+        if self._asleep:
+            bell = self._bell.key("bell")
+            await self._bell.execute([("XREAD", "BLOCK", BLOCK_MILLISECONDS, "STREAMS", bell, self._last_ring)])
+
+    async def needs_marks_of(self, producers: Sequence[str]) -> list[bool]:
+        """Redis forgets a producer a day after its last entry is gone, unless its mark is among the last commits."""
+        witnesses = {producer for producer, _, _ in (await self._tenancy.read_record()).commits}
+        known = await self._redis.execute([("EXISTS", self._redis.key("producer", name)) for name in producers])
+        return [bool(exists) or name in witnesses for name, exists in zip(producers, known, strict=True)]
+
+    async def detach(self) -> None:
+        await self._tenancy.detach()
 
     async def close(self) -> None:
-        await self._redis.close()
-        await self._bell.close()
+        self._redis.close()
+        self._bell.close()
+
+    @property
+    def _database(self) -> Database:
+        assert self._given_database is not None
+        return self._given_database
+
+    @cached_property
+    def _tenancy(self) -> Tenancy:
+        return Tenancy(self._redis, self._database)
 
     def _fences_command(self, read: Read) -> Command:
         count = read.most_bytes // stored.FENCE_BYTES + 1
-        key = self._key("fences", read.stream)
+        key = self._redis.key("fences", read.stream)
         return "ZRANGE", key, read.after + 1, "+inf", "BYSCORE", "LIMIT", 0, count, "WITHSCORES"
-
-    def _key(self, kind: str, name: str) -> bytes:
-        return f"{self._redis.prefix}{kind}:{name}".encode("latin-1")
-
-    # These never reconnect: a new connection may reach a Redis with another history.
-    async def _run(self, script: Script, *args: object) -> Any:
-        async with _trouble():
-            return await self._redis.run(script, *args)
-
-    async def _execute(self, commands: Sequence[Command]) -> list[Any]:
-        async with _trouble():
-            return await self._redis.execute(*commands)
-
-    async def _fetch(self, sql: str, *values: object) -> list[Any]:
-        assert self._database is not None
-        return await self._installation.fetch(self._database, sql, *values)
-
-
-@asynccontextmanager
-async def _trouble() -> AsyncIterator[None]:
-    try:
-        yield
-    except QueueUnavailable as error:
-        raise Setback(Cause.QUEUE, str(error)) from None
-    except RedisError as error:
-        raise Setback(Cause.QUEUE, f"Redis failed: {error}") from None

@@ -1,183 +1,97 @@
 """Appends to the queue inside the database, through the functions that `pgsluice serve` creates there."""
 
-import re
-import selectors
-import time
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-import psycopg
-from psycopg.abc import PQGen
-from psycopg.conninfo import conninfo_to_dict
-from psycopg.errors import InsufficientPrivilege, InvalidSchemaName, UndefinedFunction
-from psycopg.pq import TransactionStatus
-from psycopg.rows import tuple_row
-
-from pgsluice._send.outbox import Send
-from pgsluice._send.outcomes import Progress, Span
-from pgsluice.errors import InvalidSetting, OutcomeUnknown, QueueUnavailable, SluiceError
-from pgsluice.queues import Unusable, channel_full
-from pgsluice.queues.runtime import Runtime
-from pgsluice.wire.message import Verdict
+from pgsluice.errors import QueueUnavailable
+from pgsluice.queues import Unusable, no_room_for
+from pgsluice.queues.deadline import Deadline
+from pgsluice.queues.postgres.connection import ErrorReply, NoReply, PostgresConnection
+from pgsluice.queues.postgres.room import Allowances, size_of
+from pgsluice.wire.message import Message, Verdict
 from pgsluice.wire.names import quote_identifier
+from pgsluice.wire.sends import ACCEPTED, Answer, Diverged, Progress, Refused, Send, Span, Unanswered
 
-T = TypeVar("T")
-
-# Without these, a connection whose peer has vanished looks alive for hours.
-CONNECTION_DEFAULTS = {
-    "keepalives_idle": "5",
-    "keepalives_interval": "2",
-    "keepalives_count": "3",
-    "tcp_user_timeout": "15000",
-    "target_session_attrs": "read-write",
-    "fallback_application_name": "pgsluice",
-}
-# Weighing the queue reads a sample of it, so a producer does that only this often, or after using this
-# share of the room that it saw.
-WEIGH_SECONDS = 1.0
-ROOM_SHARE = 16
-# As the append function counts it.
-ROW_OVERHEAD_BYTES = 128
+_NO_SCHEMA, _NO_FUNCTION, _NO_PRIVILEGE = "3F000", "42883", "42501"
 
 
-def connection_options(url: str, connect_seconds: float = 5) -> dict[str, Any]:
-    # libpq would take the rest of such a password for the host, and repeat it in its errors.
-    if re.match(r"\w+://[^/?@]*(@[^/?]*|:[^/?@]*/[^?]*)@", url.strip()):
-        raise InvalidSetting("the PostgreSQL URL is ambiguous: percent-encode @ as %40, and / as %2F")
-    defaults = CONNECTION_DEFAULTS | {"connect_timeout": round(connect_seconds)}
-    try:
-        return defaults | conninfo_to_dict(url.strip()) | {"client_encoding": "UTF8"}
-    except psycopg.Error:
-        # libpq's own message can quote the password.
-        raise InvalidSetting(
-            "the PostgreSQL URL is malformed: use postgresql://user:password@host/database, percent-encoded"
-        ) from None
+class EnlistedProgress(NamedTuple):
+    """Of the writes that the application's own transactions committed between two moments."""
 
-
-class Appender:
-    """Runs the queue's functions on any psycopg connection, whatever factories it was set up with."""
-
-    def __init__(self, name: str, runtime: Runtime) -> None:
-        self._schema, self._runtime = quote_identifier(name), runtime
-        self._allowances: dict[str, int] = {}
-        """By channel, the bytes that may go before the queue is weighed again."""
-        self._weighed_at = 0.0
-
-    def check_connection(self, connection: object) -> None:
-        kind = psycopg.Connection if self._runtime.blocking else psycopg.AsyncConnection
-        if not isinstance(connection, kind):
-            raise InvalidSetting(f"using() takes a psycopg.{kind.__name__}, not {type(connection).__name__}")
-
-    def in_transaction(self, connection: Any) -> bool:
-        return connection.info.transaction_status in (TransactionStatus.INTRANS, TransactionStatus.INERROR)
-
-    async def append(self, connection: Any, send: Send) -> tuple[int, int]:
-        """Returns the ids of the savepoint and the transaction that hold the messages, if they are the caller's."""
-        if (now := time.monotonic()) - self._weighed_at > WEIGH_SECONDS:
-            self._allowances, self._weighed_at = {}, now
-        allowances = self._allowances
-        for message in send.messages:
-            allowances[message.channel] = allowances.get(message.channel, 0) - len(message.body) - ROW_OVERHEAD_BYTES
-        weigh = any(allowances[message.channel] < 0 for message in send.messages)
-        columns = zip(*((m.channel, m.first, m.rows, m.width, m.body) for m in send.messages), strict=True)
-        full, room, savepoint_id, transaction_id = await self.call(
-            connection,
-            "append(%s, %s, %s, %s, %b::text[], %b::bigint[], %b::int[], %b::int[], %b::bytea[])",
-            [send.producer, send.previous, send.idle, weigh, *map(list, columns)],
-        )
-        if full:
-            raise channel_full(full)
-        if room is not None:
-            allowances.update({message.channel: room // ROOM_SHARE for message in send.messages})
-        return int(savepoint_id or 0), int(transaction_id or 0)
-
-    async def call(self, connection: Any, function: str, values: list[Any]) -> Any:
-        kind: Any = psycopg.Cursor if self._runtime.blocking else psycopg.AsyncCursor
-        cursor, result = kind(connection, row_factory=tuple_row), self._runtime.result
-        try:
-            await result(cursor.execute(f"select * from {self._schema}.{function}", values, prepare=False))
-            return await result(cursor.fetchone())
-        except (InvalidSchemaName, UndefinedFunction):
-            raise Unusable(
-                f"there is no queue in the schema {self._schema}: run `pgsluice serve` once to create it"
-            ) from None
-        except InsufficientPrivilege:
-            raise Unusable(
-                f"this role may not use the queue: grant it USAGE on the schema {self._schema}, "
-                "and EXECUTE on its functions append and progress"
-            ) from None
-        except psycopg.Error as error:
-            # Only the server's own refusal, on a connection that lives on, shows that nothing was committed.
-            unclear = connection.broken or connection.info.transaction_status == TransactionStatus.ACTIVE
-            kind = OutcomeUnknown if unclear else QueueUnavailable
-            raise kind(f"PostgreSQL did not take the write: {_first_line(error)}") from error
-
-
-class _Connection(psycopg.Connection[Any]):
-    """psycopg has no timeout of its own for a server that has stopped answering."""
-
-    attempt_seconds: float
-
-    def wait(self, gen: PQGen[T], interval: float = 0.1, timeout: float | None = None) -> T:
-        return super().wait(gen, interval, self.attempt_seconds)
-
-
-class _AsyncConnection(psycopg.AsyncConnection[Any]):
-    attempt_seconds: float
-
-    async def wait(self, gen: PQGen[T], interval: float = 0.1, timeout: float | None = None) -> T:
-        return await super().wait(gen, interval, self.attempt_seconds)
+    until: str
+    pending: bool
+    verdict: Verdict | None
 
 
 class PostgresLink:
-    def __init__(self, options: dict[str, Any], name: str, runtime: Runtime, attempt_seconds: float) -> None:
-        self._options, self._runtime, self._attempt_seconds = options, runtime, attempt_seconds
-        self._appender = Appender(name, runtime)
-        self._connection: Any = None
+    def __init__(self, options: dict[str, Any], name: str) -> None:
+        self._connection, self._name, self._allowances = PostgresConnection(options), name, Allowances()
+        self._select = f"select * from {quote_identifier(name)}.".encode()
 
-    async def append(self, send: Send) -> None:
-        await self._open()
+    async def open(self, deadline: Deadline) -> None:
+        await self._connection.open(deadline)
+
+    async def append(self, send: Send, deadline: Deadline) -> Answer:
+        sql = self._select + b"send($1, $2, $3, $4, $5, $6, $7::int8[], $8::int4[], $9::int4[], $10)"
+        values = [send.producer, send.token, send.previous, send.idle, self._allowances.spend(send.messages)]
         try:
-            await self._appender.append(self._connection, send)
-        except QueueUnavailable:
-            await self.close()  # The server may have become a standby.
-            raise
+            full, room, sent, token = await self._connection.call(deadline, sql, values + arrays_of(send.messages))
+        except ErrorReply as error:
+            return Refused(refusal_for(error.sqlstate, str(error), self._name))
+        except NoReply as error:
+            return Unanswered(f"PostgreSQL did not confirm it: {error}")
+        if full:
+            return no_room_for(full)
+        self._allowances.refill(send.messages, room)
+        return ACCEPTED if token == send.token else Diverged(sent, token or "")
 
-    async def progress(self, span: Span) -> Progress:
-        await self._open()
+    async def progress(self, span: Span, deadline: Deadline) -> Progress:
+        values = [span.producer, span.channel, span.first, span.last, span.transaction_id]
+        sent, pending, forgotten, status, *verdict = await self._ask(deadline, b"progress($1, $2, $3, $4, $5)", values)
+        return Progress(sent, pending, forgotten, _verdict(verdict), status)
+
+    async def enlisted_progress(
+        self, producer: str, since: str | None, until: str | None, deadline: Deadline
+    ) -> EnlistedProgress:
+        """With no `since` it starts at the beginning, and with no `until` it ends now."""
+        now, pending, *verdict = await self._ask(deadline, b"enlisted_progress($1, $2, $3)", [producer, since, until])
+        return EnlistedProgress(now, pending, _verdict(verdict))
+
+    async def weigh(self, messages: list[Message], deadline: Deadline) -> tuple[Any, ...]:
+        """Returns the channel that has no room for the messages, if any, and the room that they would leave."""
+        values = [[message.channel for message in messages], sum(map(size_of, messages))]
+        return await self._ask(deadline, b"weigh($1, $2)", values)
+
+    def close(self) -> None:
+        self._connection.close()
+
+    async def _ask(self, deadline: Deadline, function: bytes, values: Sequence[Any]) -> tuple[Any, ...]:
         try:
-            sent, pending, forgotten, transaction, *verdict = await self._appender.call(
-                self._connection, "progress(%s, %s, %s, %s, %s)", list(span)
-            )
-        except SluiceError as error:
-            await self.close()
-            raise QueueUnavailable(str(error)) from None
-        return Progress(sent, pending, forgotten, None if verdict[0] is None else Verdict(*verdict), transaction)
-
-    async def close(self) -> None:
-        connection, self._connection = self._connection, None
-        if connection is not None:
-            await self._runtime.result(connection.close())
-
-    async def _open(self) -> None:
-        if self._connection is not None and is_ready(self._connection):
-            return
-        await self.close()
-        kind: Any = _Connection if self._runtime.blocking else _AsyncConnection
-        try:
-            self._connection = await self._runtime.result(kind.connect(autocommit=True, **self._options))
-            self._connection.attempt_seconds = self._attempt_seconds
-        except psycopg.Error as error:
-            raise QueueUnavailable(f"PostgreSQL cannot be reached: {_first_line(error)}") from None
+            return await self._connection.call(deadline, self._select + function, values)
+        except ErrorReply as error:
+            raise refusal_for(error.sqlstate, str(error), self._name) from None
+        except NoReply as error:
+            raise QueueUnavailable(f"PostgreSQL did not answer: {error}") from None
 
 
-def is_ready(connection: psycopg.BaseConnection[Any]) -> bool:
-    """An idle connection with something to read has been told goodbye."""
-    if connection.closed or connection.pgconn.transaction_status != TransactionStatus.IDLE:
-        return False
-    with selectors.DefaultSelector() as selector:
-        selector.register(connection.fileno(), selectors.EVENT_READ)
-        return not selector.select(0)
+def arrays_of(messages: list[Message]) -> list[list[Any]]:
+    """The last five arguments of the functions that append."""
+    return list(map(list, zip(*((m.channel, m.first, m.rows, m.width, m.body) for m in messages), strict=True)))
 
 
-def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0] or "it did not answer in time"
+def refusal_for(sqlstate: str | None, message: str, name: str) -> QueueUnavailable:
+    schema = quote_identifier(name)
+    if sqlstate == _NO_SCHEMA:
+        return Unusable(f"there is no queue in the schema {schema}: run `pgsluice serve` once to create it")
+    if sqlstate == _NO_FUNCTION:
+        return Unusable(f"the schema {schema} has no queue of this version: run `pgsluice serve` once to upgrade it")
+    if sqlstate == _NO_PRIVILEGE:
+        return Unusable(
+            f"this role may not use the queue: grant it USAGE on the schema {schema}, "
+            "and EXECUTE on its functions append and progress"
+        )
+    return QueueUnavailable(f"PostgreSQL refused the request: {message}")
+
+
+def _verdict(columns: list[Any]) -> Verdict | None:
+    return None if columns[0] is None else Verdict(*columns)

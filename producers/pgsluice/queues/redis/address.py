@@ -26,7 +26,8 @@ class RedisAddress:
     sentinel_service: str | None
     sentinel_options: dict[str, Any]
     replicas: int
-    check_durability: bool
+    unchecked: frozenset[str]
+    """The checks that the URL waives: "durability", "eviction", or both."""
 
     @classmethod
     def parse(cls, url: str) -> "RedisAddress":
@@ -51,19 +52,22 @@ class RedisAddress:
             raise InvalidSetting("its path must be a database number, as in redis://localhost:6379/0")
         options = parse_url(f"{scheme}://{credentials}/{path.lstrip('/')}{query}")  # type: ignore[no-untyped-call]
         options.pop("connection_class", None)
-        replicas, durability = int(options.pop("replicas", 0)), options.pop("durability", None)
+        replicas = int(options.pop("replicas", 0))
+        waivers = {check: options.pop(check) for check in ("durability", "eviction") if check in options}
         sentinel_options = {
             name: options.pop(f"sentinel_{name}") for name in ("username", "password") if f"sentinel_{name}" in options
         }
         if unknown := [name for name in options if not _OPTIONS.fullmatch(name)]:
             raise InvalidSetting(f"it has the unknown option {unknown[0]!r}")
-        if durability not in (None, "unchecked") or replicas < 0:
-            raise InvalidSetting('`durability` can only be "unchecked", and `replicas` cannot be negative')
+        if set(waivers.values()) - {"unchecked"}:
+            raise InvalidSetting('`durability` and `eviction` can only be "unchecked"')
+        if replicas < 0:
+            raise InvalidSetting("`replicas` cannot be negative")
         if scheme != "rediss" and any(name.startswith("ssl_") for name in options):
             raise InvalidSetting("ssl_ options need rediss://")
         nodes = () if scheme == "unix" else tuple(_node(host, 26379 if sentinel else 6379) for host in hosts.split(","))
         service = service and unquote(service)
-        return cls(nodes, scheme == "rediss", options, service, sentinel_options, replicas, durability is None)
+        return cls(nodes, scheme == "rediss", options, service, sentinel_options, replicas, frozenset(waivers))
 
     def __str__(self) -> str:
         return ",".join(f"{host}:{port}" for host, port in self.nodes) or self.options["path"]

@@ -1,18 +1,26 @@
 #!lua
--- Appends all of a send's messages, or none. Returns nil, or the channel that has no room.
--- ARGV: producer, previous, idle, default limit; then channel, first, rows, width, body for each message.
+-- Appends all of a send's messages, or none.
+-- ARGV: producer, previous, idle, default limit; then channel, first, rows, width, body for each message; and last,
+-- if the producer has them, the send's token and "1" if the producer may be told to start again under a new name.
+-- With a token it returns the token, or {token, why not, ...}. Without, it returns nil or the channel with no room.
 -- Most sends hold one message, and each redis.call costs as much as the rest of the script, so the first
 -- message's fields are fetched along with the totals.
 local call, tonumber = redis.call, tonumber
-local producer, producer_key = ARGV[1], PREFIX .. 'producer:' .. ARGV[1]
+local producer, producer_key, previous = ARGV[1], PREFIX .. 'producer:' .. ARGV[1], tonumber(ARGV[2])
+local token = #ARGV % 5 == 1 and ARGV[#ARGV - 1] or nil
 local FENCE_BYTES, ENTRY_OVERHEAD_BYTES = 262144, 64
 
-local known = call('HMGET', producer_key, 'sent', 'open', 'open_bulk', ARGV[5])
+local known = call('HMGET', producer_key, 'sent', 'open', 'open_bulk', ARGV[5], 'token')
 local sent, open, open_bulk = tonumber(known[1]) or 0, tonumber(known[2]) or 0, tonumber(known[3]) or 0
-if tonumber(ARGV[6]) <= sent then
+if token and token == known[5] or not token and tonumber(ARGV[6]) <= sent then
   -- A resend. The write gives a WAIT that follows something to wait for.
   call('HINCRBY', producer_key, 'resends', 1)
-  return nil
+  return token
+end
+if token and sent > previous then return {token, 'diverged', sent, known[5] or ''} end
+if token and not known[1] and ARGV[#ARGV] == '1' and (previous > 0 or ARGV[3] == '1') then
+  if ARGV[3] ~= '1' then call('HINCRBY', QUEUE, 'losses', 1) end
+  return {token, 'forgotten'}
 end
 
 -- A row write behind its producer's bulk work gets a stream of its own, where it delays nobody else.
@@ -25,7 +33,7 @@ local totals = call('HMGET', QUEUE, 'stream:' .. stream_for(ARGV[5]), 'bytes:' .
 local position = math.max(tonumber(totals[3]) or 0, now())
 local bytes, bulk_bytes, limit = tonumber(totals[4]) or 0, tonumber(totals[5]) or 0, tonumber(totals[6] or ARGV[4])
 local was_open, channels, streams, entries = open > 0, {}, {}, {}
-local queue_fields, producer_fields = {'position', '', 'bytes', ''}, {'sent', ''}
+local queue_fields, producer_fields = {'position', '', 'bytes', ''}, {'sent', '', 'token', token or ''}
 
 local function put(fields, name, value)
   local count = #fields
@@ -33,7 +41,7 @@ local function put(fields, name, value)
 end
 
 -- Nothing is written until every message is known to fit.
-for i = 5, #ARGV, 5 do
+for i = 5, #ARGV - 4, 5 do
   local name, first, rows, body = ARGV[i], tonumber(ARGV[i + 1]), tonumber(ARGV[i + 2]), ARGV[i + 4]
   local width, kind = tonumber(ARGV[i + 3]), string.match(name, '^(%l+):[^@]+$')
   if (kind ~= 'row' and kind ~= 'bulk' and kind ~= 'call') or not (first and rows and width) or rows < 1 then
@@ -62,7 +70,7 @@ for i = 5, #ARGV, 5 do
   if kind ~= 'row' then
     free, bulk_bytes = math.min(free, limit * 0.75 - bulk_bytes - size), bulk_bytes + size
   end
-  if channel.bytes > 3 * free then return name end
+  if channel.bytes > 3 * free then return token and {token, 'full', name} or name end
   bytes, channel.bytes, stream.id = bytes + size, channel.bytes + size, int(position)
   channel.last = rows == 1 and ARGV[i + 1] or int(first + rows - 1)
   queue_fields[2], producer_fields[2] = stream.id, channel.last
@@ -85,10 +93,10 @@ for name, channel in pairs(channels) do
   put(producer_fields, name, channel.last)
 end
 
-if sent < tonumber(ARGV[2]) then
+if sent < previous then
   -- Redis has forgotten writes that it accepted. Their receipts must never read as committed.
   local cause = ARGV[3] == '1' and 'expired' or 'lost'
-  call('ZADD', PREFIX .. 'verdicts:' .. producer, ARGV[2], cmsgpack.pack({sent + 1, tonumber(ARGV[2]), cause, ''}))
+  call('ZADD', PREFIX .. 'verdicts:' .. producer, ARGV[2], cmsgpack.pack({sent + 1, previous, cause, ''}))
   put(producer_fields, 'verdicts', '1')
   if cause == 'lost' then call('HINCRBY', QUEUE, 'losses', 1) end
 end
@@ -108,4 +116,4 @@ end
 queue_fields[4] = int(bytes)
 call('HSET', QUEUE, unpack(queue_fields))
 call('HSET', producer_key, unpack(producer_fields))
-return nil
+return token

@@ -1,30 +1,44 @@
-"""One connection to the Redis primary that holds an installation's keys.
+"""One connection to the Redis primary.
 
-All of those keys share a hash slot, so Sentinel and Cluster both come down to finding one node. redis-py's
-clients would hide what matters here: whether a command may have run, and which connection WAIT covers.
+redis-py opens it, and from then on the socket is driven here. redis-py's clients would hide what matters: whether
+a command may have run, and which connection WAIT covers. They also bound each read instead of the whole exchange.
 """
 
 import hashlib
+import ssl
 import time
 from importlib.resources import files
 from typing import Any
 
 import hiredis
-import redis
-import redis.asyncio
-from redis.crc import key_slot
-from redis.exceptions import AuthenticationError, NoPermissionError, NoScriptError, RedisError, ResponseError
 
 from pgsluice.errors import QueueUnavailable
-from pgsluice.queues import Unusable
-from pgsluice.queues.redis.address import Node, RedisAddress
-from pgsluice.queues.runtime import Runtime
+from pgsluice.queues.deadline import Deadline, Opener, TimedOut
+from pgsluice.queues.redis.address import RedisAddress
+from pgsluice.queues.redis.primary import Info, Primary, PrimaryFinder
 
-Command = tuple[Any, ...]
-Info = dict[str, str]
+Command = tuple[bytes | str | int, ...]
 
 # A connection used this recently is not worth a system call to see whether it has been closed.
 FRESH_SECONDS = 0.001
+READ_BYTES = 64 << 10
+_NOT_NOW = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+
+
+class RedisFailure(Exception):
+    """A command did not succeed."""
+
+
+class ErrorReply(RedisFailure):
+    """Redis answered with an error."""
+
+    @property
+    def code(self) -> str:
+        return str(self).partition(" ")[0]
+
+
+class NoReply(RedisFailure):
+    """The connection broke or fell silent, so the command may have run."""
 
 
 class Script:
@@ -38,109 +52,140 @@ class Script:
 
 
 class RedisConnection:
-    def __init__(self, address: RedisAddress, name: str, runtime: Runtime, timeout: float) -> None:
-        self.address, self.prefix, self._runtime = address, f"{{{name}}}:", runtime
-        self._timeouts = {"socket_timeout": timeout, "socket_connect_timeout": timeout}
-        self._nodes: list[Node | None] = [*address.nodes] or [None]
-        self._connection: Any = None
-        self._used_at = 0.0
+    def __init__(self, address: RedisAddress, name: str) -> None:
+        self.address, self.prefix = address, f"{{{name}}}:"
+        self._opener = Opener(PrimaryFinder(address, self.prefix).connect)
+        self._wire: _Wire | None = None
         self.info: Info = {}
         """The server's INFO when this connection was opened."""
 
-    async def open(self) -> bool:
-        """Make sure of a connection; true if it is new. Nothing has been written when this raises."""
-        if self._connection is not None and (time.monotonic() - self._used_at < FRESH_SECONDS or await self._alive()):
-            return False
-        await self.close()
-        for node in list(self._nodes):
-            try:
-                await self._open_through(node)
-                return True
-            except BaseException as error:
-                await self.close()
-                if isinstance(error, AuthenticationError | NoPermissionError):
-                    raise Unusable(f"Redis at {self.address} refused this user: {error}") from None
-                if not isinstance(error, RedisError | OSError):
-                    raise
-                self._nodes.append(self._nodes.pop(0))
-                failure = error
-        raise QueueUnavailable(f"Redis at {self.address} cannot be reached: {failure}")
-
-    async def execute(self, *commands: Command) -> list[Any]:
-        """Send commands in one round trip. A failure closes the connection, so the next use looks afresh."""
-        connection, result = self._connection, self._runtime.result
+    async def open(self, deadline: Deadline) -> None:
+        """Make sure of a connection. Raises QueueUnavailable, with nothing written."""
+        if self._wire is not None and self._wire.is_alive():
+            return
+        self._drop()
         try:
-            await result(connection.send_packed_command(list(map(hiredis.pack_command, commands)), False))
-            replies = [await result(connection.read_response()) for _ in commands]
-        except BaseException as error:
-            if not (isinstance(error, NoScriptError) and len(commands) == 1):
-                await self.close()
-            raise
+            primary = await self._opener.open(deadline)
+        except TimedOut as error:
+            raise QueueUnavailable(f"Redis at {self.address} cannot be reached: {error}") from None
+        self.info = primary.info
+        self._wire = _Wire(primary)
+
+    async def execute(self, deadline: Deadline, *commands: Command) -> list[Any]:
+        """Send commands in one round trip. A failure closes the connection, so that `open` looks afresh."""
+        # The wire is put back only after its last reply, so whatever interrupts us, nobody reads a stale one.
+        wire, self._wire = self._wire, None
+        if wire is None:
+            raise NoReply("the connection is closed")
+        try:
+            replies = await wire.exchange(commands, deadline)
+            error = next((reply for reply in replies if type(reply) is ErrorReply), None)
+            if error is None or error.code == "NOSCRIPT":
+                self._wire = wire
+        finally:
+            if self._wire is None:
+                wire.close()
+        if error:
+            raise error
+        return replies
+
+    async def run(self, deadline: Deadline, script: Script, *args: Any) -> Any:
+        key = self.prefix + "queue"
+        try:
+            return (await self.execute(deadline, ("EVALSHA", script.sha, b"1", key, *args)))[0]
+        except ErrorReply as error:
+            if error.code != "NOSCRIPT":
+                raise
+        return (await self.execute(deadline, ("EVAL", script.source, b"1", key, *args)))[0]
+
+    async def setting(self, deadline: Deadline, name: str) -> str | None:
+        """None where it cannot be read: managed services block CONFIG, or answer it with nothing."""
+        try:
+            [reply] = await self.execute(deadline, ("CONFIG", "GET", name))
+        except ErrorReply:
+            await self.open(deadline)
+            return None
+        return str(reply[1].decode()) if reply else None
+
+    def close(self) -> None:
+        self._opener.abandon()
+        self._drop()
+
+    def _drop(self) -> None:
+        wire, self._wire = self._wire, None
+        if wire is not None:
+            wire.close()
+
+
+class _Wire:
+    def __init__(self, primary: Primary) -> None:
+        self._owner, self._socket = primary.connection, primary.connection._sock
+        self._socket.setblocking(False)
+        self._reader: Any = hiredis.Reader(replyError=ErrorReply, protocolError=NoReply)
+        self._buffer, self._used_at = bytearray(READ_BYTES), 0.0
+
+    def is_alive(self) -> bool:
+        """An idle connection with something to read has been told goodbye."""
+        if time.monotonic() - self._used_at < FRESH_SECONDS:
+            return True
+        try:
+            self._socket.recv(1)
+        except _NOT_NOW:
+            return True
+        except OSError:
+            pass
+        return False
+
+    async def exchange(self, commands: tuple[Command, ...], deadline: Deadline) -> list[Any]:
+        descriptor, replies = self._socket.fileno(), list[Any]()
+        unsent = memoryview(b"".join(map(_packed, commands)))
+        try:
+            while unsent := unsent[self._send(unsent) :]:
+                await deadline.ready(descriptor, writing=True)
+            while len(replies) < len(commands):
+                await deadline.ready(descriptor)
+                self._receive()
+                while (reply := self._reader.gets()) is not False:
+                    replies.append(reply)
+        except TimedOut as error:
+            raise NoReply(error) from None
         self._used_at = time.monotonic()
         return replies
 
-    async def run(self, script: Script, *args: Any) -> Any:
-        key = self.prefix + "queue"
+    def close(self) -> None:
+        self._owner.disconnect()
+
+    def _send(self, data: memoryview) -> int:
         try:
-            return (await self.execute(("EVALSHA", script.sha, 1, key, *args)))[0]
-        except NoScriptError:
-            return (await self.execute(("EVAL", script.source, 1, key, *args)))[0]
+            return int(self._socket.send(data))
+        except _NOT_NOW:
+            return 0
+        except OSError as error:
+            raise _lost(error) from None
 
-    async def read_info(self) -> Info:
-        [text] = await self.execute(("INFO", "server", "memory", "persistence", "replication", "cluster"))
-        self.info = dict(line.split(":", 1) for line in text.decode(errors="replace").splitlines() if ":" in line)
-        return self.info
+    def _receive(self) -> None:
+        """Take what has arrived, up to a megabyte, so that other tasks get their turn."""
+        for _ in range(16):
+            try:
+                count = self._socket.recv_into(self._buffer)
+            except _NOT_NOW:
+                return
+            except OSError as error:
+                raise _lost(error) from None
+            if not count:
+                raise NoReply("it closed the connection")
+            self._reader.feed(self._buffer, 0, count)
+            if count < READ_BYTES:
+                return
 
-    async def close(self) -> None:
-        connection, self._connection = self._connection, None
-        if connection is not None:
-            options = {} if self._runtime.blocking else {"nowait": True}
-            await self._runtime.result(connection.disconnect(**options))
 
-    async def _alive(self) -> bool:
-        try:
-            return not await self._runtime.result(self._connection.can_read())
-        except RedisError:
-            return False
+def _lost(error: OSError) -> Exception:
+    # The system's errors have a number. One without is a signal handler's TimeoutError, and belongs to the caller.
+    return NoReply(error) if error.errno else error
 
-    async def _open_through(self, node: Node | None) -> None:
-        if self.address.sentinel_service:
-            node = await self._ask_sentinel(node)
-        await self._connect(node, self.address.options)
-        if (await self.read_info()).get("cluster_enabled") == "1" and node is not None:
-            owner = await self._ask_cluster(node)
-            if owner != node:
-                await self._connect(owner, self.address.options)
-                await self.read_info()
-        if self.info.get("role") != "master":
-            raise ResponseError("it is a replica")
 
-    async def _ask_sentinel(self, node: Node | None) -> Node:
-        tls = {name: value for name, value in self.address.options.items() if name.startswith("ssl_")}
-        await self._connect(node, tls | self.address.sentinel_options)
-        [found] = await self.execute(("SENTINEL", "GET-MASTER-ADDR-BY-NAME", self.address.sentinel_service))
-        if not found:
-            raise ResponseError(f"Sentinel knows no service {self.address.sentinel_service!r}")
-        return found[0].decode(), int(found[1])
-
-    async def _ask_cluster(self, asked: Node) -> Node:
-        [ranges] = await self.execute(("CLUSTER", "SLOTS"))
-        slot = key_slot(self.prefix.encode())
-        for low, high, *servers in ranges:
-            if low <= slot <= high:
-                # A node that does not know its own address leaves it empty.
-                nodes = [(host.decode() if host else asked[0], port) for host, port, *_ in servers]
-                self._nodes += [node for node in nodes if node not in self._nodes]
-                return nodes[0]
-        raise ResponseError(f"no node serves hash slot {slot}")
-
-    async def _connect(self, node: Node | None, options: dict[str, Any]) -> None:
-        await self.close()
-        module: Any = redis.connection if self._runtime.blocking else redis.asyncio.connection
-        options = self._timeouts | options | {"protocol": 2, "driver_info": None}
-        if node is None:
-            self._connection = module.UnixDomainSocketConnection(**options)
-        else:
-            kind = module.SSLConnection if self.address.tls else module.Connection
-            self._connection = kind(host=node[0], port=node[1], **({"socket_keepalive": True} | options))
-        await self._runtime.result(self._connection.connect())
+def _packed(command: Command) -> bytes:
+    # hiredis crashes the process if a signal handler raises while it formats an int.
+    words: Any = tuple([b"%d" % word if type(word) is int else word for word in command])
+    packed: bytes = hiredis.pack_command(words)
+    return packed

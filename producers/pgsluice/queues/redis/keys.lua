@@ -5,12 +5,19 @@
 --   fences:<stream>    sorted set: bytes added so far, by position, so that a reader can bound its reads
 --   active             sorted set: streams with entries, by their last position
 --   bell               a stream of one entry, rung for a service that has said it is asleep
---   producer:<id>      hash: the last sequence number accepted, and the channels with writes pending
+--   committed          sorted set: the channels that were last committed to, by when
+--   producer:<id>      hash: the last number and token accepted, and the channels with writes pending
 --   verdicts:<id>      sorted set: why writes failed, by their last sequence number
 local QUEUE = KEYS[1]
 local PREFIX = string.sub(QUEUE, 1, -6)
 -- A stream's state, packed into one field of the queue hash.
 local ROWS, ADDED, REMOVED, FENCED, HEAD, WIDTH, PARTIAL = 1, 2, 3, 4, 5, 6, 7
+
+-- While a Cluster moves our slot, touching a key that is not here stops a script halfway, and Redis undoes nothing.
+-- A key that never exists finds that out before anything is written.
+if type(redis.pcall('EXISTS', PREFIX .. 'never')) == 'table' then
+  return redis.error_reply('TRYAGAIN the queue is moving to another node, or this user may not run EXISTS')
+end
 
 -- Lua would write a position in exponent form.
 local function int(number) return string.format('%d', number) end

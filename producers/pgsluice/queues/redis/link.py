@@ -1,16 +1,18 @@
 """Appends to Redis Streams, and asks Redis what became of a write."""
 
-import msgspec
-from redis.exceptions import BusyLoadingError, NoPermissionError, OutOfMemoryError, RedisError, ResponseError
+from typing import Any
 
-from pgsluice._send.outbox import Send
-from pgsluice._send.outcomes import Progress, Span
-from pgsluice.errors import OutcomeUnknown, QueueFull, QueueUnavailable
-from pgsluice.queues import Unusable, channel_full
+import msgspec
+
+from pgsluice.errors import QueueFull, QueueUnavailable
+from pgsluice.queues import Unusable, no_room_for
+from pgsluice.queues.deadline import Deadline
 from pgsluice.queues.redis.address import RedisAddress
-from pgsluice.queues.redis.connection import Info, RedisConnection, Script
-from pgsluice.queues.runtime import Runtime
+from pgsluice.queues.redis.connection import ErrorReply, RedisConnection, RedisFailure, Script
+from pgsluice.queues.redis.dangers import find_dangers, too_old
+from pgsluice.queues.redis.primary import Info
 from pgsluice.wire.message import Verdict
+from pgsluice.wire.sends import ACCEPTED, Answer, Diverged, Forgotten, Progress, Refused, Send, Span, Unanswered
 
 APPEND = Script(__package__, "append.lua")
 PROGRESS = Script(__package__, "progress.lua")
@@ -20,76 +22,68 @@ DEFAULT_QUEUE_BYTES = 2 << 30
 
 
 class RedisLink:
-    def __init__(self, address: RedisAddress, name: str, runtime: Runtime, attempt_seconds: float) -> None:
-        self._attempt_seconds = attempt_seconds
-        self._address = address
-        self._redis = RedisConnection(address, name, runtime, self._attempt_seconds)
+    def __init__(self, address: RedisAddress, name: str) -> None:
+        self._address, self._redis = address, RedisConnection(address, name)
         self._checked: Info | None = None
-        self._limit = 0
+        """The INFO of the connection whose server has passed the checks."""
+        self._limit = b""
 
-    async def append(self, send: Send) -> None:
-        await self._redis.open()
-        if self._checked is not self._redis.info:
-            await self._check_server()
-        args: list[object] = [send.producer, send.previous, int(send.idle), self._limit]
+    async def open(self, deadline: Deadline) -> None:
+        await self._redis.open(deadline)
+
+    async def append(self, send: Send, deadline: Deadline) -> Answer:
+        if self._checked is not self._redis.info and (refusal := await self._check_server(deadline)):
+            self._redis.close()  # The next attempt reads the server's state again.
+            return Refused(refusal)
+        args: list[object] = [send.producer, send.previous, b"1" if send.idle else b"0", self._limit]
         for message in send.messages:
             args += (message.channel, message.first, message.rows, message.width, message.body)
         try:
-            full = await self._redis.run(APPEND, *args)
-        except RedisError as error:
-            raise _explain(error) from None
-        if full:
-            raise channel_full(full.decode())
-        if self._address.replicas:
-            await self._wait_for_replicas()
+            reply = await self._redis.run(deadline, APPEND, *args, send.token, b"1" if send.may_restart else b"0")
+        except RedisFailure as error:
+            return _explain(error)
+        answer = _answer(reply, send.token)
+        if answer is ACCEPTED and self._address.replicas:
+            answer = await self._wait_for_replicas(deadline)
+        if type(answer) is Unanswered:
+            self._redis.close()  # This node may have been replaced.
+        return answer
 
-    async def progress(self, span: Span) -> Progress:
-        await self._redis.open()
+    async def progress(self, span: Span, deadline: Deadline) -> Progress:
         try:
             sent, pending, forgotten, verdict = await self._redis.run(
-                PROGRESS, span.producer, span.channel or "", span.first, span.last
+                deadline, PROGRESS, span.producer, span.channel or "", span.first, span.last
             )
-        except RedisError as error:
+        except RedisFailure as error:
             raise QueueUnavailable(f"Redis did not answer: {error}") from None
         return Progress(sent, bool(pending), forgotten, verdict and msgspec.msgpack.decode(verdict, type=Verdict))
 
-    async def close(self) -> None:
-        await self._redis.close()
+    def close(self) -> None:
+        self._redis.close()
 
-    async def _check_server(self) -> None:
-        info = self._redis.info
-        if problem := too_old(info) or (self._address.check_durability and durability_problem(info)):
-            await self.close()
-            raise Unusable(problem)
-        self._checked, self._limit = info, default_queue_bytes(info)
-
-    async def _wait_for_replicas(self) -> None:
-        wanted = self._address.replicas
+    async def _check_server(self, deadline: Deadline) -> QueueUnavailable | None:
+        if problem := too_old(self._redis.info):
+            return Unusable(problem)
         try:
-            [count] = await self._redis.execute(("WAIT", wanted, int(self._attempt_seconds * 500)))
-        except RedisError as error:
-            raise OutcomeUnknown(f"Redis did not confirm its replicas: {error}") from None
-        if count < wanted:
-            await self.close()  # This node may have been replaced.
-            raise OutcomeUnknown(f"only {count} of {wanted} Redis replicas confirmed it")
-
-
-def too_old(info: Info) -> str | None:
-    version = info.get("redis_version", "0")
-    return f"Redis {version} is too old: use 7.0 or later" if int(version.partition(".")[0]) < 7 else None
-
-
-def durability_problem(info: Info) -> str | None:
-    if info.get("aof_enabled") != "1":
-        danger, fix = "forget writes when it restarts", "appendonly yes"
-    elif info.get("maxmemory_policy", "").startswith("allkeys"):
-        danger, fix = "evict queued writes", "maxmemory-policy noeviction"
-    else:
+            dangers = await find_dangers(self._redis, deadline)
+        except (RedisFailure, QueueUnavailable) as error:
+            if isinstance(error, ErrorReply) and error.code == "NOPERM":
+                return Unusable(f"Redis refused this user: {error}")
+            return QueueUnavailable(f"Redis did not answer: {error}")
+        for danger in dangers:
+            if danger.kind not in self._address.unchecked:
+                return (QueueUnavailable if danger.passing else Unusable)(str(danger))
+        self._limit = b"%d" % default_queue_bytes(self._redis.info)
+        self._checked = self._redis.info
         return None
-    return (
-        f"this Redis would {danger}: set `{fix}` in its configuration or, if it is throwaway "
-        "or durable by other means, add ?durability=unchecked to the queue URL"
-    )
+
+    async def _wait_for_replicas(self, deadline: Deadline) -> Answer:
+        wanted, milliseconds = self._address.replicas, max(1, int(deadline.seconds_for_a_reply / 2 * 1000))
+        try:
+            [count] = await self._redis.execute(deadline, ("WAIT", wanted, milliseconds))
+        except RedisFailure as error:
+            return Unanswered(f"Redis did not confirm its replicas: {error}")
+        return ACCEPTED if count >= wanted else Unanswered(f"only {count} of {wanted} Redis replicas confirmed it")
 
 
 def default_queue_bytes(info: Info) -> int:
@@ -98,13 +92,27 @@ def default_queue_bytes(info: Info) -> int:
     return min([DEFAULT_QUEUE_BYTES, *filter(None, shares)])
 
 
-def _explain(error: RedisError) -> Exception:
+def _answer(reply: Any, token: str) -> Answer:
+    """Each reply names the send that it answers, so that no other reply can pass for it."""
+    own = token.encode()
+    if reply == own:
+        return ACCEPTED
+    match reply:
+        case [asked, b"full", channel] if asked == own:
+            return no_room_for(channel.decode())
+        case [asked, b"diverged", sent, last_token] if asked == own:
+            return Diverged(sent, last_token.decode())
+        case [asked, b"forgotten"] if asked == own:
+            return Forgotten()
+    return Unanswered("Redis answered another request")
+
+
+def _explain(error: RedisFailure) -> Answer:
     # An error from within the script names it, and may follow writes, which Redis does not undo.
-    if "script: " not in str(error):
-        if isinstance(error, OutOfMemoryError):
-            return QueueFull("Redis has reached its maxmemory: `pgsluice status` shows what holds the queue")
-        if isinstance(error, NoPermissionError):
-            return Unusable(f"Redis refused this user: {error}")
-        if isinstance(error, ResponseError | BusyLoadingError):
-            return QueueUnavailable(f"Redis refused the write: {error}")
-    return OutcomeUnknown(f"Redis did not answer: {error}")
+    if not isinstance(error, ErrorReply) or "script: " in str(error):
+        return Unanswered(f"Redis did not answer: {error}")
+    if error.code == "OOM":
+        return Refused(QueueFull("Redis has reached its maxmemory: `pgsluice status` shows what holds the queue"))
+    if error.code == "NOPERM":
+        return Refused(Unusable(f"Redis refused this user: {error}"))
+    return Refused(QueueUnavailable(f"Redis refused the write: {error}"))

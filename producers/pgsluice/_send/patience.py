@@ -1,0 +1,51 @@
+"""How one call spends its timeout: on attempts, and on pauses between them."""
+
+import math
+from time import monotonic
+
+from pgsluice.queues.deadline import Deadline
+from pgsluice.queues.runtime import Runtime
+
+# Each pause is a share of the time spent so far: quick at first, and cheap in a long outage.
+PAUSE_SHARE = 0.1
+MIN_PAUSE_SECONDS = 0.001
+MAX_PAUSE_SECONDS = 0.25
+# An attempt with less time than this would often be cut short, and leave its outcome unknown.
+MIN_ATTEMPT_SECONDS = 0.1
+# A timeout of 0 means one attempt, which needs a bound of its own.
+ONLY_ATTEMPT_SECONDS = 1.0
+
+
+class Patience:
+    __slots__ = ("_end", "_runtime", "_start", "timeout")
+
+    def __init__(self, runtime: Runtime, timeout: float | None) -> None:
+        self._runtime, self.timeout, self._start = runtime, timeout, monotonic()
+        self._end = math.inf if timeout is None else self._start + timeout
+
+    @property
+    def spent(self) -> bool:
+        return monotonic() >= self._end
+
+    @property
+    def last_attempt_at(self) -> float:
+        """A send is not tried again after this, so that its last attempt can finish within the timeout."""
+        return self._end - MIN_ATTEMPT_SECONDS
+
+    def deadline(self) -> Deadline:
+        """For an attempt that starts now."""
+        least = ONLY_ATTEMPT_SECONDS if self.timeout == 0 else MIN_ATTEMPT_SECONDS
+        return Deadline(self._runtime, max(self._end, monotonic() + least))
+
+    async def pause(self) -> None:
+        now = monotonic()
+        share = min(max((now - self._start) * PAUSE_SHARE, MIN_PAUSE_SECONDS), MAX_PAUSE_SECONDS)
+        await self._runtime.sleep(max(0.0, min(share, self._end - now)))
+
+    async def pause_to_resend(self) -> bool:
+        """False, once the whole timeout has passed, if no time is left for another attempt."""
+        await self.pause()
+        if monotonic() < self.last_attempt_at:
+            return True
+        await self._runtime.sleep(max(0.0, self._end - monotonic()))
+        return False

@@ -1,0 +1,112 @@
+"""Bounds every wait of one attempt on a queue: for a socket, and for a connection that is being opened."""
+
+import _thread
+import math
+import sys
+from collections.abc import Callable
+from time import monotonic
+from typing import Generic, TypeVar
+
+from pgsluice.queues.runtime import Bell, Runtime
+
+T = TypeVar("T")
+
+# A server that says nothing for this long is given up, which leaves time within a timeout to find its successor.
+# Only silence counts, so a large message on a slow link takes as long as it needs.
+SILENCE_SECONDS = 5.0
+# A caller that is waiting shows this often that it is still there, so that others can tell when it has stalled.
+PULSE_SECONDS = 0.1
+
+
+class TimedOut(Exception):
+    """Not a TimeoutError, so that it cannot be confused with one that a signal handler raises."""
+
+    def __str__(self) -> str:
+        return "it did not answer in time"
+
+
+class Deadline:
+    __slots__ = ("_silence_seconds", "alive_at", "at", "runtime")
+
+    def __init__(self, runtime: Runtime, at: float = math.inf, silence_seconds: float = SILENCE_SECONDS) -> None:
+        """`at` is on the monotonic clock."""
+        self.runtime, self.at, self._silence_seconds = runtime, at, silence_seconds
+        self.alive_at = monotonic()
+
+    @property
+    def seconds_left(self) -> float:
+        return max(0.0, self.at - monotonic())
+
+    @property
+    def seconds_for_a_reply(self) -> float:
+        return min(self.seconds_left, self._silence_seconds)
+
+    def pulse(self, until: float = math.inf) -> float:
+        """Note that the caller is alive, and return how much time is left. Raises TimedOut if none is."""
+        self.alive_at = now = monotonic()
+        if (left := min(self.at, until) - now) <= 0:
+            raise TimedOut
+        return left
+
+    async def ready(self, socket: int, writing: bool = False) -> None:
+        silent_at = monotonic() + self._silence_seconds
+        while not await self.runtime.ready(socket, writing, min(self.pulse(silent_at), PULSE_SECONDS)):
+            pass
+
+
+class Opener(Generic[T]):
+    """Opens connections on a thread, since no library bounds a name lookup and a handshake together.
+
+    An attempt that runs out of time leaves the thread at work, and the next attempt waits for that same thread. So
+    short timeouts neither pile up connections, nor keep a slow handshake from ever finishing.
+    """
+
+    def __init__(self, connect: Callable[[], T]) -> None:
+        self._connect = connect
+        self._opening: _Opening[T] | None = None
+
+    async def open(self, deadline: Deadline) -> T:
+        """Raises TimedOut, or whatever `connect` raises."""
+        opening = self._opening
+        if opening is None or opening.error:
+            opening = _Opening(self._connect)
+            self._opening = opening
+        opening.bell = bell = deadline.runtime.bell()
+        while not (opening.connection or opening.error):
+            await bell.wait(min(deadline.pulse(), PULSE_SECONDS))
+        self._opening = None
+        if opening.error:
+            raise opening.error
+        return opening.connection.pop()
+
+    def abandon(self) -> None:
+        """A connection that arrives after this is closed by its own finaliser."""
+        self._opening = None
+
+
+class _Opening(Generic[T]):
+    def __init__(self, connect: Callable[[], T]) -> None:
+        self.connection: list[T] = []
+        self.error: Exception | None = None
+        self.bell: Bell | None = None
+        if not _start_thread(lambda: self._run(connect)):
+            self._run(connect)
+
+    def _run(self, connect: Callable[[], T]) -> None:
+        try:
+            self.connection.append(connect())
+        except Exception as error:
+            self.error = error
+        if self.bell:
+            self.bell.ring()
+
+
+def _start_thread(work: Callable[[], None]) -> bool:
+    """False in an exit handler or a finaliser, where Python starts no more threads and a program may still write."""
+    if sys.is_finalizing():
+        return False
+    try:
+        _thread.start_new_thread(work, ())  # `threading` would take locks, which a signal could leave held.
+    except RuntimeError:
+        return False
+    return True

@@ -1,0 +1,57 @@
+"""Appends on the application's own psycopg connection, inside whatever transaction it has open."""
+
+from typing import Any, NamedTuple
+
+import psycopg
+from psycopg.pq import TransactionStatus
+from psycopg.rows import tuple_row
+
+from pgsluice.errors import InvalidSetting, OutcomeUnknown
+from pgsluice.queues.postgres.connection import first_line
+from pgsluice.queues.postgres.link import arrays_of, refusal_for
+from pgsluice.queues.runtime import Runtime
+from pgsluice.wire.message import Message
+from pgsluice.wire.names import quote_identifier
+
+# PostgreSQL's lock_timeout is a 32-bit count of milliseconds.
+MAX_LOCK_SECONDS = 2_000_000
+
+
+class Enlistment(NamedTuple):
+    """With neither a full channel nor a transaction, the queue must first be weighed on another connection."""
+
+    full_channel: str | None
+    room: int | None
+    transaction_id: int | None
+
+
+class CallersConnection:
+    """It works whatever row and cursor factories the application has set."""
+
+    def __init__(self, connection: Any, name: str, runtime: Runtime) -> None:
+        kind = psycopg.Connection if runtime.blocking else psycopg.AsyncConnection
+        if not isinstance(connection, kind):
+            raise InvalidSetting(f"using() takes a psycopg.{kind.__name__}, not {type(connection).__name__}")
+        self._connection: Any = connection
+        self._name, self._runtime = name, runtime
+
+    @property
+    def in_transaction(self) -> bool:
+        return self._connection.info.transaction_status in (TransactionStatus.INTRANS, TransactionStatus.INERROR)
+
+    async def enlist(self, producer: str, messages: list[Message], weigh: bool, lock_seconds: float) -> Enlistment:
+        kind: Any = psycopg.Cursor if self._runtime.blocking else psycopg.AsyncCursor
+        cursor, result = kind(self._connection, row_factory=tuple_row), self._runtime.result
+        sql = f"""select * from {quote_identifier(self._name)}.enlist(
+                  %s, %s, %s, %b::text[], %b::bigint[], %b::int[], %b::int[], %b::bytea[])"""
+        milliseconds = max(1, int(min(lock_seconds, MAX_LOCK_SECONDS) * 1000))
+        try:
+            await result(cursor.execute(sql, [producer, weigh, milliseconds, *arrays_of(messages)], prepare=False))
+            return Enlistment(*await result(cursor.fetchone()))
+        except psycopg.Error as error:
+            if (error.sqlstate or "").startswith("40"):
+                raise  # A serialization failure or a deadlock is for the application's own retry loop.
+            # Only the server's own refusal, on a connection that lives on, shows that nothing was committed.
+            if self._connection.broken or self._connection.info.transaction_status == TransactionStatus.ACTIVE:
+                raise OutcomeUnknown(f"PostgreSQL did not confirm the write: {first_line(error)}") from error
+            raise refusal_for(error.sqlstate, first_line(error), self._name) from error

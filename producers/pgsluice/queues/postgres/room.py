@@ -1,0 +1,38 @@
+"""When a producer has the queue inside the database weighed. No I/O."""
+
+import time
+
+from pgsluice.wire.message import Message
+
+# Weighing the queue reads a sample of it, so a producer does that only this often, or after using this
+# share of the room that it saw.
+WEIGH_SECONDS = 1.0
+ROOM_SHARE = 16
+# As the queue's functions count it.
+ROW_OVERHEAD_BYTES = 128
+
+
+class Allowances:
+    """By channel, the bytes that may go before the queue is weighed again. A race here only moves a weighing."""
+
+    def __init__(self) -> None:
+        self._bytes: dict[str, int] = {}
+        self._weighed_at = 0.0
+
+    def spend(self, messages: list[Message]) -> bool:
+        """True if the queue must be weighed before it takes these."""
+        if (now := time.monotonic()) - self._weighed_at > WEIGH_SECONDS:
+            self._bytes, self._weighed_at = {}, now
+        left = self._bytes
+        for message in messages:
+            left[message.channel] = left.get(message.channel, 0) - size_of(message)
+        return any(left[message.channel] < 0 for message in messages)
+
+    def refill(self, messages: list[Message], room: int | None) -> None:
+        """`room` is None if the queue was not weighed."""
+        if room is not None:
+            self._bytes.update({message.channel: room // ROOM_SHARE for message in messages})
+
+
+def size_of(message: Message) -> int:
+    return len(message.body) + ROW_OVERHEAD_BYTES

@@ -1,0 +1,97 @@
+"""Finds the Redis primary that holds an installation's keys, and connects to it. It blocks, so it runs on a thread.
+
+All of those keys share a hash slot, so Sentinel and Cluster both come down to finding one node.
+"""
+
+from typing import Any, NamedTuple
+
+import redis
+from redis.crc import key_slot
+from redis.exceptions import AuthenticationError, NoPermissionError, RedisError, ResponseError
+
+from pgsluice.errors import QueueUnavailable
+from pgsluice.queues import Unusable
+from pgsluice.queues.deadline import SILENCE_SECONDS
+from pgsluice.queues.redis.address import Node, RedisAddress
+
+Info = dict[str, str]
+
+
+class Primary(NamedTuple):
+    connection: Any
+    """redis-py's, which has done the TLS handshake, signed in and selected the database."""
+    info: Info
+
+
+class PrimaryFinder:
+    def __init__(self, address: RedisAddress, prefix: str) -> None:
+        self._address, self._slot = address, key_slot(prefix.encode())
+        self._nodes: list[Node | None] = [*address.nodes] or [None]
+        """A node that fails goes to the back. A Cluster adds the other nodes that serve our slot."""
+
+    def connect(self) -> Primary:
+        """Raises QueueUnavailable."""
+        for node in list(self._nodes):
+            try:
+                return self._connect_through(node)
+            except (AuthenticationError, NoPermissionError) as error:
+                raise Unusable(f"Redis at {self._address} refused this user: {error}") from None
+            except (RedisError, OSError) as error:
+                self._nodes = [*self._nodes[1:], self._nodes[0]]
+                failure = str(error)
+        raise QueueUnavailable(f"Redis at {self._address} cannot be reached: {failure}")
+
+    def _connect_through(self, node: Node | None) -> Primary:
+        if self._address.sentinel_service:
+            node = self._ask_sentinel(node)
+        primary = self._greet(node)
+        in_cluster = primary.info.get("cluster_enabled") == "1"
+        if in_cluster and node is not None and (owner := self._ask_cluster(primary.connection, node)) != node:
+            primary.connection.disconnect()
+            primary = self._greet(owner)
+        if primary.info.get("role") != "master":
+            primary.connection.disconnect()
+            raise ResponseError("it is a replica")
+        return primary
+
+    def _greet(self, node: Node | None) -> Primary:
+        connection = self._connection(node, self._address.options)
+        lines = _ask(connection, "INFO").decode(errors="replace").splitlines()
+        return Primary(connection, dict(line.split(":", 1) for line in lines if ":" in line))
+
+    def _ask_sentinel(self, node: Node | None) -> Node:
+        address = self._address
+        tls = {name: value for name, value in address.options.items() if name.startswith("ssl_")}
+        sentinel = self._connection(node, tls | address.sentinel_options)
+        found = _ask(sentinel, "SENTINEL", "GET-MASTER-ADDR-BY-NAME", address.sentinel_service)
+        sentinel.disconnect()
+        if not found:
+            raise ResponseError(f"Sentinel knows no service {address.sentinel_service!r}")
+        return found[0].decode(), int(found[1])
+
+    def _ask_cluster(self, connection: Any, asked: Node) -> Node:
+        for low, high, *servers in _ask(connection, "CLUSTER", "SLOTS"):
+            if low <= self._slot <= high:
+                # A node that does not know its own address leaves it empty.
+                nodes = [(host.decode() if host else asked[0], port) for host, port, *_ in servers]
+                self._nodes += [node for node in nodes if node not in self._nodes]
+                return nodes[0]
+        raise ResponseError(f"no node serves hash slot {self._slot}")
+
+    def _connection(self, node: Node | None, options: dict[str, Any]) -> Any:
+        timeouts = {"socket_timeout": SILENCE_SECONDS, "socket_connect_timeout": SILENCE_SECONDS}
+        options = timeouts | options | {"protocol": 2, "driver_info": None}
+        module: Any = redis.connection
+        if node is None:
+            return module.UnixDomainSocketConnection(**options)
+        kind = module.SSLConnection if self._address.tls else module.Connection
+        return kind(host=node[0], port=node[1], **({"socket_keepalive": True} | options))
+
+
+def _ask(connection: Any, *command: object) -> Any:
+    try:
+        connection.send_command(*command)
+        return connection.read_response()
+    except RedisError:
+        connection.disconnect()
+        raise

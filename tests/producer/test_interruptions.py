@@ -1,0 +1,182 @@
+"""A signal can strike at any line. Every write whose call returned is stored once, and the producer goes on."""
+
+import asyncio
+import itertools
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from random import Random
+
+import pytest
+
+from pgsluice import AsyncProducer
+from pgsluice._send import buffer as gathering
+from support.interrupting import Interrupted, on_each_line, strikes_for
+from support.twins import drain_here
+
+pytestmark = pytest.mark.filterwarnings("ignore:coroutine .* was never awaited", "ignore::ResourceWarning")
+
+LOG = "create table log (who text, n int, at bigint generated always as identity)"
+REHEARSALS = 5
+# Fewer would mean that the search for lines has broken.
+LEAST_STRIKES = 150
+
+
+class Book:
+    """Numbers the writes, and notes those whose calls returned."""
+
+    def __init__(self):
+        self._numbers, self.returned = itertools.count(), []
+
+    def row(self, who):
+        return {"who": who, "n": next(self._numbers)}
+
+    def insert(self, db, who):
+        db.insert("log", row := self.row(who))
+        self.returned.append(row["n"])
+
+    async def insert_async(self, db, who):
+        await db.insert("log", row := self.row(who))
+        self.returned.append(row["n"])
+
+    def check(self, stack):
+        drain_here(stack)
+        stored = Counter(n for (n,) in stack.sql("select n from log"))
+        assert set(self.returned) - stored.keys() == set()
+        assert max(stored.values()) == 1
+        assert stack.sql("table pgsluice.failed") == []
+
+
+def a_call(db, book):
+    book.insert(db, "main")
+
+
+def a_buffer(db, book):
+    with db.buffered() as buffer:
+        for _ in range(4):
+            book.insert(buffer, "main")
+
+
+def a_buffer_that_carries_on(db, book):
+    with db.buffered() as buffer:
+        for _ in range(7):
+            with suppress(Interrupted):
+                book.insert(buffer, "main")
+
+
+def a_bulk_call(db, book):
+    rows = [book.row("main") for _ in range(4)]
+    db.insert_many("log", rows)
+    book.returned += [row["n"] for row in rows]
+
+
+def interrupt():
+    raise Interrupted
+
+
+@pytest.fixture(autouse=True)
+def small_sends(monkeypatch):
+    monkeypatch.setattr(gathering, "SEND_ROWS", 3)
+
+
+@contextmanager
+def other_callers(db, book):
+    stop = threading.Event()
+
+    def keep_writing(who):
+        while not stop.is_set():
+            book.insert(db, who)
+
+    with ThreadPoolExecutor(2) as threads:
+        others = [threads.submit(keep_writing, who) for who in "ab"]
+        try:
+            yield
+        finally:
+            stop.set()
+    for other in others:
+        other.result()
+
+
+def strike_at_every_line(operation, handler):
+    lines = Counter()
+    for _ in range(REHEARSALS):
+        with on_each_line((ran := []).append):
+            operation()
+        lines |= Counter(ran)
+    landed = 0
+    for strike in strikes_for(lines, Random(1), handler):
+        with suppress(Interrupted), on_each_line(strike):
+            operation()
+        landed += strike.landed
+    assert landed > LEAST_STRIKES
+
+
+@pytest.mark.parametrize("operation", [a_call, a_buffer, a_buffer_that_carries_on, a_bulk_call])
+def test_an_exception_at_every_line(any_stack, operation):
+    any_stack.sql(LOG)
+    db, book = any_stack.producer(), Book()
+    with other_callers(db, book):
+        strike_at_every_line(lambda: operation(db, book), interrupt)
+    book.insert(db, "last")
+    book.check(any_stack)
+    db.flush(5)
+
+
+@pytest.mark.parametrize("operation", [a_call, a_buffer])
+def test_a_handler_that_writes_at_every_line(any_stack, operation):
+    any_stack.sql(LOG)
+    db, book = any_stack.producer(), Book()
+    with other_callers(db, book):
+        strike_at_every_line(lambda: operation(db, book), lambda: book.insert(db, "handler"))
+    book.check(any_stack)
+
+
+def test_a_handler_that_closes_at_every_line_of_a_first_call(stack):
+    stack.sql(LOG)
+    book, producers = Book(), []
+
+    def first_call():
+        producers.append(db := stack.producer())
+        a_call(db, book)
+
+    def close_and_leave():
+        producers[-1].close()
+        interrupt()
+
+    strike_at_every_line(first_call, close_and_leave)
+    book.check(stack)
+
+
+def test_an_exception_at_every_line_of_an_async_call(any_stack):
+    async def keep_writing(db, who):
+        while True:
+            await book.insert_async(db, who)
+
+    async def write():
+        async with AsyncProducer(any_stack.queue_url) as db:
+            main, others = asyncio.current_task(), [asyncio.create_task(keep_writing(db, who)) for who in "ab"]
+            with on_each_line((ran := []).append, lambda: asyncio.current_task() is main):
+                for _ in range(REHEARSALS):
+                    await book.insert_async(db, "main")
+            for strike in strikes_for(Counter(set(ran)), Random(1), interrupt):
+                with suppress(Interrupted), on_each_line(strike, lambda: asyncio.current_task() is main):
+                    await book.insert_async(db, "main")
+            await book.insert_async(db, "last")
+            assert not any(task.done() for task in others)
+            for task in others:
+                task.cancel()
+
+    any_stack.sql(LOG)
+    book = Book()
+    asyncio.run(write())
+    book.check(any_stack)
+
+
+@pytest.mark.parametrize("any_stack", ["postgres"], indirect=True)
+def test_an_exception_at_every_line_of_a_buffer_in_the_applications_transaction(any_stack):
+    any_stack.sql(LOG)
+    db, book = any_stack.producer(), Book()
+    with any_stack.connect() as connection:
+        strike_at_every_line(lambda: a_buffer(db.using(connection), book), interrupt)
+    book.check(any_stack)

@@ -1,0 +1,67 @@
+-- How a batch takes its writes exactly once, and how it makes sure that a commit has lasted.
+
+-- A mark only moves over numbers that it has not yet passed. That skips a replay, fences a stale process,
+-- and waits for a COMMIT whose reply was lost.
+create or replace function {schema}.move_marks(producers text[], channels uuid[], firsts bigint[], lasts bigint[])
+returns void language plpgsql as $$
+begin
+    for i in 1 .. cardinality(producers) loop
+        insert into {schema}.marks as mark (producer, channel, last) values (producers[i], channels[i], lasts[i])
+        on conflict (producer, channel) do update set last = excluded.last, moved_at = now()
+        where mark.last < firsts[i];
+        if not found then
+            raise 'these writes were already applied' using errcode = 'SL002';
+        end if;
+    end loop;
+end $$;
+
+-- The same rule for the queue inside the database, where a batch deletes the messages that it applies.
+create or replace function {schema}.claim_messages(producers text[], firsts bigint[], starts integer[], stops integer[])
+returns void language plpgsql set enable_seqscan = off set enable_hashjoin = off set enable_mergejoin = off as $$
+declare
+    claimed bigint;
+begin
+    with locked as materialized (
+        select q.producer, q.first, q.rows, part.start, part.stop
+        from unnest(producers, firsts, starts, stops) part(producer, first, start, stop)
+        join {schema}.queue q on q.producer = part.producer and q.first = part.first and q.done = part.start
+        for update of q skip locked),
+    finished as (
+        delete from {schema}.queue q using locked
+        where q.producer = locked.producer and q.first = locked.first and locked.stop = locked.rows),
+    begun as (
+        update {schema}.queue q set done = locked.stop from locked
+        where q.producer = locked.producer and q.first = locked.first and locked.stop < locked.rows),
+    noted as (
+        insert into {schema}.unconfirmed (batch, producer, numbers)
+        select current_setting('application_name'), producer, range_agg(int8range(first + start, first + stop))
+        from locked group by producer)
+    select count(*) into claimed from locked;
+    if claimed <> cardinality(producers) then
+        raise 'these writes were already applied' using errcode = 'SL002';
+    end if;
+end $$;
+
+-- A commit can be visible before it is durable: ending a backend that waits for a synchronous standby leaves it so.
+-- Once a transaction that calls this has committed with no warning, all that was visible before it is durable too.
+create or replace function {schema}.barrier() returns void language plpgsql as $$
+begin
+    perform {schema}.commit_durably();
+    insert into {schema}.barriers values (pg_backend_pid());
+    delete from {schema}.barriers where backend = pg_backend_pid();
+end $$;
+
+-- Makes this transaction's COMMIT wait for the disk, and show its warning if the wait for a standby is cancelled.
+create or replace function {schema}.commit_durably() returns text language sql as $$
+    select set_config('client_min_messages', 'warning', true) || case current_setting('synchronous_commit')
+        when 'off' then set_config('synchronous_commit', 'on', true) else '' end
+$$;
+
+-- Producers that find the same loss one after another add nothing to what is on record.
+create or replace function {schema}.note_forgotten_writes(lost_by text) returns void language sql as $$
+    insert into {schema}.losses (server, description, until)
+    select lost_by, 'a producer found that the ' || lost_by || ' had forgotten writes that it had accepted', now()
+    where not exists(
+        select from {schema}.losses
+        where server = lost_by and acknowledged_at is null and noticed_at > now() - interval '10 minutes')
+$$;

@@ -1,0 +1,83 @@
+-- What the receipts of the queue inside the database call. producing.sql explains the grants.
+
+-- What became of a producer's sequence numbers `low` to `high`, in one channel or in all.
+create or replace function {schema}.progress(
+    sender text, in_channel text, low bigint, high bigint, transaction_id bigint,
+    out sent bigint, out pending boolean, out forgotten bigint, out transaction_status text,
+    out failed_first bigint, out failed_last bigint, out failed_state text, out failed_message text)
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+begin
+    if transaction_id is not null then
+        transaction_status := {schema}.status_of_enlisted(sender, low, transaction_id::text::xid8);
+    end if;
+    pending := coalesce(transaction_status = 'in progress', false) or exists(
+        select from {schema}.queue q
+        where q.producer = sender and q.first + q.done <= high and q.first + q.rows > low
+            and q.channel = coalesce(in_channel, q.channel)
+            and q.first between (
+                select coalesce(max(first), low) from {schema}.queue where producer = sender and first <= low
+            ) and high
+    ) or exists(select from {schema}.unconfirmed where producer = sender and numbers && int8range(low, high, '[]'));
+    select coalesce(max(p.sent), 0), coalesce(max(p.forgotten), 0) into sent, forgotten
+    from {schema}.producers p where p.id = sender;
+    select v.first, v.last, v.sqlstate, v.message into failed_first, failed_last, failed_state, failed_message
+    from (select * from {schema}.verdicts where producer = sender and last >= low order by last limit 1) v
+    where v.first <= high;
+end $$;
+
+-- The row in `enlisted` that covers a number, if there is one.
+create or replace function {schema}.enlistment_of(sender text, number bigint) returns setof {schema}.enlisted
+language sql stable as $$
+    select * from (select * from {schema}.enlisted where producer = sender and first <= number order by first desc limit 1) e
+    where last >= number
+$$;
+
+-- After a crash, a transaction id that never reached the disk is given to another transaction. So the id only says
+-- when to stop waiting, and what the transaction left behind says whether it committed.
+create or replace function {schema}.status_of_enlisted(sender text, number bigint, id xid8) returns text
+language plpgsql as $$
+declare
+    status text;
+begin
+    begin
+        status := pg_xact_status(id);  -- Asked first: once it has committed, the statements below see its rows.
+    exception when invalid_parameter_value then
+        status := 'aborted';  -- The id has not been given out again yet.
+    end;
+    if number < {first_enlisted} then
+        return status;  -- `append` leaves no proof.
+    elsif exists(select from {schema}.enlistment_of(sender, number)) then
+        return 'committed';
+    end if;
+    return case status when 'in progress' then status else 'aborted' end;
+end $$;
+
+-- A moment is a snapshot and a time. The time keeps a transaction id that is given out again from looking old.
+create or replace function {schema}.committed_by(e {schema}.enlisted, moment text) returns boolean
+language sql stable as $$
+    select pg_visible_in_snapshot(e.transaction_id, split_part(moment, ' ', 1)::pg_snapshot)
+        and extract(epoch from e.appended_at) <= split_part(moment, ' ', 2)::numeric
+$$;
+
+-- For a flush: what became of the writes that the application's own transactions committed between two moments.
+create or replace function {schema}.enlisted_progress(
+    sender text, since text, inout until text, out pending boolean,
+    out failed_first bigint, out failed_last bigint, out failed_state text, out failed_message text)
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+begin
+    perform {schema}.require_grant('{schema}.progress');
+    until := coalesce(until, pg_current_snapshot() || ' ' || extract(epoch from clock_timestamp()));
+    pending := exists(
+        select from (
+            select first from {schema}.queue where producer = sender and first >= {first_enlisted}
+            union all select lower(unnest(numbers)) from {schema}.unconfirmed where producer = sender) unsettled(number)
+        left join lateral {schema}.enlistment_of(sender, number) e on true
+        where number >= {first_enlisted} and coalesce({schema}.committed_by(e, until), true));
+    select v.first, v.last, v.sqlstate, v.message into failed_first, failed_last, failed_state, failed_message
+    from {schema}.verdicts v, {schema}.enlistment_of(sender, v.first) e
+    where not pending and v.producer = sender and v.last >= {first_enlisted}
+        and {schema}.committed_by(e, until) and {schema}.committed_by(e, since) is not true
+    order by e.appended_at, v.first limit 1;
+end $$;
+
+grant execute on function {schema}.enlisted_progress to public;

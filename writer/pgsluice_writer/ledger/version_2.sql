@@ -1,0 +1,65 @@
+-- Format 2 of pgsluice's tables. The functions are in functions/, and are replaced apart from any format.
+
+alter table {schema}.installation
+    -- The kind of queue that the last leader read: redis or postgres.
+    add queue text,
+    -- A digest of the functions that are installed.
+    add functions text;
+-- In format 1, only batches from Redis left marks.
+update {schema}.installation set queue = 'redis' where exists(select from {schema}.marks);
+
+-- A publication of all tables refuses to delete from one that has no replica identity.
+alter table {schema}.verdicts replica identity full;
+
+-- Format 1 failed several calls that shared a message as unreadable. They can be retried.
+update {schema}.failed set operation = 'call' where operation = 'unreadable' and channel like 'call:%';
+
+-- The token of the producer's last send, by which a repeat of that send is known.
+alter table {schema}.producers add token text;
+
+-- Proof that writes were appended in an application's own transaction, and that the transaction committed.
+create table {schema}.enlisted (
+    producer text collate "C",
+    first bigint,
+    last bigint not null,
+    transaction_id xid8 not null default pg_current_xact_id(),
+    appended_at timestamptz not null default clock_timestamp(),
+    primary key (producer, first)
+);
+create index on {schema}.enlisted (appended_at);
+
+-- Writes whose messages a batch has deleted from the queue inside the database, in a commit that may not be durable
+-- yet. Their receipts wait until the service has seen that it is, and has removed the row.
+create table {schema}.unconfirmed (
+    id bigint generated always as identity primary key,
+    batch text not null,
+    producer text collate "C" not null,
+    numbers int8multirange not null
+) with (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 1000, vacuum_truncate = false);
+
+-- Always empty. A barrier writes to it, since a commit that has written nothing waits for no disk and no standby.
+create table {schema}.barriers (backend integer primary key) with (vacuum_truncate = false);
+
+-- The database's high-water mark for each Redis that it has drained: how far the service saw that queue get.
+create table {schema}.high_water (
+    queue text primary key,
+    address text not null,
+    witnessed bigint not null,
+    position bigint not null,
+    backlog jsonb not null,
+    noted_at timestamptz not null default now()
+);
+
+-- Each time that the queue or the database was found to have less than it once had.
+create table {schema}.losses (
+    id bigint generated always as identity primary key,
+    noticed_at timestamptz not null default now(),
+    server text not null check (server in ('queue', 'database')),
+    description text not null,
+    -- The period of the writes that may be lost. Its start is null where that is not known.
+    since timestamptz,
+    until timestamptz not null,
+    -- The destinations known to be affected, each with its number of rows or null. There may be others.
+    destinations jsonb not null default '{}',
+    acknowledged_at timestamptz
+);
