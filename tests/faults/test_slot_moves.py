@@ -28,7 +28,7 @@ def test_no_script_starts_while_the_slot_moves_and_a_failed_write_stays_failed(p
         impatient.flush(30)
         gate.execute("lock t")
         bad, good = db.insert("t", {"n": -1}), db.insert("t", {"n": 2})
-        eventually(lambda: stack.sql("select from pg_locks where not granted"), "the batch has begun")
+        eventually(lambda: stack.sql("select 1 from pg_locks where not granted"), "the batch has begun")
         heir.client.execute_command("cluster", "setslot", SLOT, "importing", topologies.node_id(owner))
         owner.client.execute_command("cluster", "setslot", SLOT, "migrating", topologies.node_id(heir))
         gate.rollback()

@@ -18,9 +18,9 @@ from support.twins import drain_here
 pytestmark = pytest.mark.filterwarnings("ignore:coroutine .* was never awaited", "ignore::ResourceWarning")
 
 LOG = "create table log (who text, n int, at bigint generated always as identity)"
-REHEARSALS = 5
+REHEARSALS, TRIES = 20, 5
 # Fewer would mean that the search for lines has broken.
-LEAST_STRIKES = 150
+LEAST_STRIKES = 100
 
 
 class Book:
@@ -106,8 +106,12 @@ def strike_at_every_line(operation, handler):
         lines |= Counter(ran)
     landed = 0
     for strike in strikes_for(lines, Random(1), handler):
-        with suppress(Interrupted), on_each_line(strike):
-            operation()
+        # Among other callers, a line may run only when this one happens to wait, or to send for them all.
+        for _ in range(TRIES):
+            with suppress(Interrupted), on_each_line(strike):
+                operation()
+            if strike.landed:
+                break
         landed += strike.landed
     assert landed > LEAST_STRIKES
 

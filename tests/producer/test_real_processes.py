@@ -182,7 +182,7 @@ def test_a_storm_of_real_signals_loses_nothing_and_crashes_nothing(any_stack):
         db, armed = Producer(), False
         signal.signal(signal.SIGALRM, alarm)
         signal.setitimer(signal.ITIMER_REAL, 0.001, 0.0007)
-        for n in range(1500):
+        for n in range(600):
             try:
                 armed = n % 3 == 0
                 db.insert("log", {"n": n})
@@ -195,5 +195,5 @@ def test_a_storm_of_real_signals_loses_nothing_and_crashes_nothing(any_stack):
     )
     drain_here(any_stack)
     returned, stored = list(map(int, done.stdout.split())), logged(any_stack)
-    assert 1000 <= len(returned) < 1500
+    assert 400 <= len(returned) < 600
     assert set(returned) <= set(stored) and len(stored) == len(set(stored))

@@ -5,7 +5,7 @@ local before = redis.call('HMGET', QUEUE, 'database', 'leader', 'position')
 if (before[1] or '') ~= ARGV[1] or (before[2] or '') ~= ARGV[2] then return 0 end
 
 -- Any loss is on record by now. Rising above the old high-water mark keeps it from being found again.
-local position = int(math.max(tonumber(before[3]) or 0, tonumber(ARGV[6])))
+local position = int(math.max(tonumber(before[3]) or 0, tonumber(ARGV[6]), now()))
 redis.call('HSET', QUEUE, 'database', ARGV[3], 'leader', ARGV[4], 'leader_at', int(now()), 'id', ARGV[5],
   'position', position, 'witnessed', position)
 return tonumber(position) + 1
