@@ -1,0 +1,168 @@
+"""A few tables in memory, which behave as PostgreSQL's do at READ COMMITTED.
+
+A transaction sees what is committed and its own changes. It cannot see a row that another has inserted, so it
+does not wait for one either: an update misses it, and a foreign key is violated. It does wait for a row that
+another has changed or deleted, and then looks again.
+
+Each row also has a `history` of the values that were assigned to it. Two writes that swap places therefore show
+in the final tables even if a third overwrites both. Increments leave no history, because they commute.
+"""
+
+from order.schema import COLUMNS, TRIGGERED, UNIQUE_COLUMNS
+from order.tasks import Pause
+
+DUPLICATE, BROKEN_REFERENCE = "23505", "23503"
+
+# These are PostgreSQL's FOR KEY SHARE, FOR NO KEY UPDATE and FOR UPDATE, each with the modes that block it.
+_BLOCKED_BY = {"refer": {"delete"}, "change": {"change", "delete"}, "delete": {"refer", "change", "delete"}}
+
+
+class Violation(Exception):
+    def __init__(self, sqlstate, missing_parent=None):
+        super().__init__(sqlstate)
+        self.sqlstate, self.missing_parent = sqlstate, missing_parent
+
+
+class Database:
+    def __init__(self, inserts, foreign_keys):
+        self.foreign_keys = list(foreign_keys)
+        self.rows = {(write.table, write.id): _new_row(write) for write in inserts}
+        """The committed rows, by table and id."""
+        self.open_transactions = []
+        self.failures = {}
+        """The SQLSTATE of each failed write, by its message and its index in that."""
+
+    def begin(self):
+        self.open_transactions.append(Transaction(self))
+        return self.open_transactions[-1]
+
+    def try_to_add(self, key):
+        """Add a foreign key, unless ALTER TABLE would have to wait for a transaction that uses either table."""
+        if not any(transaction.uses(key.child, key.parent) for transaction in self.open_transactions):
+            self.foreign_keys.append(key)
+
+
+class Transaction:
+    def __init__(self, database):
+        self._database = database
+        self._changes = {}
+        """A deleted row is None."""
+        self._locks = set()
+
+    def commit(self):
+        rows = self._database.rows | self._changes
+        self._database.rows = {place: row for place, row in rows.items() if row is not None}
+        self.close()
+
+    def close(self):
+        self._database.open_transactions.remove(self)
+
+    def savepoint(self):
+        return dict(self._changes), set(self._locks)
+
+    def roll_back_to(self, savepoint):
+        changes, locks = savepoint
+        self._changes, self._locks = dict(changes), set(locks)
+
+    def uses(self, *tables):
+        return any(place[0] in tables for place, _ in self._locks)
+
+    async def apply(self, write):
+        """Raises Violation, after which the caller must roll back."""
+        place = (write.table, write.id)
+        if write.operation == "delete":
+            await self._delete(place)
+        elif write.operation in ("insert", "upsert"):
+            await self._insert(place, write)
+        elif await self._find_and_lock(place, "change"):
+            await self._update(place, write)
+
+    async def _insert(self, place, write):
+        await self._lock(place, "change")
+        if self._read(place) is None:
+            await self._store(place, _new_row(write))
+            if write.table in TRIGGERED:
+                await self._run_trigger(write)
+        elif write.operation == "upsert":
+            await self._update(place, write)
+        else:
+            raise Violation(DUPLICATE)
+
+    async def _update(self, place, write):
+        old = self._read(place)
+        if write.operation == "increment":
+            values = {name: (old[name] or 0) + amount for name, amount in write.values.items()}
+        else:
+            values = write.values | {"history": (*old["history"], write.values)}
+        await self._store(place, old | values)
+
+    async def _delete(self, place):
+        if not await self._find_and_lock(place, "delete"):
+            return
+        table, id = place
+        for column in UNIQUE_COLUMNS.get(table, ()):
+            await self._lock((table, column, self._read(place)[column]), "change")
+        self._changes[place] = None
+        for key in [key for key in self._database.foreign_keys if key.parent == table]:
+            for child in self._search(key.child, key.column, id):
+                found = await self._find_and_lock(child, "delete" if key.cascades else "refer")
+                if not found or found[key.column] != id:
+                    continue
+                if not key.cascades:
+                    raise Violation(BROKEN_REFERENCE)
+                await self._delete(child)
+
+    async def _store(self, place, new):
+        table, old = place[0], self._read(place) or {}
+        changed = [column for column in new if new[column] != old.get(column)]
+        for column in UNIQUE_COLUMNS.get(table, ()):
+            if column in changed:
+                await self._take_unique(table, column, old.get(column), new[column])
+        self._changes[place] = new
+        for key in self._database.foreign_keys:
+            if key.child == table and key.column in changed and new[key.column] is not None:
+                parent = (key.parent, new[key.column])
+                if not await self._find_and_lock(parent, "refer"):
+                    raise Violation(BROKEN_REFERENCE, missing_parent=parent)
+
+    async def _take_unique(self, table, column, old, new):
+        for value in (old, new):
+            if value is not None:
+                await self._lock((table, column, value), "change")
+        if new is not None and self._search(table, column, new):
+            raise Violation(DUPLICATE)
+
+    async def _run_trigger(self, write):
+        """It reads without a lock, so two transactions that run it at once lose an update."""
+        place = ("totals", write.values["shop"])
+        seen = self._read(place)
+        await Pause()
+        if seen and (total := await self._find_and_lock(place, "change")):
+            self._changes[place] = total | {"n": seen["n"] * 2 + write.values["n"]}
+
+    def _read(self, place):
+        return self._changes.get(place, self._database.rows.get(place))
+
+    def _search(self, table, column, value):
+        visible = self._database.rows | self._changes
+        return sorted(place for place, row in visible.items() if row and place[0] == table and row[column] == value)
+
+    async def _find_and_lock(self, place, mode):
+        """Returns the row as it is once the lock is held, or None if there is no such row."""
+        if self._read(place) is None:
+            return None
+        await self._lock(place, mode)
+        return self._read(place)
+
+    async def _lock(self, place, mode):
+        def is_free():
+            others = [other for other in self._database.open_transactions if other is not self]
+            return not any((place, held) in other._locks for other in others for held in _BLOCKED_BY[mode])
+
+        if not is_free():
+            await Pause(is_free, is_for_a_lock=True)
+        self._locks.add((place, mode))
+
+
+def _new_row(write):
+    return dict.fromkeys(COLUMNS[write.table]) | write.values | {"id": write.id, "history": ()}

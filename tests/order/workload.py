@@ -1,0 +1,157 @@
+"""Random messages for which every order that the promises allow has one and the same result.
+
+The promises allow three departures from the order accepted. Each is made harmless here, so that the comparison
+with serial execution can be exact.
+
+1. A write may overtake another producer's bulk work. So rows belong to tenants, and a message stays within one
+   tenant. Before a producer sends, it waits for what its message could overtake in that tenant, as an application
+   calls `flush()` before handing over. Counters belong to no tenant, because increments commute.
+2. A child that was sent before its parent may still find it. Such messages are left out.
+3. Tables that nothing connects may commit in either order, which cannot show in the final tables.
+
+A foreign key that is added in mid-flight applies to a write according to when the write runs. So the messages
+that are sent before the migration are ones that the key makes no difference to.
+"""
+
+from dataclasses import dataclass
+from itertools import count
+
+from order.schema import ORDERS_TO_PRODUCTS
+from order.serial import SerialRun
+from order.writes import Message, Write, insert
+
+PRODUCERS = ("ann", "bob", "cy")
+# In every table, tenant 1 has a few ids from 10 on, tenant 2 from 20 on, and so on. Its first ids have rows already.
+TENANTS, TENANT_STRIDE, FIRST_ROWS = (1, 2, 3), 10, 2
+# A key is of no more interest once a write has committed under it, so only neighbouring messages share one.
+MESSAGES_PER_KEY = 4
+
+
+@dataclass(frozen=True)
+class Mix:
+    """What a workload is drawn from. An item that is listed twice is twice as likely."""
+
+    statements: tuple[str, ...]
+    """Each is an operation, a table and the columns that it sets, such as "update orders n"."""
+    kinds: tuple[str, ...] = ("row", "row", "row", "row", "bulk", "bulk", "transaction", "call")
+    bulk_statements: tuple[str, ...] = ()
+    """If there are any, bulk messages are drawn from these instead."""
+    messages: int = 24
+    most_producers: int = 3
+    ids_per_tenant: int = 4
+    keyed_share: float = 0.15
+    keyed_operations: tuple[str, ...] = ("insert", "upsert", "update", "increment", "delete")
+    batch_rows: tuple[int, ...] = (1, 2, 3, 5, 8, 100)
+    send_chance: float = 1
+    """The share of rounds in which producers send. If it is low, work often finishes between two messages."""
+    trouble_chances: tuple[float, ...] = (0, 0, 0.05, 0.2)
+    """A run draws from these its chance of a setback in each round, and its chance of a pause or resumption."""
+    migrates: bool = False
+    """Whether the foreign key from orders to products is added in mid-flight."""
+
+
+class Workload:
+    def __init__(self, mix, random):
+        self.mix, self._random, self._numbers = mix, random, count(1)
+        self._tenants = TENANTS[: random.choice([1, 1, 2, 3])]
+        self._producers = PRODUCERS[: random.randint(1, mix.most_producers)]
+        self.inserts = [write for tenant in self._tenants for write in _first_rows(tenant)]
+        messages = [self._message(index) for index in range(mix.messages)]
+        early_count = random.randrange(mix.messages // 2) if mix.migrates else 0
+        early = [message for message in messages[:early_count] if not any(map(_meets_new_key, message.writes))]
+        self.messages = _without_early_children(self.inserts, early + messages[early_count:])
+        self.before_migration = [message for message in self.messages if message in early]
+
+    def _message(self, index):
+        random = self._random
+        producer, kind = random.choice(self._producers), random.choice(self.mix.kinds)
+        # A producer mostly keeps to a tenant of its own, or it would spend its time waiting for the others.
+        home = self._tenants[self._producers.index(producer) % len(self._tenants)]
+        tenant = home if random.random() < 0.8 else random.choice(self._tenants)
+        writes = tuple(self._write(statement, tenant) for statement in self._statements(kind))
+        may_have_key = kind in ("row", "transaction") and writes[0].operation in self.mix.keyed_operations
+        is_keyed = may_have_key and random.random() < self.mix.keyed_share
+        key = f"{tenant}/{index // MESSAGES_PER_KEY}" if is_keyed else None
+        return Message(producer, kind, writes, key)
+
+    def _statements(self, kind):
+        random, mix = self._random, self.mix
+        if kind == "bulk":
+            return [random.choice(mix.bulk_statements or mix.statements)] * random.randint(1, 5)
+        return random.choices(mix.statements, k=random.randint(2, 3) if kind == "transaction" else 1)
+
+    def _write(self, statement, tenant):
+        operation, table, *columns = statement.split()
+        values = {column: self._value(column, tenant) for column in columns}
+        return Write(operation, table, self._id(tenant), values)
+
+    def _value(self, column, tenant):
+        if column == "n":
+            return next(self._numbers)
+        # Most references are to the rows that a tenant starts with, so that most children find their parents.
+        if column != "code" and self._random.random() < 0.7:
+            return tenant * TENANT_STRIDE + self._random.randrange(FIRST_ROWS)
+        return self._id(tenant)
+
+    def _id(self, tenant):
+        return tenant * TENANT_STRIDE + self._random.randrange(self.mix.ids_per_tenant)
+
+
+def must_wait(message, unfinished):
+    """Whether the producer has to hold the message back, because it could overtake work in the same tenant."""
+    tenants = _tenants_of(message)
+    return any(_may_overtake(message, older) and tenants & _tenants_of(older.message) for older in unfinished)
+
+
+def _may_overtake(message, older):
+    is_own = message.producer == older.message.producer
+    is_row_lane = message.kind in ("row", "transaction")
+    if is_row_lane and not is_own:
+        return older.has_own_stream  # This is promise 5: bulk writes, calls, and the row writes behind bulk writes.
+    # The promises allow nothing more. The product does, as test_known_faults.py shows, and each case below should
+    # go when its fault does.
+    if older.message.kind == "call":
+        return is_row_lane or not is_own
+    return message.kind == "bulk" and not is_own and older.has_own_stream
+
+
+def _tenants_of(message):
+    if message.key is None and message.tables == ("counters",):
+        return set()
+    return {write.id // TENANT_STRIDE for write in message.writes}
+
+
+def _first_rows(tenant):
+    first = tenant * TENANT_STRIDE
+    for id in range(first, first + FIRST_ROWS):
+        yield insert("accounts", id, code=id, n=0)
+        yield insert("orders", id, account=id, product=id, n=0)
+        yield insert("lines", id, order=id, n=0)
+        for table in ("products", "shops", "totals", "counters"):
+            yield insert(table, id, n=0)
+
+
+def _meets_new_key(write):
+    key = ORDERS_TO_PRODUCTS
+    if write.table == key.parent:
+        return write.operation == "delete"
+    is_first_row = write.values.get(key.column, 0) % TENANT_STRIDE < FIRST_ROWS
+    return write.table == key.child and not is_first_row
+
+
+def _without_early_children(inserts, messages):
+    """Leave out each message that fails for want of a parent which a later message may create."""
+    while True:
+        early = [
+            message
+            for message, parent in SerialRun(inserts, messages).missing_parents
+            if _may_create(messages[messages.index(message) + 1 :], parent)
+        ]
+        if not early:
+            return messages
+        messages = [message for message in messages if message not in early]
+
+
+def _may_create(messages, place):
+    writes = [write for message in messages for write in message.writes]
+    return any(write.operation in ("insert", "upsert") and (write.table, write.id) == place for write in writes)
