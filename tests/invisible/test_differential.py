@@ -5,14 +5,13 @@ DIFFERENTIAL_EXAMPLES=2500 makes it the long run, on each queue. DIFFERENTIAL_SE
 
 import os
 import random
-import re
-import traceback
 from collections import Counter
+from contextlib import contextmanager
+from itertools import count
 
 import pytest
-from hypothesis import HealthCheck, Phase, given, note, seed, settings
+from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
-from hypothesis.errors import Flaky
 
 from pgsluice_coordinator.schedule import sizing
 from pgsluice_coordinator.settings import Bounds
@@ -20,11 +19,25 @@ from pgsluice_writer.commit import execute, isolate
 from pgsluice_writer.order import plan
 from support import QUEUES
 from support.alone import Alone
-from support.generated import NO_PARENT, Writes, apply, schemas
+from support.generated import NO_PARENT, Schema, Writes, apply, schemas
 from support.twins import Twins, configure
 
 EXAMPLES = int(os.environ.get("DIFFERENTIAL_EXAMPLES", 60))
 SEED = int(os.environ.get("DIFFERENTIAL_SEED", 1))
+
+# With no trigger and no second index, the planner has the most freedom, and so its mistakes show soonest.
+PLAIN_SCHEMA = Schema(
+    key="int", partitioned=False, second_index="", number="int", text="text", trigger="", foreign_key="", tree=""
+)
+_ROW_NAMES = count()
+
+
+def names_that_never_repeat(template, rows):
+    return [next(_ROW_NAMES) for _ in rows]
+
+
+def one_worker(stack):
+    configure(stack, row=Bounds(1, 1), wait_for_partial_batches=False)
 
 
 def four_workers(stack):
@@ -47,8 +60,9 @@ def without_early_children(twins, writes):
     return kept, reference.failures
 
 
-def search(postgres, queue, monkeypatch, examples):
-    """Returns how many rows each statement form took, and what else the search reached."""
+@contextmanager
+def open_search(postgres, queue, monkeypatch, prepare):
+    """Yields a function that checks one case, and a count of the statement forms and all else that cases reach."""
     batch_rows, reached = [0], Counter()
     # Tiny batches and thresholds put a few dozen writes across batch boundaries, and through every form.
     monkeypatch.setattr(sizing, "size_for", lambda cost, width: sizing.Size(batch_rows[0] or 1, "time"))
@@ -56,11 +70,31 @@ def search(postgres, queue, monkeypatch, examples):
     monkeypatch.setattr(execute, "MIN_COPY_ROWS", 3)
     monkeypatch.setattr(isolate, "MAX_REFERENCE_STRETCH", 12)
 
-    with Twins(postgres, queue, four_workers) as twins:
+    with Twins(postgres, queue, prepare) as twins:
+
+        def check(schema, drawn, rows):
+            batch_rows[0] = rows
+            twins.create(schema.ddl)
+            writes, failures = without_early_children(twins, drawn)
+            try:
+                twins.compare(lambda buffer: apply(buffer, writes), failures)
+            except Exception as error:
+                error.add_note("\n".join(map(repr, writes)))
+                raise
+            reached.update(twins.recorder.forms, sequences=1, failures=len(failures))
+            reached["overlapped"] += sum(batch.outcome.early_share < 1 for batch in twins.recorder.batches)
+
+        yield check, reached
+
+
+@pytest.mark.timeout(180 + EXAMPLES)
+@pytest.mark.parametrize("queue", QUEUES)
+def test_batching_is_invisible(postgres, queue, monkeypatch):
+    with open_search(postgres, queue, monkeypatch, four_workers) as (check, reached):
 
         @seed(SEED + QUEUES.index(queue))
         @settings(
-            max_examples=examples,
+            max_examples=EXAMPLES,
             deadline=None,
             database=None,
             phases=[Phase.generate],
@@ -68,35 +102,30 @@ def search(postgres, queue, monkeypatch, examples):
         )
         @given(schemas, st.integers(0, 2**32), st.sampled_from([1000, 3, 8, 20]))
         def run(schema, writes_seed, rows):
-            batch_rows[0] = rows
-            twins.create(schema.ddl)
-            drawn = Writes(schema, random.Random(f"{writes_seed} {schema} {rows}")).sequence()
-            writes, failures = without_early_children(twins, drawn)
-            note("\n".join(map(repr, writes)))
-            twins.compare(lambda buffer: apply(buffer, writes), failures)
-            reached.update(twins.recorder.forms, sequences=1, failures=len(failures))
-            reached["overlapped"] += sum(batch.outcome.early_share < 1 for batch in twins.recorder.batches)
+            check(schema, Writes(schema, random.Random(f"{writes_seed} {schema} {rows}")).sequence(), rows)
 
         run()
-    return reached
-
-
-@pytest.mark.timeout(180 + EXAMPLES)
-@pytest.mark.parametrize("queue", QUEUES)
-def test_batching_is_invisible(postgres, queue, monkeypatch):
-    reached = search(postgres, queue, monkeypatch, EXAMPLES)
     print(dict(reached))
     assert all(reached[kind] for kind in ("reference", "unnest", "copy", "failures", "overlapped")), reached
 
 
 @pytest.mark.parametrize(
     ("name", "broken"),
-    [("conflicts", lambda older, newer: False), ("name_rows", lambda template, rows: [id(row) for row in rows])],
+    [("conflicts", lambda older, newer: False), ("name_rows", names_that_never_repeat)],
     ids=["ignores footprints", "ignores repeated keys"],
 )
 def test_the_search_catches_a_broken_planner(postgres, monkeypatch, name, broken):
+    """The cases come from plain seeds, and run on one worker in one lane, so the same case fails every time.
+
+    Batches must not overlap here. A broken planner can make them deadlock at every retry, and the test would then
+    time out instead of finding a difference.
+    """
     monkeypatch.setattr(plan, name, broken)
-    # The wrong result depends on how batches overlap, so Hypothesis may not get it again, and calls that flaky.
-    with pytest.raises((AssertionError, Flaky)) as caught:
-        search(postgres, "redis", monkeypatch, 300)
-    assert re.search("AssertionError: the (tables|failures) differ", "".join(traceback.format_exception(caught.value)))
+    with (
+        open_search(postgres, "redis", monkeypatch, one_worker) as (check, _),
+        pytest.raises(AssertionError, match=r"^the (tables|failures) differ"),
+    ):
+        for writes_seed in range(300):
+            drawn = Writes(PLAIN_SCHEMA, random.Random(writes_seed)).sequence()
+            row_writes = [(method, arguments) for method, arguments in drawn if not method.endswith("_many")]
+            check(PLAIN_SCHEMA, row_writes, rows=1000)
