@@ -5,6 +5,7 @@ import tempfile
 import anyio
 import psycopg
 import pytest
+from pgsluice_writer.forms.fit import by_column
 
 from pgsluice._send.drafts import Draft, number
 from pgsluice._send.encode import layout_of
@@ -21,7 +22,6 @@ from pgsluice_writer.decode.body import open_body
 from pgsluice_writer.decode.runs import runs_of
 from pgsluice_writer.forms.arrays import unnest_command
 from pgsluice_writer.forms.binary_copy import copy_data
-from pgsluice_writer.forms.fit import by_column
 from pgsluice_writer.ledger.schema import migrate
 from pgsluice_writer.order.plan import plan
 
@@ -123,7 +123,7 @@ def test_plan(benchmark, tables, beside_another_batch):
 @pytest.mark.benchmark(group="render")
 def test_render_unnest(benchmark, tables):
     [run] = decode(encode(BATCH, ROWS), tables)
-    command = benchmark(lambda: unnest_command(run.template, by_column(run.template.columns, run.rows), False))
+    command = benchmark(lambda: unnest_command(run.statement, by_column(run.statement.columns, run.rows), False))
     assert b"unnest" in command.sql
 
 
@@ -131,5 +131,5 @@ def test_render_unnest(benchmark, tables):
 def test_render_copy(benchmark, tables, database_url):
     [run] = decode(encode(BATCH, ROWS, "insert"), tables)
     with psycopg.connect(database_url) as connection:
-        data = benchmark(lambda: copy_data(connection, run.template, run.rows))
+        data = benchmark(lambda: copy_data(connection, run.statement, run.rows))
     assert bytes(data).count(b"reading ") == ROWS

@@ -21,7 +21,7 @@ class Unreachable(Exception):
     """With `until_empty`, a server could not be reached even once."""
 
 
-class Troubles:
+class Health:
     """By the part of the service that has them."""
 
     def __init__(self, observer: Observer, gives_up: bool) -> None:

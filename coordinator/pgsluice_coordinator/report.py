@@ -18,12 +18,12 @@ MAX_CHANNELS, MAX_RESTING = 1000, 50
 
 class LaneReport(msgspec.Struct):
     workers: int
-    """Connected."""
+    """How many workers have a connection."""
     wanted: int
     busy: int
     demand: int
     reason: str
-    """For the last change of `wanted`."""
+    """The reason for the last change of `wanted`."""
 
 
 class ChannelReport(msgspec.Struct):
@@ -37,7 +37,7 @@ class ChannelReport(msgspec.Struct):
     """Why its last batch went, and what ended it."""
     rate: float
     batches: int
-    """In flight."""
+    """How many of its batches are in flight."""
     held: str | None
 
 
@@ -46,7 +46,7 @@ class Report(msgspec.Struct):
     trouble: str | None = None
     """Why it is doing no work."""
     settings_version: int = 0
-    """In force: no batch is in flight that this version would have paused."""
+    """The version in force: no batch is in flight that this version would have paused."""
     only_held: bool = False
     lanes: dict[Lane, LaneReport] = {}
     channels: dict[str, ChannelReport] = {}
@@ -59,12 +59,12 @@ class BatchReport:
     exists: bool
     """Whether the destination is a real table or function, and so fit for a label."""
     rows: int
-    """Committed, failed or deduplicated."""
+    """How many writes were committed, failed or deduplicated."""
     trigger: str
     limit: str
     seconds: float
     latencies: list[float]
-    """From acceptance to commit, for an even sample of its messages."""
+    """The time from acceptance to commit, for an even sample of its messages."""
     outcome: Outcome
 
 
@@ -83,12 +83,12 @@ class Observer:
 
 def held_reason(channel: Channel) -> str | None:
     pace = channel.pace
-    obstacle = next((s.obstacle for s in channel.streams.values() if s.obstacle and not s.window), None)
+    too_new = next((s.needs_upgrade for s in channel.streams.values() if s.needs_upgrade and not s.window), None)
     if channel.paused:
         return "paused"
     if pace.setback and channel.streams:
         return pace.setback.reason
-    return obstacle or (f"waiting for older writes to {pace.waits_for}" if pace.waits_for and channel.streams else None)
+    return too_new or (f"waiting for older writes to {pace.waits_for}" if pace.waits_for and channel.streams else None)
 
 
 def channel_reports(scheduler: Scheduler, queue_now: float) -> dict[str, ChannelReport]:
@@ -101,7 +101,7 @@ def channel_reports(scheduler: Scheduler, queue_now: float) -> dict[str, Channel
         reports[channel.name.channel] = ChannelReport(
             depth=channel.depth,
             oldest_seconds=max(0.0, queue_now - oldest),
-            batch_rows=1 if channel.name.kind == "call" else size.rows,
+            batch_rows=size.rows,
             size_limit=size.limit,
             trigger=pace.trigger,
             limit=pace.limit,

@@ -2,6 +2,7 @@
 
 import time
 from contextlib import suppress
+from itertools import count
 
 import anyio
 import psycopg
@@ -10,10 +11,10 @@ from pgsluice_coordinator.database import Database
 from pgsluice_coordinator.election.heartbeat import Heartbeat
 from pgsluice_coordinator.election.lease import BEAT_SECONDS, LEASE_SECONDS, Lease, running_processes
 from pgsluice_coordinator.election.watchdog import tag_prefix
-from pgsluice_coordinator.health import Troubles, answered_within, first_error
+from pgsluice_coordinator.health import Health, answered_within, first_error
 from pgsluice_coordinator.installation import Installation
 from pgsluice_coordinator.leader.housekeeping import keep_purging, keep_vacuuming
-from pgsluice_coordinator.leader.loop import Term
+from pgsluice_coordinator.leader.loop import LeaderLoop
 from pgsluice_coordinator.queues import Leadership, Source
 from pgsluice_coordinator.queues.choose import opened_source
 from pgsluice_coordinator.report import Observer, Report
@@ -41,12 +42,12 @@ class Service:
     ) -> None:
         self._installation, self._until_empty, self._adopt = installation, until_empty, adopt_queue
         lease = Lease(installation)
-        prefix = f"{tag_prefix(installation.name)}{lease.id}:"
-        self._shared = Shared(installation, observer or Observer(), prefix, Leadership(lease.id))
-        self._troubles = Troubles(self._shared.observer, gives_up=until_empty)
-        self._heartbeat = Heartbeat(self._shared, lease, self._troubles, self._current_report, self._on_change)
-        self._term: Term | None = None
-        self._term_scope, self._scope = anyio.CancelScope(), anyio.CancelScope()
+        tags = (f"{tag_prefix(installation.name)}{lease.id}:{number}" for number in count(1))
+        self._shared = Shared(installation, observer or Observer(), tags, Leadership(lease.id))
+        self._health = Health(self._shared.observer, gives_up=until_empty)
+        self._heartbeat = Heartbeat(self._shared, lease, self._health, self._current_report, self._on_change)
+        self._loop: LeaderLoop | None = None
+        self._loop_scope, self._scope = anyio.CancelScope(), anyio.CancelScope()
         self.drained = not until_empty
         """False if `until_empty` left writes behind."""
 
@@ -63,12 +64,12 @@ class Service:
     @property
     def trouble(self) -> str | None:
         """None while it can reach what it needs, as leader or standby."""
-        return self._troubles.first or (self.report.trouble if self._heartbeat.has_reached_database else "starting")
+        return self._health.first or (self.report.trouble if self._heartbeat.has_reached_database else "starting")
 
     def stop(self) -> None:
         """Finish what is in flight, within a deadline, and return from `run`."""
         self._shared.stopping = True
-        self._scope.deadline = min(self._scope.deadline, anyio.current_time() + (STOP_SECONDS if self._term else 0))
+        self._scope.deadline = min(self._scope.deadline, anyio.current_time() + (STOP_SECONDS if self._loop else 0))
         self._on_change()
 
     async def run(self) -> None:
@@ -90,14 +91,14 @@ class Service:
             await self._heartbeat.elected.wait()
             started = time.monotonic()
             try:
-                with anyio.CancelScope() as self._term_scope, first_error():
+                with anyio.CancelScope() as self._loop_scope, first_error():
                     await self._lead()
                     return
             except (Setback, psycopg.Error) as error:
-                self._troubles.note("term", error)
+                self._health.note("leader", error)
             finally:
-                self._term = None
-                self._shared.tasks.clear()
+                self._loop = None
+                self._shared.at_work.clear()
             lasted = time.monotonic() - started > LEASE_SECONDS
             pause = FIRST_RETRY_SECONDS if lasted else min(pause * 2, MAX_RETRY_SECONDS)
             await anyio.sleep(pause)
@@ -111,19 +112,19 @@ class Service:
                 await source.attach(self._shared.leadership, self._adopt)
                 await database.fetch(_NOTE_QUEUE, *["redis" if installation.redis else "postgres"] * 2)
                 self._adopt = False
-                self._troubles.clear("term")
-                await self._run_term(source, database)
+                self._health.clear("leader")
+                await self._run_loop(source, database)
                 await source.detach()
 
-    async def _run_term(self, source: Source, database: Database) -> None:
+    async def _run_loop(self, source: Source, database: Database) -> None:
         async with anyio.create_task_group() as group:
-            self._term = term = Term(self._shared, source, database, group)
-            group.start_soon(term.listen)
+            self._loop = loop = LeaderLoop(self._shared, source, database, group)
+            group.start_soon(loop.listen)
             group.start_soon(keep_purging, self._installation)
             if self._installation.redis is None:
-                group.start_soon(keep_vacuuming, self._installation, lambda: term.batches_committed)
-            await term.run(self._until_empty)
-            self.drained, self._heartbeat.report = not self._until_empty or term.is_drained, term.report()
+                group.start_soon(keep_vacuuming, self._installation, lambda: loop.batches_committed)
+            await loop.run(self._until_empty)
+            self.drained, self._heartbeat.report = not self._until_empty or loop.is_drained, loop.report()
             group.cancel_scope.cancel()
 
     async def _stop_once_drained_by_another(self) -> None:
@@ -141,13 +142,13 @@ class Service:
 
     def _on_change(self) -> None:
         if not self._heartbeat.elected.is_set():
-            self._term_scope.cancel()
-            self._troubles.forget("term")
-        elif self._term:
-            self._term.wake()
+            self._loop_scope.cancel()
+            self._health.forget("leader")
+        elif self._loop:
+            self._loop.wake()
 
     def _current_report(self) -> Report:
         idle = Report(leader=self._heartbeat.elected.is_set(), settings_version=self._shared.settings_version)
-        report = self._term.report() if self._term else idle
-        report.trouble = self._troubles.first or report.trouble
+        report = self._loop.report() if self._loop else idle
+        report.trouble = self._health.first or report.trouble
         return report

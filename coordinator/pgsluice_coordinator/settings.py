@@ -24,6 +24,8 @@ class Settings(msgspec.Struct, frozen=True):
     """None for the queue's own default."""
     paused: tuple[str, ...] = ()
     paused_all: bool = False
+    reaches: dict[str, tuple[str, ...]] = {}
+    """For functions whose code cannot be read, the tables that they use. Any other such function may use them all."""
 
     def bounds(self, lane: Lane) -> Bounds:
         return self.row if lane == "row" else self.bulk
@@ -38,8 +40,9 @@ class Settings(msgspec.Struct, frozen=True):
                 raise InvalidSetting(f"the {lane} lane's max ({bounds.max}) is above the limit of {MAX_WORKERS}")
         if self.queue_bytes is not None and not MIN_QUEUE_BYTES <= self.queue_bytes < 1 << 50:
             raise InvalidSetting(f"queue_bytes must be at least {MIN_QUEUE_BYTES}, and below a petabyte")
-        for destination in self.paused:
+        reached = [name for function, tables in self.reaches.items() for name in (function, *tables)]
+        for setting, names in [("paused", self.paused), ("reaches", reached)]:
             try:
-                parse_destination(destination)
+                list(map(parse_destination, names))
             except InvalidWrite as error:
-                raise InvalidSetting(f"paused: {error}") from None
+                raise InvalidSetting(f"{setting}: {error}") from None

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from pgsluice.wire.names import Name, StreamName
-from pgsluice_coordinator.leader.intake import may_be_one_function
-from pgsluice_ops.target import Connection, Target
+from pgsluice_ops.target import Connection
 from pgsluice_writer.catalog.load import load_tables
 from pgsluice_writer.catalog.model import Table
 
@@ -18,28 +17,27 @@ class Spellings:
     @classmethod
     async def load(
         cls,
-        target: Target,
         connection: Connection,
         names: Collection[Name],
         streams: Collection[StreamName] = (),
     ) -> Self:
         wanted = {*names, *(name for stream in streams for name in stream.names)}
-        return cls(await load_tables(connection, target.name, wanted))
+        return cls(await load_tables(connection, wanted))
 
     def overlap(self, one: Name, other: Name) -> bool:
         """Partitions and views count as their tables."""
         first, second = self.tables[one], self.tables[other]
         if first.exists and second.exists:
-            return not first.reach.tables.isdisjoint(second.reach.tables)
+            return not first.families.isdisjoint(second.families)
         return self.same(one, other)
 
     def same(self, one: Name, other: Name) -> bool:
         first, second = self.tables[one], self.tables[other]
         if first.exists or second.exists:
             return first.name == second.name
-        return may_be_one_function(one, other)
+        return one.may_be(other)
 
     def covers(self, name: Name, stream: StreamName) -> bool:
         if stream.kind == "call":
-            return may_be_one_function(name, stream.names[0])
-        return any(self.tables[name].reach.tables & self.tables[each].reach.tables for each in stream.names)
+            return name.may_be(stream.names[0])
+        return any(self.tables[name].families & self.tables[each].families for each in stream.names)

@@ -13,8 +13,10 @@ from pgsluice.errors import (
     WriteFailed,
 )
 from pgsluice.transaction import Transaction
+from pgsluice.wire.rules import Add
 
 __all__ = [
+    "Add",
     "AsyncBuffer",
     "AsyncProducer",
     "AsyncReceipt",

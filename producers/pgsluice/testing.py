@@ -12,9 +12,11 @@ from pgsluice.async_client import AsyncProducer, AsyncWriter
 from pgsluice.client import Producer, Writer
 from pgsluice.errors import WriteFailed
 from pgsluice.queues.runtime import Asyncio, Blocking, Runtime
-from pgsluice.wire.message import Body, Message, Operation, Priority, Shape
+from pgsluice.wire.message import Body, Envelope, Priority
 from pgsluice.wire.names import Lane, StreamName
+from pgsluice.wire.rules import RULES_BY_NAME
 from pgsluice.wire.sends import Span
+from pgsluice.wire.shape import Operation, Shape
 from pgsluice.wire.values import JSONB_OID, Typed, decode_rows
 
 __all__ = ["AsyncImmediateProducer", "AsyncRecordingProducer", "ImmediateProducer", "RecordingProducer", "Write"]
@@ -58,8 +60,8 @@ class _Local:
         for message in number(parcel.drafts, first):
             self._count += message.rows
             self.writes += writes_of(message)
-            for part, fault in await self._applier.apply(message) if self._applier else ():
-                self._failures[message.first + part.start] = write_failed(fault.sqlstate, fault.message)
+            for part, failure in await self._applier.apply(message) if self._applier else ():
+                self._failures[message.first + part.start] = write_failed(failure.sqlstate, failure.message)
         parcel.accept("test", first)
 
     async def wait(self, spans: list[Span], timeout: float | None) -> None:
@@ -121,15 +123,18 @@ class AsyncImmediateProducer(AsyncRecordingProducer):
         self._start(connection)
 
 
-def writes_of(message: Message) -> list[Write]:
+def writes_of(message: Envelope) -> list[Write]:
     body, lane = msgspec.msgpack.decode(message.body, type=Body), StreamName.parse(message.channel).lane
-    details = lane, body.priority, body.idempotency_key, message.first if body.atomic else None
+    options = body.options
+    details = lane, options.priority, options.idempotency_key, message.first if options.atomic else None
     writes = []
     for run in body.runs:
         shape = msgspec.msgpack.decode(run.shape, type=Shape)
         names, count = [name or at for at, name in enumerate(shape.columns)], len(shape.columns)
         for row in decode_rows(run.rows):
             values = dict(zip(names, map(_plain, row[:count]), strict=True))
+            for column, rule in zip(shape.columns, shape.rules, strict=False):
+                values[column] = RULES_BY_NAME[rule](values[column]) if rule else values[column]
             where = dict(zip(shape.where, map(_plain, row[count:]), strict=True))
             writes.append(Write(shape.operation, str(shape.table), values, where, *details, shape))
     return writes

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Generic, NoReturn, TypeVar
 
 from pgsluice._send.drafts import Draft
-from pgsluice._send.encode import Layout, LayoutFor, Rows, RowSplitter
+from pgsluice._send.encode import Layout, Rows, RowSplitter
 from pgsluice.errors import InvalidWrite
 from pgsluice.methods import Methods
 from pgsluice.wire.message import MAX_MESSAGE_BYTES, Priority
-from pgsluice.wire.names import Name, Target, channel_of, check_identifier
+from pgsluice.wire.names import Name, channel_of, check_identifier
 from pgsluice.wire.values import Reference
 
 AnyReceipt = TypeVar("AnyReceipt")
@@ -87,10 +87,9 @@ class Transaction(Methods[FutureRow], Generic[AnyReceipt]):
         self._add(layout, layout.encode(values))
         return FutureRow(self, self._draft.rows - 1)
 
-    def _many(self, table: Target, layout_for: LayoutFor, rows: Rows, priority: Priority) -> FutureRow:
-        splitter = RowSplitter(table, layout_for, rows)
+    def _many(self, splitter: RowSplitter, rows: Rows, priority: Priority) -> FutureRow:
         if not isinstance(rows, Iterable):
-            raise InvalidWrite(f"{table}: nothing is awaited in a transaction, so pass an ordinary iterable")
+            raise InvalidWrite(f"{splitter.table}: nothing is awaited in a transaction, so pass an ordinary iterable")
         for row in rows:
             self._one(*splitter.split(row), priority, None)
         return FutureRow(self, None)

@@ -47,13 +47,14 @@ seeded = settings(derandomize=True, max_examples=300, deadline=None)
 def runs_from(drawn, first_tag=0):
     tags = iter(range(first_tag, first_tag + 1000))
     return [
-        Run(template, [(*[key] * (len(template.columns) - 1), next(tags)) for key in keys]) for template, keys in drawn
+        Run(statement, [(*[key] * (len(statement.columns) - 1), next(tags)) for key in keys])
+        for statement, keys in drawn
     ]
 
 
 def must_follow(newer, older):
     """Said in terms of what SQL does, without the planner's footprints."""
-    (template, row), (older_template, older_row) = newer, older
+    (statement, row), (older_template, older_row) = newer, older
 
     def finds_by(each):
         return each.shape.where[0] if each.shape.where else "id"
@@ -61,20 +62,20 @@ def must_follow(newer, older):
     def sets(each, column):
         return each.verb == "update" and column in each.shape.columns
 
-    if template.table is older_template.table:
+    if statement.table is older_template.table:
         one_row = None in (row[0], older_row[0]) or float(row[0]) == float(older_row[0])
-        compete = template.table is CHILD and all(
-            each.verb in ("insert", "delete") or sets(each, "code") for each in (template, older_template)
+        compete = statement.table is CHILD and all(
+            each.verb in ("insert", "delete") or sets(each, "code") for each in (statement, older_template)
         )
-        moves = sets(template, "id") or sets(older_template, "id")
-        return one_row or compete or moves or finds_by(template) != finds_by(older_template)
-    parent, child = (template, older_template) if template.table is PARENT else (older_template, template)
+        moves = sets(statement, "id") or sets(older_template, "id")
+        return one_row or compete or moves or finds_by(statement) != finds_by(older_template)
+    parent, child = (statement, older_template) if statement.table is PARENT else (older_template, statement)
     refers = child.inserts or sets(child, "n")
     return parent.verb == "delete" or sets(parent, "id") or (parent is older_template and parent.inserts and refers)
 
 
 def flatten(runs):
-    return [(run.template, row) for run in runs for row in run.rows]
+    return [(run.statement, row) for run in runs for row in run.rows]
 
 
 @seeded
@@ -113,14 +114,14 @@ def test_only_the_shared_rows_wait_for_an_earlier_batch():
 
 def test_interleaved_shapes_regroup_into_one_step_each():
     runs = [Run(TEMPLATES[at], [(key,) * len(TEMPLATES[at].columns)]) for key in range(50) for at in (0, 6, 2)]
-    assert [step.template for step in plan(runs).early] == [TEMPLATES[at] for at in (0, 6, 2)]
+    assert [step.statement for step in plan(runs).early] == [TEMPLATES[at] for at in (0, 6, 2)]
 
 
 @seeded
 @given(st.lists(st.tuples(st.integers(-9, 9), st.integers(0, 3)), min_size=1, max_size=40))
 def test_merged_increments_reach_the_same_total_and_the_same_extremes(rows):
-    template = bind(Shape("increment", PARENT.name, ("n",), ("id",)), PARENT)
-    statements = list(rounds(template, rows, [key for _, key in rows]))
+    statement = bind(Shape("increment", PARENT.name, ("n",), ("id",)), PARENT)
+    statements = list(rounds(statement, rows, [key for _, key in rows]))
 
     def history(increments, key):
         totals = [0]

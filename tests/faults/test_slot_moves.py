@@ -38,7 +38,7 @@ def test_no_script_starts_while_the_slot_moves_and_a_failed_write_stays_failed(p
             with pytest.raises(redis.exceptions.TryAgainError):
                 owner.client.eval(script.source, 1, "{pgsluice}:queue")
         owner.client.migrate("127.0.0.1", heir.port, owner.client.keys(), 0, 5000)
-        for node in (heir, owner, third):
+        for node in (heir, third):
             node.client.execute_command("cluster", "setslot", SLOT, "node", topologies.node_id(heir))
         good.wait(30)
         with pytest.raises(WriteFailed):

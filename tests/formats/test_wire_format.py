@@ -20,10 +20,10 @@ from pgsluice_writer.batch import Part
 from pgsluice_writer.catalog.model import Column, Reach, Table, UniqueIndex
 from pgsluice_writer.decode.body import NewerFormat, open_bodies
 from pgsluice_writer.decode.runs import units_of
-from pgsluice_writer.errors import Fault, Refused
+from pgsluice_writer.errors import Failed, Failure
 from pgsluice_writer.forms.json_values import with_json
 from pgsluice_writer.forms.reference import Binder
-from pgsluice_writer.ledger.failures import Describer, Failure
+from pgsluice_writer.ledger.failures import Describer, FailedWrite
 from pgsluice_writer.order.plan import plan
 from support import Stack
 from support.twins import contents, drain_here
@@ -124,10 +124,10 @@ def test_any_bytes_are_applied_failed_or_held_and_never_crash_the_decoder(packed
     for unit in units:
         for step in plan(unit.runs).early:
             try:
-                list(Binder().commands(step.template, with_json(step.template.columns, step.rows)))
-            except Refused as refused:
+                list(Binder().commands(step.statement, with_json(step.statement.columns, step.rows)))
+            except Failed as refused:
                 assert refused.fault.sqlstate
-        kept = Describer(utf8=True).row(Failure(unit.part, Fault("22000", "refused")))
+        kept = Describer(utf8=True).row(FailedWrite(unit.part, Failure("22000", "refused")))
         assert "\\u0000" not in kept.payload.replace("\\\\", "") and json.loads(kept.payload) is not None
         drafts_of(kept.channel, kept.body, "key", {})
 

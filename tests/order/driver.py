@@ -19,6 +19,7 @@ from unittest.mock import patch
 
 import anyio
 import msgspec
+from pgsluice_writer.catalog.routines import Routine
 
 from order import schema
 from order.database import Violation
@@ -38,7 +39,6 @@ from pgsluice_writer.batch import Entry, Outcome
 from pgsluice_writer.catalog.describe import Index, Relation, Trigger, describe
 from pgsluice_writer.catalog.graph import Edges, ForeignKey, Graph
 from pgsluice_writer.catalog.model import Column
-from pgsluice_writer.catalog.routines import Routine
 from pgsluice_writer.commit import attempt, calls, isolate
 from pgsluice_writer.commit.transaction import RELEASE, SAVE, UNDO
 from pgsluice_writer.errors import Cause, Fault, Refused, Setback

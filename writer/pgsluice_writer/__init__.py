@@ -1,1 +1,12 @@
-"""Applies batches of writes to PostgreSQL, with the result of running each alone."""
+"""Commits batches of writes. The folders follow a batch on its way:
+
+    decode      a message's bytes become runs of rows
+    catalog     what the database says of each table, and of the code that a write to it runs
+    statement   a shape and a table give a statement: its rules, its effects, and how it may run
+    order       which writes must follow which, and the plan that regroups the rest
+    forms       the SQL and the values that are sent
+    commit      the transactions, and what happens when a write fails
+    ledger      the service's own tables, which make each write apply once
+
+The coordinator imports from all of these but `forms`. Only `commit`, `connection` and the catalog's loaders do I/O.
+"""

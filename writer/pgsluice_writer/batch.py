@@ -1,66 +1,99 @@
 """What a worker is given, and what it gives back. No I/O."""
 
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import msgspec
 
-from pgsluice.wire.message import Priority, Shape, Verdict
+from pgsluice.wire.message import Options, Result
+from pgsluice.wire.shape import Shape
+from pgsluice_writer.catalog.model import Destinations
 
 Encoded = msgspec.Raw | bytes
 
 
-class Entry(msgspec.Struct, array_like=True, gc=False):
-    """A message in a queue. The first five fields are its envelope, as Redis stores it."""
+class Content(msgspec.Struct, frozen=True, eq=False, gc=False):
+    """What a message's body says, apart from its values. Messages that differ only in their values share one."""
+
+    options: Options = Options()
+    shapes: tuple[Shape, ...] = ()
+    """There is one for each run, and none if the body cannot be read."""
+    values: int | tuple[Encoded, ...] = ()
+    """Each run's encoded rows. Where a single run's rows end the body, this is only their offset in it."""
+    width: int = 1
+    work: str = ""
+    """A label that is the same for writes which should cost about the same."""
+    is_indivisible: bool = True
+    """A batch cannot end inside the message, because it is a transaction or cannot be read."""
+    needs_upgrade: str | None = None
+    """Why only a newer service can read the message, if that is so."""
+
+
+class Message(msgspec.Struct, frozen=True, gc=False):
+    """A message as the service has read it from a queue. Its writes are numbered from `first`."""
 
     producer: str
     first: int
     rows: int
-    width: int
     body: bytes
+    content: Content
+    channel: str
     position: int = 0
     accepted_at: float = 0.0
-    channel: str = ""
     size: int = 0
-    """The bytes that the queue counts for it."""
+    """How many bytes the queue counts for it."""
     id: bytes = b""
-    done: int = 0
-    """Rows that are committed, failed, or in a batch."""
-    # Set from the body:
-    runs: list[tuple[Shape, Encoded]] = []
-    """Empty if the body cannot be read."""
-    priority: Priority = "normal"
-    key: str | None = None
-    atomic: bool = False
-    whole: bool = False
-    """A batch cannot end inside it."""
-    work: str = ""
-    """Names writes that should cost about the same."""
+    """Its id in a Redis stream."""
 
 
-class Part(msgspec.Struct, gc=False):
-    """An entry's rows from `start` up to `stop`."""
+class Part(msgspec.Struct, frozen=True, gc=False):
+    """A message's writes from index `start` up to `stop`. It is empty if they have all been applied already."""
 
-    entry: Entry
+    message: Message
     start: int
     stop: int
+
+    @property
+    def rows(self) -> int:
+        return self.stop - self.start
+
+    @property
+    def numbers(self) -> tuple[int, int]:
+        """The sequence numbers of its first and last writes."""
+        return self.message.first + self.start, self.message.first + self.stop - 1
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """Writes that one worker applies, from the moment they are cut until the queue is told."""
+
+    tag: str
+    """It names the batch's sessions to the server, so that they can be ended if they are orphaned."""
+    parts: Sequence[Part]
+    """They are in the order accepted."""
+    by_stream: Mapping[str, Sequence[Part]]
+    destinations: Destinations
+    """The tables and functions that it writes, as the catalog described them when it was cut."""
+    most_seconds: float | None = None
+    """How long it may run before it is given up, to be tried in smaller batches."""
 
 
 @dataclass
 class Outcome:
-    """Of a batch whose every write is now committed or failed."""
+    """The account of a batch whose every write is now committed or failed, durably."""
 
-    verdicts: list[tuple[str, Verdict]] = field(default_factory=list)
-    """By producer."""
+    results: list[tuple[str, Result]] = field(default_factory=list)
+    """Each comes with its producer."""
     failed: Counter[str] = field(default_factory=Counter)
-    """Rows, by SQLSTATE."""
+    """How many writes failed, by SQLSTATE."""
     deduplicated: int = 0
     unmatched: int = 0
     forms: Counter[str] = field(default_factory=Counter)
-    """Rows sent, by statement form."""
+    """How many writes were sent in each statement form."""
     work_seconds: float = 0.0
-    """The time that grows with the rows."""
+    """The time that grows with the number of rows."""
     fixed_seconds: float = 0.0
-    """Round trips and the commit. Waiting for the batch's turn is in neither."""
+    """The time of round trips and the commit. Waiting for the batch's turn is in neither figure."""
     early_share: float = 1.0
-    """How much of it could run beside earlier batches."""
+    """The share of its writes that could run while earlier batches were still open."""

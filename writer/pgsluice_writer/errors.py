@@ -1,4 +1,8 @@
-"""Errors from the database, and whose fault each is. No I/O."""
+"""Whose fault an error is. No I/O.
+
+There are only two answers. A *failure* belongs to one write: that write would get the same error if it ran alone, so
+it goes to the failed table. A *setback* belongs to nobody: the batch goes back to the queue, and is tried again.
+"""
 
 from enum import StrEnum
 
@@ -7,23 +11,22 @@ import msgspec
 from pgsluice.wire.names import Name
 
 
-class Fault(msgspec.Struct, frozen=True):
+class Failure(msgspec.Struct, frozen=True):
     sqlstate: str
     message: str
     detail: str | None = None
     hint: str | None = None
-    general: bool = False
-    """It follows from the statement and its types, whatever the values."""
-    about_a_value: bool = False
-    """It arose while the server read a value's text, or within PostGIS."""
+    is_general: bool = False
+    """It follows from the statement and its types, so every write of that statement would get it."""
 
 
-class Refused(Exception):
-    """A statement failed, or could not be sent as it stands."""
+class Failed(Exception):
+    """A statement failed, or could not be sent as it stands. It is not yet known to be a write's fault."""
 
-    def __init__(self, fault: Fault, command: int = 0) -> None:
-        super().__init__(fault.sqlstate)  # The message may hold a row's values, which must stay out of logs.
-        self.fault, self.command = fault, command
+    def __init__(self, failure: Failure, write: int | None = None) -> None:
+        """`write` is that of the command which failed."""
+        super().__init__(failure.sqlstate)  # The message may hold a row's values, which must stay out of logs.
+        self.failure, self.write = failure, write
 
 
 class Cause(StrEnum):
@@ -52,6 +55,10 @@ class Setback(Exception):
         self.cause, self.reason, self.table = cause, reason, table
 
 
+INTERNAL_ERROR = "XX000"
+CANCELLED = "57014"
+CATALOG_CHANGED, ALREADY_APPLIED = "SL001", "SL002"
+
 _BY_CODE = {
     "25006": (Cause.READ_ONLY, "the database is read-only"),
     "25P03": (Cause.CONNECTION, "the database ended an idle transaction"),
@@ -62,7 +69,7 @@ _BY_CODE = {
     "53100": (Cause.RESOURCES, "the database's disk is full"),
     "53300": (Cause.NO_CONNECTIONS, "the database has no free connection"),
     "55P03": (Cause.LOCKED, "waiting for a lock"),
-    "57014": (Cause.RESOURCES, "the statement was cancelled or timed out"),
+    CANCELLED: (Cause.RESOURCES, "the statement was cancelled or timed out"),
     "72000": (Cause.CONFLICT, "the snapshot is too old"),
 }
 _BY_CLASS = {
@@ -73,13 +80,20 @@ _BY_CLASS = {
     "F0": (Cause.HELD, "the database reports a configuration error"),
     "XX": (Cause.HELD, "the database reports an internal error"),
 }
+_OF_OWN_STATEMENTS = {
+    CATALOG_CHANGED: (Cause.CATALOG, "a table's definition changed"),
+    ALREADY_APPLIED: (Cause.OVERTAKEN, "its writes were already applied"),
+    "23505": (Cause.CONFLICT, "another batch took one of its idempotency keys"),
+}
 
 
-def setback_for(fault: Fault) -> Setback | None:
-    """None if the fault is the write's own, should it recur when the write runs alone."""
-    code = fault.sqlstate
-    if fault.about_a_value and code == "XX000":
-        return None  # Some extensions give bad input no code of its own.
+def setback_for(failed: Failed) -> Setback | None:
+    """None if the error is a write's own failure, provided that it recurs when the write runs alone."""
+    code, is_of_a_write = failed.failure.sqlstate, failed.write is not None
+    if is_of_a_write and code == INTERNAL_ERROR:
+        return None  # Many extensions give bad input no code of its own.
     if found := _BY_CODE.get(code) or _BY_CLASS.get(code[:2]):
         return Setback(found[0], f"{found[1]} (SQLSTATE {code})")
-    return None
+    if is_of_a_write:
+        return None
+    return Setback(*_OF_OWN_STATEMENTS.get(code, (Cause.HELD, f"it cannot be recorded (SQLSTATE {code})")))

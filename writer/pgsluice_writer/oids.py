@@ -9,8 +9,9 @@ JSON, JSONB = 114, JSONB_OID
 FLOAT4, FLOAT8, NUMERIC = 700, 701, 1700
 DATE, TIME, TIMESTAMP, TIMESTAMPTZ, INTERVAL = 1082, 1083, 1114, 1184, 1186
 MONEY, UUID = 790, 2950
+TEXT_ARRAY = 1009
 
 INTEGERS = {INT2: 1 << 15, INT4: 1 << 31, INT8: 1 << 63}
-"""Each with the first value that it cannot hold."""
+"""Each comes with the first value that it cannot hold."""
 TEXTS = frozenset({TEXT, BPCHAR, VARCHAR})
 JSONS = frozenset({JSON, JSONB})

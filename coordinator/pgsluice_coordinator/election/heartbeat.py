@@ -10,7 +10,7 @@ import psycopg
 
 from pgsluice_coordinator.election.lease import BEAT_SECONDS, LEASE_SECONDS, Lease
 from pgsluice_coordinator.election.watchdog import Watchdog
-from pgsluice_coordinator.health import Troubles, answered_within
+from pgsluice_coordinator.health import Health, answered_within
 from pgsluice_coordinator.report import Report
 from pgsluice_coordinator.shared import Shared
 from pgsluice_writer.connection import Connection
@@ -29,12 +29,12 @@ class Heartbeat:
         self,
         shared: Shared,
         lease: Lease,
-        troubles: Troubles,
+        health: Health,
         current_report: Callable[[], Report],
         on_change: Callable[[], None],
     ) -> None:
         """`on_change` is called when the lease is lost, and when the settings or the database server change."""
-        self._shared, self._lease, self._troubles = shared, lease, troubles
+        self._shared, self._lease, self._health = shared, lease, health
         self._current_report, self._on_change = current_report, on_change
         self._watchdog = Watchdog(shared.installation, lease.id)
         self.elected = anyio.Event()
@@ -42,7 +42,7 @@ class Heartbeat:
 
     @property
     def has_reached_database(self) -> bool:
-        return "database" in self._troubles.has_worked
+        return "database" in self._health.has_worked
 
     async def run(self) -> None:
         installation = self._shared.installation
@@ -56,7 +56,7 @@ class Heartbeat:
                             await self._beat(connection)
                         await anyio.sleep(BEAT_SECONDS)
             except (Setback, psycopg.Error) as error:
-                self._troubles.note("database", error)
+                self._health.note("database", error)
                 self.beat_at, self.report = time.monotonic(), self._current_report()
                 if self.beat_at - self._shared.leadership.renewed_at > LEASE_SECONDS:
                     self._step_down()
@@ -75,7 +75,7 @@ class Heartbeat:
         shared, is_first = self._shared, not self.has_reached_database
         self.beat_at, self.report = time.monotonic(), self._current_report()
         beat = await self._lease.beat(connection, self.report)
-        self._troubles.clear("database")
+        self._health.clear("database")
         if [beat.incarnation] != shared.leadership.incarnations[-1:]:
             shared.leadership.incarnations.append(beat.incarnation)
             self._on_change()
@@ -90,8 +90,8 @@ class Heartbeat:
         shared.leadership.renewed_at = time.monotonic()
         if not self.elected.is_set():
             log.info("leading")
-        if self.report.channels or not self.report.lanes:  # An idle term has no sessions to watch.
-            await self._watchdog.patrol(connection, shared.tasks)
+        if self.report.channels or not self.report.lanes:  # An idle leader has no sessions to watch.
+            await self._watchdog.patrol(connection, shared.at_work)
         self.elected.set()
 
     def _step_down(self) -> None:

@@ -1,17 +1,19 @@
-"""Ends what a lost connection leaves behind, at either end.
+"""Looks at the service's sessions from the server's side, and ends what they cannot end themselves.
 
-A session whose client is dead or frozen keeps its locks, and one frozen inside COPY outlasts every timeout.
-A worker whose connection is half open would wait for ever.
+A session whose client is dead or frozen keeps its locks, and one frozen inside COPY outlasts every timeout. A worker
+whose connection is half open would wait for ever. And a write whose code can catch errors runs with no lock timeout,
+which that code would swallow, so a long wait for a lock has to be cancelled from outside.
 """
 
 import logging
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 
 from psycopg.errors import InsufficientPrivilege
 
 from pgsluice_coordinator.installation import Installation
-from pgsluice_coordinator.leader.workers import Task
+from pgsluice_coordinator.leader.workers import Worker
 from pgsluice_writer.connection import Connection
 
 log = logging.getLogger("pgsluice")
@@ -19,11 +21,13 @@ log = logging.getLogger("pgsluice")
 # For so long a worker may hear nothing from a server that is not working for it.
 SILENT_SECONDS = 5.0
 
-_SESSIONS = """select pid, application_name, coalesce(wait_event_type = 'Client', false) from pg_stat_activity
+_SESSIONS = """select pid, application_name, wait_event_type from pg_stat_activity
                where datname = current_database() and (starts_with(application_name, %s) or pid = any(%s::int[]))"""
 # A process that has lost the lease, and does not know it yet, must not end its successor's sessions.
 _END = """select pg_terminate_backend(pid) from pg_stat_activity, {schema}.lease
           where pid = %s and application_name = %s and holder = %s"""
+_CANCEL = """select pg_cancel_backend(pid) from pg_locks
+             where pid = %s and not granted and waitstart < clock_timestamp() - %s * interval '1 s'"""
 
 
 def tag_prefix(name: str) -> str:
@@ -34,23 +38,26 @@ def tag_prefix(name: str) -> str:
 class Watchdog:
     def __init__(self, installation: Installation, holder: str) -> None:
         self._installation, self._holder = installation, holder
-        self._suspects: set[Task] = set()
+        self._suspects: set[str] = set()
 
-    async def patrol(self, connection: Connection, tasks: Mapping[int, Task]) -> None:
+    async def patrol(self, connection: Connection, at_work: Mapping[str, Worker]) -> None:
+        """`at_work` has the workers by the tags of their batches. It may change while we wait for the server."""
         prefix = tag_prefix(self._installation.name)
-        # By process too, since a function may set application_name to report its progress.
-        backends = {task.session.backend: task.job.tag for task in tasks.values() if task.session}
-        sessions = await self._installation.fetch(connection, _SESSIONS, prefix, list(backends))
-        live = {task.job.tag: task for task in tasks.values()}
-        working = {tag if tag in live else backends.get(pid) for pid, tag, is_waiting in sessions if not is_waiting}
-        silent = {task for tag, task in live.items() if tag not in working and _is_silent(task)}
-        # Twice running, since a long statement may have ended just as we looked.
-        for task in silent & self._suspects:
-            task.scope.cancel()
+        # Sessions are known by their process too, since a function may set application_name to report its progress.
+        tags = {worker.session.backend: tag for tag, worker in at_work.items() if worker.session}
+        sessions = await self._installation.fetch(connection, _SESSIONS, prefix, list(tags))
+        waits = {name if name in at_work else tags.get(pid): (pid, wait) for pid, name, wait in sessions}
+        working = {tag for tag, (_, wait) in waits.items() if wait != "Client"}
+        silent = {tag for tag, worker in at_work.items() if tag not in working and _is_silent(worker)}
+        # It must be so twice running, since a long statement may have ended just as we looked.
+        for tag in silent & self._suspects:
+            at_work[tag].scope.cancel()
         self._suspects = silent
-        for pid, tag, _ in sessions:
-            if tag.startswith(prefix) and tag not in live:
-                await self._end(connection, pid, tag)
+        for pid, name in [(pid, name) for pid, name, _ in sessions if name.startswith(prefix) and name not in at_work]:
+            await self._end(connection, pid, name)
+        for name, (pid, wait) in waits.items():
+            if wait == "Lock" and name and (worker := at_work.get(name)):
+                await self._cancel_if_overdue(connection, pid, worker)
 
     async def _end(self, connection: Connection, pid: int, tag: str) -> None:
         try:
@@ -59,7 +66,13 @@ class Watchdog:
         except InsufficientPrivilege:
             log.warning("the abandoned session %d cannot be ended: run every service as the same role", pid)
 
+    async def _cancel_if_overdue(self, connection: Connection, pid: int, worker: Worker) -> None:
+        if (session := worker.session) and (seconds := session.cancel_after_lock_seconds) is not None:
+            session.was_cancelled = True  # The worker may hear of it before we do.
+            with suppress(InsufficientPrivilege):  # The wait then lasts, as it would for the write alone.
+                await self._installation.fetch(connection, _CANCEL, pid, seconds)
 
-def _is_silent(task: Task) -> bool:
-    since = task.session.silent_since if task.session else None
+
+def _is_silent(worker: Worker) -> bool:
+    since = worker.session.silent_since if worker.session else None
     return since is not None and time.monotonic() - since > SILENT_SECONDS

@@ -27,9 +27,9 @@ class Lanes:
             self.trouble = None
         for lane, other in (LANES, LANES[::-1]):
             pool, before = self.pools[lane], self._scheduler.scalers[lane].decision.workers
-            if refusal := pool.refusal:
-                pool.refusal = None
-                self._note_refusal(lane, other, refusal, now)
+            if setback := pool.cannot_connect:
+                pool.cannot_connect = None
+                self._note_cannot_connect(lane, other, setback, now)
             workers, reason = self._scheduler.scale(lane, now)
             if workers != before:
                 log.info("%s lane: %d to %d workers: %s", lane, before, workers, reason)
@@ -43,13 +43,13 @@ class Lanes:
             self.pools[lane].connected, wanted, len(scheduler.flying(lane)), scheduler.demand[lane], reason
         )
 
-    def _note_refusal(self, lane: Lane, other: Lane, refusal: Setback, now: float) -> None:
+    def _note_cannot_connect(self, lane: Lane, other: Lane, setback: Setback, now: float) -> None:
         connected, scalers = self.pools[lane].connected, self._scheduler.scalers
-        self._observer.retry(refusal.cause)
-        if refusal.cause == Cause.NO_CONNECTIONS:
+        self._observer.retry(setback.cause)
+        if setback.cause == Cause.NO_CONNECTIONS:
             scalers[lane].refused(connected, now)
             if not connected:  # The other lane makes room for this one's first.
                 scalers[other].refused(self.pools[other].connected - 1, now)
-        if not connected and self.trouble != refusal.reason:
-            self.trouble = refusal.reason
-            log.warning("%s lane: no worker can connect: %s", lane, refusal.reason)
+        if not connected and self.trouble != setback.reason:
+            self.trouble = setback.reason
+            log.warning("%s lane: no worker can connect: %s", lane, setback.reason)

@@ -7,19 +7,23 @@ and only this loop changes what the coordinator knows.
 import heapq
 import math
 import time
+from dataclasses import replace
 from operator import attrgetter
 
 import anyio
 from anyio.abc import TaskGroup
 
 from pgsluice_coordinator.database import Database
-from pgsluice_coordinator.leader import jobs
+from pgsluice_coordinator.leader.commit_order import CommitOrder
 from pgsluice_coordinator.leader.intake import Intake
 from pgsluice_coordinator.leader.lanes import Lanes
-from pgsluice_coordinator.leader.workers import Pool, Task
+from pgsluice_coordinator.leader.tables import Tables
+from pgsluice_coordinator.leader.telling import tell_commit, tell_setback
+from pgsluice_coordinator.leader.workers import Pool
 from pgsluice_coordinator.losses import MAX_DESTINATIONS, Backlog
 from pgsluice_coordinator.queues import Source
 from pgsluice_coordinator.report import Report, channel_reports
+from pgsluice_coordinator.schedule.flight import Flight
 from pgsluice_coordinator.schedule.scheduler import LANES, Dispatch, Scheduler
 from pgsluice_coordinator.shared import Shared
 from pgsluice_writer.batch import Outcome
@@ -30,16 +34,21 @@ SURVEY_SECONDS = 0.003
 TICK_SECONDS = 0.5
 # Held streams are looked at again this often, since an operator may have emptied them.
 RECHECK_SECONDS = 2.0
+# Connections that were opened at different times can have different search paths, and then never agree.
+MAX_CATALOG_SETBACKS = 3
 
 
-class Term:
+class LeaderLoop:
     def __init__(self, shared: Shared, source: Source, database: Database, group: TaskGroup) -> None:
         self._shared, self._source, self._incarnation = shared, source, database.connection.incarnation
-        self._scheduler = Scheduler(shared.costs, shared.numbers)
-        self._intake = Intake(self._scheduler, source, database)
-        pools = {lane: Pool(shared.installation.options, group, self._on_finished, self.wake) for lane in LANES}
+        self._scheduler = Scheduler(shared.costs, shared.tags)
+        self._intake, self._tables = Intake(self._scheduler, source), Tables(self._scheduler, database)
+        self._commit_order = CommitOrder()
+        pools = {
+            lane: Pool(shared.installation, self._incarnation, group, self._on_finished, self.wake) for lane in LANES
+        }
         self._lanes = Lanes(self._scheduler, pools, shared.observer)
-        self._finished: list[tuple[Task, Outcome | Setback]] = []
+        self._finished: list[tuple[Flight, Outcome | Setback]] = []
         self._woken, self._surveyed = anyio.Event(), anyio.Event()
         self._news, self._dispatch = True, Dispatch()
         self._version, self._version_in_force, self._rechecked_at = -1, 0, time.monotonic()
@@ -66,7 +75,7 @@ class Term:
                 if self.is_drained or self._only_held:
                     return
                 continue
-            if self._shared.stopping and not self._shared.tasks:
+            if self._shared.stopping and not self._shared.at_work:
                 return
             with anyio.move_on_after(min(max(0.0, wake_at - time.monotonic()), TICK_SECONDS)):
                 await self._woken.wait()
@@ -109,17 +118,15 @@ class Term:
             await self._survey()
         if time.monotonic() - self._noted_at >= TICK_SECONDS:
             await self._store_high_water()
-        await intake.look_up_tables()
+        await self._tables.look_up()
         filling = await intake.read(self._dispatch.needed)
         now = time.monotonic()
         self._lanes.resize(now)
         self._dispatch = scheduler.dispatch(self._lanes.idle, filling, now)
         for flight in self._dispatch.flights:
-            self._shared.tasks[flight.number] = task = jobs.task_for(
-                flight, intake.tables, self._shared, self._incarnation
-            )
-            self._lanes.pools[flight.lane].give(task)
-        if not any(channel.paused for flight in scheduler.flights.values() for channel in flight.channels):
+            pool, turn = self._lanes.pools[flight.lane], self._commit_order.turn_for(flight)
+            self._shared.at_work[flight.batch.tag] = pool.give(flight, turn)
+        if not any(channel.paused for flight in scheduler.flights for channel in flight.channels):
             self._version_in_force = self._version
         if filling or self._dispatch.needed or self._dispatch.flights or intake.to_ask_about:
             return now
@@ -139,8 +146,10 @@ class Term:
         version, settings = self._shared.settings_version, self._shared.settings
         if version != self._version:
             await self._source.set_limit(settings.queue_bytes)
+            if settings.reaches != self._scheduler.settings.reaches:
+                self._tables.forget()
             self._version, self._scheduler.settings = version, settings
-            self._intake.reconsider()
+            self._tables.reconsider()
 
     def _check_server(self) -> None:
         """An idle leader would not notice by itself that the database has been replaced."""
@@ -164,32 +173,44 @@ class Term:
             self._rechecked_at = now
             self._scheduler.tidy(now)
 
-    def _on_finished(self, task: Task, result: Outcome | Setback) -> None:
-        self._finished.append((task, result))
+    def _on_finished(self, flight: Flight, result: Outcome | Setback) -> None:
+        self._finished.append((flight, result))
         self.wake()
 
     async def _settle(self) -> None:
         finished, self._finished = self._finished, []
-        settled, now = [], time.monotonic()
-        for task, result in finished:
-            del self._shared.tasks[task.flight.number]
+        settled, now, observer = [], time.monotonic(), self._shared.observer
+        for flight, result in finished:
+            del self._shared.at_work[flight.batch.tag]
+            self._commit_order.forget(flight)
             if isinstance(result, Outcome):
-                jobs.tell_commit(task, result, self._shared, now, self._intake.queue_now)
-                settled.append(jobs.settled(task, result))
+                tell_commit(flight, result, observer, now, self._intake.queue_now)
+                settled.append((flight.batch, _with_recalled_results(flight, result)))
             else:
-                jobs.tell_setback(task.flight, result, self._shared)
-                if result.cause in (Cause.CATALOG, Cause.HELD):
-                    self._intake.forget_tables(None if result.cause == Cause.CATALOG else task.job.tables)
-            self._scheduler.settle(task.flight, result, now)
-            if isinstance(result, Setback) and result.cause == Cause.RESTARTED:
-                raise result
-            if (
-                isinstance(result, Setback)
-                and result.cause == Cause.CATALOG
-                and task.flight.batch.lead.pace.strikes > 3
-            ):
-                # Connections opened at different times can have different search paths.
-                raise Setback(Cause.CATALOG, "its connections disagree about the tables, and are opened again")
+                tell_setback(flight, result, observer)
+            self._scheduler.settle(flight, result, now)
+            if isinstance(result, Setback):
+                self._recover_from(result, flight)
         if settled:
             self.batches_committed += len(settled)
             self._intake.strays.update(await self._source.acknowledge(settled))
+
+    def _recover_from(self, setback: Setback, flight: Flight) -> None:
+        """Raises Setback where only a fresh start will do."""
+        if setback.cause == Cause.RESTARTED:
+            raise setback
+        if setback.cause == Cause.HELD:
+            self._tables.forget(flight.batch.destinations)
+        elif setback.cause == Cause.CATALOG:
+            if flight.lead.pace.strikes > MAX_CATALOG_SETBACKS:
+                raise Setback(Cause.CATALOG, "its connections disagree about the tables, and are opened again")
+            self._tables.forget()
+
+
+def _with_recalled_results(flight: Flight, outcome: Outcome) -> Outcome:
+    """Results from before a crash go with the first acknowledgement that could pass their writes."""
+    results = list(outcome.results)
+    for stream in flight.by_stream:
+        results += stream.results
+        stream.results = []
+    return replace(outcome, results=results)

@@ -5,10 +5,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from pgsluice.wire.message import Verdict
+from pgsluice.wire.message import Result
 from pgsluice_coordinator.losses import Backlog, Loss
-from pgsluice_coordinator.schedule.backlog import Chunk, Read, StreamState
-from pgsluice_writer.batch import Entry, Part
+from pgsluice_coordinator.schedule.backlog import Read, StreamState
+from pgsluice_coordinator.schedule.window import Chunk
+from pgsluice_writer.batch import Batch, Message, Outcome, Part
 
 
 @dataclass
@@ -35,14 +36,8 @@ class Overview:
     limit_bytes: int
 
 
-@dataclass
-class Settled:
-    """What one batch did, for the queue to drop and for receipts to learn. Its commit is known to be durable."""
-
-    tag: str
-    parts: dict[str, list[Part]]
-    """By stream."""
-    verdicts: list[tuple[str, Verdict]] = field(default_factory=list)
+Settled = tuple[Batch, Outcome]
+"""A batch whose commits are known to be durable."""
 
 
 @dataclass
@@ -90,11 +85,14 @@ class Source(Protocol):
 
     async def read(self, reads: Sequence[Read]) -> list[Chunk]: ...
 
-    async def recall(self, entries: Sequence[Entry]) -> list[tuple[str, Verdict]]:
-        """Set `done` on entries that were applied but not acknowledged, and return their verdicts."""
+    async def recall(self, parts: list[Part]) -> tuple[list[Part], list[tuple[str, Result]]]:
+        """The same parts, less the writes that were applied but not acknowledged, and the results of those."""
 
-    async def acknowledge(self, batches: Sequence[Settled]) -> list[str]:
-        """Returns streams that turned out to hold more than any survey will show."""
+    async def channels_before(self, calls: Sequence[Message]) -> list[frozenset[str]]:
+        """For each call, at least the row channels in whose shared streams its producer has earlier writes."""
+
+    async def acknowledge(self, settled: Sequence[Settled]) -> list[str]:
+        """Drop what was applied, and tell its receipts. Returns streams that hold more than a survey will show."""
 
     async def store_high_water(self) -> None:
         """Put the leader's high-water mark where its successors will find it."""

@@ -1,1 +1,1 @@
-"""The coordinator's decisions. Nothing here does I/O or reads a clock, so a simulation can drive all of it."""
+"""The leader's decisions. Nothing here does I/O or reads a clock, so all of it is tested without servers."""

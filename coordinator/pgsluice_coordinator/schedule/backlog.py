@@ -1,28 +1,33 @@
-"""What the coordinator knows of the queue: every stream's extent, and a bounded window of its oldest entries."""
+"""What the leader knows of the queue: every channel, every stream's extent, and how they are related."""
 
-import math
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from pgsluice.wire.message import Priority, Shape, Verdict
-from pgsluice.wire.names import StreamName
+from pgsluice.wire.message import Result
+from pgsluice.wire.names import Kind, StreamName
+from pgsluice.wire.shape import Shape
 from pgsluice_coordinator.schedule.pace import Pace
-from pgsluice_writer.batch import Entry
-from pgsluice_writer.catalog.model import Reach
+from pgsluice_coordinator.schedule.window import Chunk, Window
+from pgsluice_writer.catalog.model import Destinations
 from pgsluice_writer.errors import Cause
+from pgsluice_writer.order.effects import Effects, must_follow, possible_effects, union
+from pgsluice_writer.statement.binding import statement_for
+
+# Producers choose the shapes, so their number needs a bound.
+MAX_SHAPES = 100_000
 
 
 class StreamState(NamedTuple):
-    """As a queue reports it."""
+    """A stream, as a queue reports it."""
 
     name: str
     rows: int
     bytes: int
     head: int
     last: int
-    """The positions of its first and last entries."""
+    """The positions of its first and last messages."""
     width: int
     head_accepted_at: float
     additional: bool = False
@@ -34,16 +39,8 @@ class Read(NamedTuple):
     after: int
     last: int
     most_bytes: int
-    """May be exceeded by one entry."""
+    """The read may exceed this by one message."""
     unread_bytes: int
-
-
-class Chunk(NamedTuple):
-    entries: list[Entry]
-    through: int
-    """The stream holds nothing else up to this position."""
-    may_repeat: bool = False
-    """A producer's numbers rise within the stream, so one that does not is a second copy."""
 
 
 @dataclass(eq=False)
@@ -53,16 +50,20 @@ class Channel:
     name: StreamName
     pace: Pace = field(default_factory=Pace)
     streams: dict[str, "Stream"] = field(default_factory=dict)
-    reach: Reach | None = None
-    """None until its tables have been looked up."""
+    destinations: Destinations = field(default_factory=dict)
+    """It is empty until they have been looked up. Until then nothing is cut."""
+    possible: Effects = field(default_factory=Effects)
+    """The most that any of its messages could do."""
+    effects: Effects = field(default_factory=Effects)
+    """The union of the effects of `shapes`."""
     shapes: set[Shape] = field(default_factory=set)
-    """Those read since it was last empty."""
-    removes: bool = False
-    """Whether any of `shapes` can take away a key that other tables refer to."""
+    """The shapes that have been read since it was last empty."""
     paused: bool = False
+    was_hurried: bool = False
+    """Its last batch took one producer's bulk writes out of turn."""
     work: str = ""
     width: int = 1
-    """Of the entry that was last seen at its head."""
+    """These two describe the message that was last seen at its head."""
 
     @property
     def depth(self) -> int:
@@ -72,11 +73,27 @@ class Channel:
     def needs_operator(self) -> bool:
         """Waiting will not get it moving."""
         setback = self.pace.setback
-        unreadable = all(stream.obstacle and not stream.window for stream in self.streams.values())
-        return self.paused or unreadable or (setback is not None and setback.cause == Cause.HELD)
+        is_too_new = all(stream.needs_upgrade and not stream.window for stream in self.streams.values())
+        return self.paused or is_too_new or (setback is not None and setback.cause == Cause.HELD)
 
-    def follows(self, older: "Channel") -> bool:
-        return self.reach is None or older.reach is None or self.reach.follows(older.reach, self.removes)
+    def note_shapes(self, shapes: set[Shape]) -> None:
+        if fresh := shapes - self.shapes:
+            if len(self.shapes) > MAX_SHAPES:
+                windows = (stream.window for stream in self.streams.values())
+                self.shapes = {
+                    shape for each in windows for part in each.parts for shape in part.message.content.shapes
+                }
+            self.shapes |= fresh
+            self.effects = self._widened(self.effects, fresh)
+
+    def describe(self, destinations: Destinations) -> None:
+        self.destinations, self.possible = destinations, union(map(possible_effects, destinations.values()))
+        # Even a message that cannot be read keeps its place among the writes to its table.
+        self.effects = self._widened(Effects(tables=self.possible.tables), self.shapes)
+
+    def _widened(self, effects: Effects, shapes: set[Shape]) -> Effects:
+        known = shapes if self.destinations else ()
+        return union({effects, *(statement_for(shape, self.destinations).effects for shape in known)})
 
 
 @dataclass(eq=False, slots=True)
@@ -84,98 +101,67 @@ class Stream:
     name: str
     channel: Channel
     owner: str | None
-    cursor: int
-    """It has been read up to this position."""
-    last: int
+    """The one producer that writes to it. It is None for the row stream that all producers share."""
+    window: Window
     oldest_accepted_at: float
     depth: int = 0
     bytes: int = 0
-    """Both count all that is not yet acknowledged."""
-    window: deque[Entry] = field(default_factory=deque)
-    """Read, and not wholly in a batch."""
-    window_rows: int = 0
-    window_bytes: int = 0
-    flying: deque[int] = field(default_factory=deque)
-    """For each uncommitted batch that has taken from it, the first position taken."""
+    """These two count all that is not yet acknowledged."""
+    flying: list[tuple[int, Kind]] = field(default_factory=list)
+    """For each uncommitted batch that has taken from it, the first position taken and the kind of that batch."""
     flying_rows: int = 0
     stale: bool = False
     """What is known of it cannot be trusted. Once no batch holds any of it, it is read again from its head."""
     replayed: bool = False
-    """It may hold entries that were already applied."""
-    verdicts: list[tuple[str, Verdict]] = field(default_factory=list)
-    """For those entries, and not yet published."""
-    seen: dict[str, int] = field(default_factory=dict)
-    """The last sequence number read, by producer."""
-    obstacle: str | None = None
-    """Why it cannot be read any further."""
-    high_until: int = 0
-    normal_until: int = 0
-    """The positions of its last entries of these priorities."""
-    served_at: float = 0.0
+    """It may hold messages that were already applied."""
+    results: list[tuple[str, Result]] = field(default_factory=list)
+    """The results of those messages, until the queue has been told them."""
+    needs_upgrade: str | None = None
+    """Set if its next message is from a newer producer, so that it cannot be read any further."""
+    earlier_channels: frozenset[str] = frozenset()
+    """For a stream of calls, the channels in whose shared streams its producer may have earlier writes."""
     read_at: float = 0.0
 
     @property
-    def unread(self) -> bool:
-        return self.cursor < self.last
-
-    @property
     def floor(self) -> float:
-        """Nothing of it that is still to be taken lies before this position."""
-        if self.stale:
-            return 0
-        return self.window[0].position if self.window else self.cursor + 1 if self.unread else math.inf
+        return 0 if self.stale else self.window.floor
 
     @property
-    def oldest_unfinished(self) -> float:
-        return min(self.floor, self.flying[0]) if self.flying else self.floor
+    def effects(self) -> Effects:
+        """What its messages may do, those that have not been read included."""
+        return self.channel.possible if self.stale or self.window.has_unread else self.channel.effects
 
     @property
     def waiting_rows(self) -> int:
-        return max(self.depth - self.flying_rows, self.window_rows, bool(self.window) or self.unread)
+        has_any = bool(self.window) or self.window.has_unread
+        return max(self.depth - self.flying_rows, self.window.rows, 1 if has_any else 0)
 
-    @property
-    def priority(self) -> Priority:
-        floor = self.floor
-        return "high" if floor <= self.high_until else "normal" if floor <= self.normal_until or self.unread else "low"
-
-    def extend(self, chunk: Chunk) -> None:
-        (entries, through, may_repeat), seen, rows, size = chunk, self.seen, 0, 0
-        for entry in entries:
-            if may_repeat and entry.first <= seen.get(entry.producer, 0):
-                entry.done = entry.rows
-            else:
-                seen[entry.producer] = entry.first + entry.rows - 1
-            if entry.priority == "normal":
-                self.normal_until = entry.position
-            elif entry.priority == "high":
-                self.high_until = entry.position
-            rows += entry.rows - entry.done
-            size += entry.size
-        self.window += entries
-        self.window_rows, self.window_bytes, self.cursor = (self.window_rows + rows, self.window_bytes + size, through)
-        if not self.unread and self.obstacle is None:
+    def take_in(self, chunk: Chunk) -> None:
+        channel, was_empty = self.channel, not self.window
+        self.window.extend(chunk)
+        contents = {part.message.content for part in chunk.parts}
+        channel.note_shapes({shape for content in contents for shape in content.shapes})
+        if not self.window.has_unread:
             self.replayed = False
-
-    def shed(self) -> None:
-        """Give up the window, to read it again later. An entry that a batch ends in must stay."""
-        while self.window and not self.window[-1].done:
-            entry = self.window.pop()
-            self.window_rows, self.window_bytes = (self.window_rows - entry.rows, self.window_bytes - entry.size)
-            self.cursor, self.seen[entry.producer], self.replayed = entry.position - 1, entry.first - 1, True
+        if was_empty and self.window:
+            channel.work, channel.width = self.window.head.content.work, self.window.head.content.width
+        elif not (self.window or self.flying or self.window.has_unread):
+            self.stale = True  # Its messages were taken away by something else.
 
 
 class Backlog:
     def __init__(self) -> None:
         self.streams: dict[str, Stream] = {}
         self.channels: dict[str, Channel] = {}
-        """Those with streams."""
+        """The channels that have streams."""
         self.resting: dict[str, Channel] = {}
-        """Those that had some lately, whose pace is remembered."""
+        """The channels that had some lately, whose pace is remembered."""
         self.by_owner: dict[str, set[Stream]] = {}
         self._by_table: dict[Hashable, set[Channel]] = defaultdict(set)
+        """The channels that may use each table. Those that may use any table are under None."""
 
     def update(self, states: Iterable[StreamState], asked: Iterable[str], now: float, replayed: bool) -> None:
-        """`asked` were stale, and are replaced by what the survey says of them, if anything."""
+        """The `asked` streams were stale, and are replaced by what the survey says of them, if anything."""
         forgotten = {name: self.streams[name] for name in asked if name in self.streams}
         for stale in forgotten.values():
             self.remove(stale)
@@ -184,10 +170,11 @@ class Backlog:
                 stream = self._add(state, now)
                 stream.replayed = replayed or state.name in forgotten
                 if before := forgotten.get(state.name):
-                    stream.served_at, stream.depth, stream.bytes = before.served_at, before.depth, before.bytes
-            stream.last = max(stream.last, state.last)
-            stream.depth = state.rows + stream.depth * state.additional
-            stream.bytes = state.bytes + stream.bytes * state.additional
+                    stream.depth, stream.bytes = before.depth, before.bytes
+            if not state.additional:
+                stream.depth = stream.bytes = 0
+            stream.window.last = max(stream.window.last, state.last)
+            stream.depth, stream.bytes = stream.depth + state.rows, stream.bytes + state.bytes
 
     def remove(self, stream: Stream) -> None:
         channel = stream.channel
@@ -197,28 +184,31 @@ class Backlog:
             if not self.by_owner[stream.owner]:
                 del self.by_owner[stream.owner]
         if not channel.streams:
-            self.set_reach(channel, None)
-            channel.shapes, channel.removes = set(), False
+            channel.shapes = set()
+            self.describe(channel, {})
             self.resting[channel.name.channel] = self.channels.pop(channel.name.channel)
 
-    def set_reach(self, channel: Channel, reach: Reach | None) -> None:
-        for table in _indexed_by(channel.reach):
+    def describe(self, channel: Channel, destinations: Destinations) -> None:
+        """Give a channel its tables, or with none, have them looked up again."""
+        for table in _tables_in(channel.possible):
             self._by_table[table].discard(channel)
             if not self._by_table[table]:
                 del self._by_table[table]
-        channel.reach = reach
-        for table in _indexed_by(reach):
+        channel.describe(destinations)
+        for table in _tables_in(channel.possible):
             self._by_table[table].add(channel)
 
-    def needed_by(self, lead: Channel) -> set[Channel]:
-        """The lead, and every channel whose older writes it may have to follow, directly or not."""
-        found, frontier = {lead}, [lead]
-        unvisited: dict[Hashable, set[Channel]] = {}
+    def needed_by(self, leads: Iterable[Channel]) -> set[Channel]:
+        """The leads, and every channel whose older writes they may have to follow, directly or through others."""
+        found = set(leads)
+        frontier, unvisited = list(found), dict[Hashable, set[Channel]]()
         while frontier:
-            channel = frontier.pop()
-            for table in _looked_up_by(channel):
+            effects = frontier.pop().effects
+            if effects.unbounded:
+                return set(self.channels.values())
+            for table in (None, *_tables_in(effects), *effects.needs_keys):
                 others = unvisited.get(table, self._by_table.get(table, set())) - found
-                fresh = set(filter(channel.follows, others))
+                fresh = {other for other in others if must_follow(other.possible, effects)}
                 unvisited[table] = others - fresh
                 found |= fresh
                 frontier += fresh
@@ -230,19 +220,12 @@ class Backlog:
             channel = self.resting.pop(name.channel, None) or Channel(name._replace(owner=None), width=state.width)
             channel.pace.waiting_since = now
             self.channels[name.channel] = channel
-        stream = Stream(state.name, channel, name.owner, state.head - 1, state.last, state.head_accepted_at)
-        stream.served_at = now
+        stream = Stream(state.name, channel, name.owner, Window(state.head, state.last), state.head_accepted_at)
         self.streams[state.name] = channel.streams[state.name] = stream
         if name.owner:
             self.by_owner.setdefault(name.owner, set()).add(stream)
         return stream
 
 
-def _indexed_by(reach: Reach | None) -> frozenset[Hashable]:
-    return reach.tables | reach.touches | reach.descendants if reach else frozenset()
-
-
-def _looked_up_by(channel: Channel) -> frozenset[Hashable]:
-    if (reach := channel.reach) is None:
-        return frozenset()
-    return reach.tables.union(reach.ancestors, reach.touches, reach.descendants if channel.removes else ())
+def _tables_in(effects: Effects) -> frozenset[Hashable]:
+    return effects.changes | effects.code_reads | ({None} if effects.unbounded else set())

@@ -1,175 +1,241 @@
-"""Cuts one batch: a channel's oldest writes, with the older writes that they need, in the order accepted.
+"""Cuts one batch: a channel's oldest writes, with the older writes that they must follow, in the order accepted.
 
-Only waiting for what is needed would make interleaved streams commit one row at a time. A batch always takes
-a stream's oldest entries, so what is applied is a prefix of every stream.
+The channel whose turn it is *leads*. The cut walks every stream that the lead may have to follow, in order of
+position, and takes messages until the batch is full. Taking the others along matters: with orders and their items
+interleaved, only waiting for the orders would commit one row at a time. A batch always takes a stream's oldest
+messages, so what has been applied is a prefix of every stream, and one mark can say how far it goes.
+
+A stream that cannot be taken is *left behind*: it may be paused, not read yet, or in another lane. From then on, a
+stream that must follow it is left behind too. Four rules go beyond `must_follow`.
+
+1. A row write may overtake *other* producers' bulk writes and calls, and what waits behind those. So such a stream
+   holds back only the bulk lane, and its own producer. That producer is also *parked* in the shared row stream.
+2. A row write cannot overtake its own producer's bulk writes, so those that it waits for are *hurried*: the bulk lane
+   takes them as the row lane would, ahead of other producers'. All other bulk writes keep the order accepted.
+3. A call follows all of its own producer's earlier writes, whatever they touch.
+4. A row batch must not occupy a worker while it waits for a bulk batch, and no batch must for a call. So writes that
+   are in flight in such a batch count as left behind, until it has committed.
+
+For example, Ann sends a bulk load to `prices` at position 1 and an update of a price at 2, and Bob updates a price
+at 3. Ann's update has a stream of its own, because her load was unfinished when she sent it. The row lane leaves
+her load behind, and so her update. It takes Bob's. The bulk lane takes her load, and her update follows that.
 """
 
 import heapq
 import math
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, field
+from functools import partial
 
 from pgsluice.wire.message import MAX_BOUND_VALUES
 from pgsluice_coordinator.schedule.backlog import Backlog, Channel, Stream
 from pgsluice_coordinator.schedule.sizing import MAX_BATCH_BYTES, Costs, Size
-from pgsluice_writer.batch import Entry, Part
+from pgsluice_writer.batch import Part
+from pgsluice_writer.order.effects import Effects, Reason, must_follow
 
 
 @dataclass
-class Batch:
-    lead: Channel
+class Cut:
+    """The result of one walk. If it took nothing, it says what would have to happen first."""
+
     parts: list[Part] = field(default_factory=list)
     by_stream: dict[Stream, list[Part]] = field(default_factory=dict)
-    rows: Counter[str] = field(default_factory=Counter)
-    """By kind of work."""
+    rows_by_work: Counter[str] = field(default_factory=Counter)
     limit: str = "depth"
-    """What ended it: a Size's limit, "bytes", "order", or "depth" when it took all there was."""
+    """What ended it: the limit of a Size, "bytes", "order", or "depth" if it took all that there was."""
+    unread: list[Stream] = field(default_factory=list)
+    """Reading these may let it go further."""
+    waits_for: tuple[Channel, Reason] | None = None
+    streams_seen: int = 0
 
 
-@dataclass
-class Wait:
-    unread: list[Stream]
-    """Reading these may let it go on."""
-    blocker: Channel | None
-    streams: int
-    """How many it had to look at."""
+def cut(backlog: Backlog, lead: Channel, costs: Costs, now: float, owners: Collection[str] = ()) -> Cut:
+    """It takes the messages from the streams' windows. `owners` says whose calls, or whose hurried writes, to take."""
+    if lead.name.kind == "call":
+        return _Walk(lead, costs, now, owners).run(_streams_for_calls(backlog, owners))
+    last = max(
+        (hurried_until(backlog, each) for each in lead.streams.values() if each.owner in owners), default=math.inf
+    )
+    return _Walk(lead, costs, now, owners, last).run(_streams_of(backlog.needed_by([lead])))
 
 
-def cut(backlog: Backlog, lead: Channel, owners: set[str], costs: Costs, now: float) -> Batch | Wait:
-    """`owners` are the producers whose bulk writes it may take. It takes them from the streams' windows."""
-    walk = _Walk(backlog, lead, owners, costs, now)
-    streams = [stream for channel in backlog.needed_by(lead) for stream in channel.streams.values()]
-    walk.run(streams)
-    return walk.batch if walk.batch.parts else Wait(walk.unread, walk.blocker, len(streams))
+def hurried_until(backlog: Backlog, bulk: Stream) -> float:
+    """The position of the last row write that waits for this bulk stream of its own producer's, or 0."""
+    rows = [each for each in backlog.by_owner[bulk.owner or ""] if each.channel.name.kind == "row"]
+    return max((each.window.last for each in rows if must_follow(bulk.effects, each.channel.effects)), default=0)
 
 
-def take_one(stream: Stream) -> Batch:
-    """A call is a batch by itself."""
-    entry = stream.window[0]
-    part = Part(entry, entry.done, min(entry.done + 1, entry.rows))
-    stream.window_rows -= part.stop - part.start
-    entry.done = part.stop
-    if entry.done == entry.rows:
-        stream.window_bytes -= stream.window.popleft().size
-    return Batch(stream.channel, [part], {stream: [part]}, Counter({entry.work: part.stop - part.start}))
+def _streams_of(channels: Collection[Channel]) -> set[Stream]:
+    return {stream for channel in channels for stream in channel.streams.values()}
 
 
-def oldest_call(backlog: Backlog, owner: str | None) -> Stream | None:
-    calls = [stream for stream in backlog.by_owner.get(owner or "", ()) if stream.channel.name.kind == "call"]
-    return min(calls, key=lambda stream: stream.oldest_unfinished, default=None)
+def _streams_for_calls(backlog: Backlog, callers: Collection[str]) -> set[Stream]:
+    own = {stream for caller in callers for stream in backlog.by_owner[caller]}
+    calls = [stream for stream in own if stream.channel.name.kind == "call"]
+    shared = {backlog.streams.get(name) for stream in calls for name in stream.earlier_channels}
+    leads = {stream.channel for stream in calls}
+    # Calls of one function that uses no table are no concern of each other's.
+    related = [
+        channel
+        for channel in backlog.needed_by(leads)
+        if channel not in leads or any(must_follow(channel.possible, lead.possible) for lead in leads)
+    ]
+    return own.union(filter(None, shared), _streams_of(related))
+
+
+class _LeftBehind:
+    """The streams that a walk has passed, and what each holds back."""
+
+    def __init__(self) -> None:
+        self._holding_all: dict[Effects, Stream] = {}
+        self._holding_bulk_lane: dict[Effects, Stream] = {}
+        self._holding_owner: dict[str | None, list[Stream]] = {}
+        """These are the streams that other producers' row writes may overtake."""
+        self._by_place: dict[str | None, Stream] = {}
+        """One stream for each owner, and each shared stream under its name."""
+
+    def add(self, stream: Stream, in_bulk_lane: bool) -> None:
+        self._by_place.setdefault(stream.owner or stream.name, stream)
+        if in_bulk_lane or self.own_obstacle(stream.channel.effects, stream.owner):
+            self._holding_bulk_lane.setdefault(stream.effects, stream)
+            self._holding_owner.setdefault(stream.owner, []).append(stream)
+        else:
+            self._holding_all.setdefault(stream.effects, stream)
+
+    @property
+    def parks_anyone(self) -> bool:
+        return bool(self._holding_owner)
+
+    def obstacle_to(self, stream: Stream, is_hurried: bool) -> tuple[Stream, Reason] | None:
+        if not self._by_place:
+            return None
+        kind, effects = stream.channel.name.kind, stream.channel.effects
+        for place in (stream.owner, *stream.earlier_channels) if kind == "call" else ():
+            if older := self._by_place.get(place):
+                return older, Reason.OWN_CALL
+        overtakes = kind == "row" or is_hurried
+        for holding in [self._holding_all] if overtakes else [self._holding_all, self._holding_bulk_lane]:
+            for older_effects, older in holding.items():
+                if reason := must_follow(older_effects, effects):
+                    return older, reason
+        return self.own_obstacle(effects, stream.owner)
+
+    def own_obstacle(self, effects: Effects, producer: str | None) -> tuple[Stream, Reason] | None:
+        for older in self._holding_owner.get(producer, ()):
+            if reason := must_follow(older.effects, effects):
+                return older, reason
+        return None
 
 
 class _Walk:
-    def __init__(self, backlog: Backlog, lead: Channel, owners: set[str], costs: Costs, now: float) -> None:
-        self._backlog, self._lead, self._owners, self._costs, self._now = backlog, lead, owners, costs, now
-        self.batch = Batch(lead)
-        self.unread: list[Stream] = []
-        self.blocker: Channel | None = None
-        self._left: set[Channel] = set()
-        """Those with older writes left behind, which everyone must wait for."""
-        self._left_by: dict[str | None, set[Channel]] = {}
-        """Those that only their producer must wait for: its bulk writes, and what is stuck behind them."""
-        self._parked: set[str | None] = set()
+    def __init__(self, lead: Channel, costs: Costs, now: float, owners: Collection[str], last: float = math.inf):
+        self._lead, self._kind, self._costs, self._now = lead, lead.name.kind, costs, now
+        self._owners, self._last = owners, last
+        self._is_hurried = bool(owners) and self._kind == "bulk"
+        self._cut, self._left = Cut(), _LeftBehind()
+        self._bulk_owners: set[str | None] = set()
         self._sizes: dict[tuple[str, int], Size] = {}
         self._time_left, self._values_left, self._bytes_left = 1.0, MAX_BOUND_VALUES, MAX_BATCH_BYTES
+        """What is left of the batch: a share of its time, its bound values, and its bytes."""
 
-    def run(self, streams: list[Stream]) -> None:
-        heap = [(floor, stream.name, stream) for stream in streams if (floor := stream.floor) < math.inf]
+    def run(self, streams: Collection[Stream]) -> Cut:
+        self._cut.streams_seen = len(streams)
+        self._bulk_owners = {stream.owner for stream in streams if stream.channel.name.kind == "bulk"}
+        heap = [(floor, stream.name, stream) for stream in streams if (floor := self._floor(stream)) < math.inf]
         heapq.heapify(heap)
-        leading = {stream for _, _, stream in heap if stream.channel is self._lead and self._may_take(stream)}
-        while leading and self.batch.limit in ("depth", "order"):
-            _, name, stream = heapq.heappop(heap)
-            if self._is_open(stream) and self._take(stream, heap[0][0] if heap else math.inf):
+        leading = {stream for _, _, stream in heap if stream.channel is self._lead and self._is_for_this_lane(stream)}
+        while leading and self._cut.limit in ("depth", "order"):
+            floor, name, stream = heapq.heappop(heap)
+            if floor > self._last:
+                break
+            if self._is_open(stream) and self._take(stream, min(self._last, heap[0][0] if heap else math.inf)):
                 if (floor := stream.floor) < math.inf:
                     heapq.heappush(heap, (floor, name, stream))
                     continue
             else:
-                self._leave(stream)
-                if stream in leading and self.batch.limit == "depth":
-                    self.batch.limit = "order"
+                self._left.add(stream, stream.channel.name.kind != "row" or bool(self._slow_positions(stream)))
+                if stream in leading and self._cut.limit == "depth":
+                    self._cut.limit = "order"
             leading.discard(stream)
+        return self._cut
 
-    def _may_take(self, stream: Stream) -> bool:
-        # Row writes that anyone may be waiting for stay out of the bulk lane.
-        return stream.owner in self._owners or (stream.channel.name.kind == "row" and self._lead.name.kind == "row")
+    def _slow_positions(self, stream: Stream) -> list[int]:
+        """Where the stream has writes in flight that this batch must not wait for on a worker."""
+        return [at for at, kind in stream.flying if kind == "call" or (kind, self._kind) == ("bulk", "row")]
+
+    def _floor(self, stream: Stream) -> float:
+        return min([stream.floor, *self._slow_positions(stream)]) if stream.flying else stream.floor
+
+    def _is_for_this_lane(self, stream: Stream) -> bool:
+        kind = stream.channel.name.kind
+        if self._owners and stream.owner not in self._owners:
+            return False
+        # The bulk lane takes along only row writes that may be waiting for it anyway.
+        return kind == self._kind or ((self._kind, kind) == ("bulk", "row") and stream.owner in self._bulk_owners)
 
     def _is_open(self, stream: Stream) -> bool:
         channel = stream.channel
-        if not self._may_take(stream) or stream.stale or channel.paused or channel.pace.held_until > self._now:
+        if not self._is_for_this_lane(stream) or (stream.flying and self._slow_positions(stream)):
             return False
-        if self._left or self._left_by:
-            left = (*self._left, *self._left_by.get(stream.owner, ()))
-            if older := next((other for other in left if channel.follows(other)), None):
-                self.blocker = self.blocker or older
-                return False
-        if not stream.window and not stream.obstacle:
-            self.unread.append(stream)
+        if stream.stale or channel.paused or channel.pace.held_until > self._now:
+            return False
+        if obstacle := self._left.obstacle_to(stream, self._is_hurried):
+            self._note_obstacle(obstacle)
+            return False
+        if not stream.window and not stream.needs_upgrade:
+            self._cut.unread.append(stream)
         return bool(stream.window)
 
-    def _leave(self, stream: Stream) -> None:
-        if stream.channel.name.kind == "bulk":
-            self._left_by.setdefault(stream.owner, set()).add(stream.channel)
-        elif stream.owner in self._left_by:
-            self._left_by[stream.owner].add(stream.channel)
-            self._parked.add(stream.owner)
-        else:
-            self._left.add(stream.channel)
+    def _note_obstacle(self, obstacle: tuple[Stream, Reason]) -> None:
+        self._cut.waits_for = self._cut.waits_for or (obstacle[0].channel, obstacle[1])
+
+    def _is_parked(self, stream: Stream, producer: str) -> bool:
+        if obstacle := self._left.own_obstacle(stream.channel.effects, producer):
+            self._note_obstacle(obstacle)
+        return obstacle is not None
 
     def _take(self, stream: Stream, until: float) -> bool:
-        """Take its entries up to a position. False if the first of them cannot go."""
-        window, batch = stream.window, self.batch
-        if stream.channel.name.kind == "bulk" and (call := oldest_call(self._backlog, stream.owner)):
-            if call.oldest_unfinished < window[0].position:
-                self.blocker = self.blocker or call.channel
-                return False
-            until = min(until, call.oldest_unfinished)
-        taken: list[Part] = []
-        while window and self._take_entries(stream, until, taken):
-            pass
-        if taken:
-            batch.parts += taken
-            batch.by_stream.setdefault(stream, []).extend(taken)
-        return bool(taken)
+        """Take the stream's messages up to a position. False if the first of them cannot go."""
+        window, took_any = stream.window, False
+        is_parked = partial(self._is_parked, stream) if self._left.parks_anyone and not stream.owner else None
+        while window and window.head.position <= until and self._cut.limit in ("depth", "order"):
+            content = window.head.content
+            if is_parked and is_parked(window.head.producer):
+                break
+            rows, limit = self._room(content.work, content.width or 1)
+            parts = window.take_whole(until, rows, self._bytes_left, is_parked) or self._take_some(stream, rows, limit)
+            if parts:
+                self._add(stream, parts, content.work, content.width or 1)
+                took_any = True
+        return took_any
 
-    def _take_entries(self, stream: Stream, until: float, taken: list[Part]) -> bool:
-        """Take the leading entries of one kind of work. True if another kind follows."""
-        window, parked, head = stream.window, self._parked, stream.window[0]
-        work, width = head.work, head.width
-        room, limit = self._room(work, width or 1)
+    def _take_some(self, stream: Stream, rows: int, limit: str) -> list[Part]:
+        """The first message does not fit, which ends the batch. A batch's first write always goes, however large."""
+        part = stream.window.parts[0]
+        rows_by_bytes = self._bytes_left * part.message.rows // (part.message.size or 1)
+        self._cut.limit = "bytes" if rows_by_bytes < rows else limit
+        count = min(rows, rows_by_bytes)
+        if part.message.content.is_indivisible and count < part.rows:
+            count = 0 if self._cut.parts else part.rows
+        if not self._cut.parts:
+            count = max(count, 1)
+        return [stream.window.take_rows(count)] if count > 0 else []
+
+    def _add(self, stream: Stream, parts: list[Part], work: str, width: int) -> None:
         rows = size = 0
-        more = False
-        while window and (entry := window[0]).position <= until and not (parked and entry.producer in parked):
-            if more := (entry.work != work or entry.width != width):
-                break
-            count = entry.rows - entry.done
-            if count > room - rows or entry.size > self._bytes_left - size:
-                count = self._part_of(
-                    entry, room - rows, self._bytes_left - size, limit, not (taken or self.batch.parts)
-                )
-            if count or entry.done == entry.rows:
-                taken.append(Part(entry, entry.done, entry.done + count))
-                entry.done += count
-                rows += count
-            if entry.done < entry.rows:
-                break
-            size += window.popleft().size
-        stream.window_rows, stream.window_bytes = stream.window_rows - rows, stream.window_bytes - size
-        self.batch.rows[work] += rows
-        self._time_left -= rows / self._sizes[work, width or 1].rows
-        self._values_left, self._bytes_left = self._values_left - rows * (width or 1), self._bytes_left - size
-        return more
+        for part in parts:
+            rows += part.stop - part.start
+            size += part.message.size
+        self._cut.parts += parts
+        self._cut.by_stream.setdefault(stream, []).extend(parts)
+        self._cut.rows_by_work[work] += rows
+        self._time_left -= rows / self._sizes[work, width].rows
+        self._values_left, self._bytes_left = self._values_left - rows * width, self._bytes_left - size
 
     def _room(self, work: str, width: int) -> tuple[int, str]:
-        """How many more rows of this kind fit, and what limits them."""
+        """How many more rows of this kind of work fit, and what limits them."""
         if (size := self._sizes.get((work, width))) is None:
             size = self._sizes[work, width] = self._costs.size(work, width)
         by_time, by_width = int(self._time_left * size.rows + 1e-6), self._values_left // width
         return (by_time, size.limit) if by_time <= by_width else (by_width, "width")
-
-    def _part_of(self, entry: Entry, rows: int, size: int, limit: str, is_first: bool) -> int:
-        """How much of an entry that may not fit. A batch's first write always does, so nothing is too large to go."""
-        wanted, by_bytes = entry.rows - entry.done, size * entry.rows // (entry.size or 1)
-        if (count := max(0, min(rows, by_bytes))) >= wanted:
-            return wanted
-        self.batch.limit = "bytes" if by_bytes < rows else limit
-        return wanted * is_first if entry.whole else max(count, is_first)

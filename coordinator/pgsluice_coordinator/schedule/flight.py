@@ -1,38 +1,54 @@
-"""A batch between dispatch and outcome, and which earlier batches it must commit after."""
+"""A batch between its dispatch and its outcome, and how it stands to the batches that were dispatched before it.
+
+A batch may start while earlier ones are still open, but it commits after each one that it must follow. The exception
+is a row batch, which may overtake the bulk lane. `cut` has made sure that nothing in it waits for its own producer's
+bulk writes, and that no batch has to wait for a call.
+"""
 
 from collections.abc import Iterable
-from functools import reduce
-from operator import or_
 
-from pgsluice_coordinator.schedule.cut import Batch
+from pgsluice_coordinator.schedule.backlog import Channel
+from pgsluice_coordinator.schedule.cut import Cut
 from pgsluice_coordinator.schedule.pace import Trigger
-from pgsluice_writer.catalog.model import Reach
+from pgsluice_writer.batch import Batch
+from pgsluice_writer.order.effects import code_conflict, must_follow, union
 
 
 class Flight:
-    def __init__(self, number: int, batch: Batch, trigger: Trigger, others: Iterable["Flight"], now: float) -> None:
-        self.number, self.batch, self.trigger, self.started = number, batch, trigger, now
-        self.lane, self.is_call = batch.lead.name.lane, batch.lead.name.kind == "call"
-        self.rows = batch.rows.total()
-        self.channels = {stream.channel for stream in batch.by_stream}
-        self.reach = reduce(or_, [channel.reach or Reach() for channel in self.channels])
-        self.producers = {part.entry.producer for part in batch.parts}
+    def __init__(self, batch: Batch, lead: Channel, cut: Cut, trigger: Trigger, now: float) -> None:
+        self.batch, self.lead, self.trigger, self.started = batch, lead, trigger, now
+        self.by_stream, self.rows_by_work, self.limit = cut.by_stream, cut.rows_by_work, cut.limit
+        self.lane, self.is_call, self.rows = lead.name.lane, lead.name.kind == "call", cut.rows_by_work.total()
+        self.channels = {stream.channel for stream in cut.by_stream}
+        self.effects = union(channel.effects for channel in self.channels)
         self.outdated = False
-        """The catalog has changed since it was cut, so its reach cannot be trusted."""
+        """The catalog has changed since it was cut, so nothing that it says of itself can be trusted."""
         self.company = 1
         """The most table batches that its lane has run at once beside it, itself included."""
         self.after: list[Flight] = []
+        """It commits after these, and does not commit unless they do."""
+        self.apart_from: list[Flight] = []
+        """It starts only when these bulk batches have ended, because code in the two uses the same table."""
         self.beside: list[Flight] = []
-        """Other producers' bulk batches on its tables. It overtakes them unless they share a row."""
-        removes = any(channel.removes for channel in self.channels)
-        for other in () if self.is_call else others:
-            if other.outdated:
-                self.after.append(other)
-            elif not self.channels.isdisjoint(other.channels) or self.reach.follows(other.reach, removes):
-                (self.beside if self._overtakes(other) else self.after).append(other)
+        """It overtakes these bulk batches, unless they turn out to share a row with it."""
 
-    def _overtakes(self, other: "Flight") -> bool:
-        apart = self.producers.isdisjoint(other.producers) and self.batch.by_stream.keys().isdisjoint(
-            other.batch.by_stream
-        )
-        return (self.lane, other.lane) == ("row", "bulk") and apart
+    def place_among(self, earlier: Iterable["Flight"]) -> None:
+        for other in earlier:
+            if other.is_call:
+                continue
+            if other.outdated or (self.is_call and self._shares_a_producer_with(other)):
+                self.after.append(other)
+            elif (self.lane, other.lane) == ("row", "bulk"):
+                self._overtake(other)
+            elif must_follow(other.effects, self.effects):
+                self.after.append(other)
+
+    def _overtake(self, other: "Flight") -> None:
+        if code_conflict(other.effects, self.effects):
+            self.apart_from.append(other)
+        elif must_follow(other.effects, self.effects):
+            self.beside.append(other)
+
+    def _shares_a_producer_with(self, other: "Flight") -> bool:
+        producers = {stream.owner for stream in self.by_stream}
+        return any(part.message.producer in producers for part in other.batch.parts)

@@ -34,19 +34,25 @@ class Pace:
     last_was_lone: bool = False
     trigger: Trigger | None = None
     limit: str | None = None
-    """Of its last batch."""
+    """Why its last batch went, and what ended that batch."""
     waits_for: str | None = None
+    """The destination whose older writes hold it up, and why."""
     blocked_until: float = -math.inf
     """Until then it is taken to be waiting still, without another look."""
     setback: Setback | None = None
-    """The last one, until a batch commits."""
+    """Its last setback, until a batch commits."""
     strikes: int = 0
+    """How many setbacks it has had in a row."""
     held_until: float = -math.inf
     serial: bool = False
     _collided_at: float = -math.inf
     _after_collision: int = 1
     _rate: float = 0.0
     _rate_at: float = 0.0
+
+    @property
+    def is_retrying(self) -> bool:
+        return self.strikes > 0
 
     def due(self, priority: Priority, gather: bool, now: float) -> Trigger | float:
         """Why a partial batch may go now, or the time at which it may."""

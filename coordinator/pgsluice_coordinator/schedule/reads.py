@@ -15,9 +15,9 @@ MIN_READ_BYTES = 256 << 10
 def wants_more(stream: Stream, costs: Costs) -> bool:
     """Whether it is short of one batch."""
     channel = stream.channel
-    if not stream.unread or stream.stale or stream.obstacle or channel.paused:
+    if not stream.window.has_unread or stream.stale or stream.needs_upgrade or channel.paused:
         return False
-    return stream.window_bytes < MAX_BATCH_BYTES and stream.window_rows <= costs.size(channel.work, channel.width).rows
+    return stream.window.bytes < MAX_BATCH_BYTES and stream.window.rows <= costs.size(channel.work, channel.width).rows
 
 
 def plan_reads(backlog: Backlog, needed: Collection[Stream], costs: Costs, now: float) -> list[Read]:
@@ -30,15 +30,17 @@ def plan_reads(backlog: Backlog, needed: Collection[Stream], costs: Costs, now: 
 
 
 def _plan_lane(streams: list[Stream], needed: Collection[Stream], costs: Costs, now: float) -> list[Read]:
-    held = sum(stream.window_bytes for stream in streams)
+    held = sum(stream.window.bytes for stream in streams)
     if held > 2 * WINDOW_BYTES:
         held = _shed(streams, held)
     wanting = [s for s in streams if (held < WINDOW_BYTES or s in needed) and wants_more(s, costs)]
-    wanting.sort(key=lambda stream: (stream not in needed, stream.window_bytes, stream.read_at, stream.cursor))
+    wanting.sort(key=lambda stream: (stream not in needed, stream.window.bytes, stream.read_at, stream.window.cursor))
     reads, room = [], ROUND_BYTES
     for stream in wanting:
         most = max(MIN_READ_BYTES, ROUND_BYTES // len(wanting))
-        reads.append(Read(stream.name, stream.cursor, stream.last, most, stream.bytes - stream.window_bytes))
+        reads.append(
+            Read(stream.name, stream.window.cursor, stream.window.last, most, stream.bytes - stream.window.bytes)
+        )
         stream.read_at = now
         if (room := room - min(most, stream.bytes)) <= 0:
             break
@@ -50,7 +52,8 @@ def _shed(streams: list[Stream], held: int) -> int:
     for stream in sorted((each for each in streams if each.window), key=lambda each: each.read_at)[:-1]:
         if held <= WINDOW_BYTES:
             break
-        held -= stream.window_bytes
-        stream.shed()
-        held += stream.window_bytes
+        held -= stream.window.bytes
+        stream.window.shed()
+        stream.replayed = True
+        held += stream.window.bytes
     return held

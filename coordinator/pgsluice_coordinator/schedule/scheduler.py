@@ -1,27 +1,29 @@
 """Decides, at each turn of the service's loop, how many workers each lane has and what the free ones do."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import count
 
 from pgsluice.wire.message import Priority
 from pgsluice.wire.names import Lane
 from pgsluice_coordinator.schedule.backlog import Backlog, Channel, Stream
-from pgsluice_coordinator.schedule.cut import Batch, Wait, cut, oldest_call, take_one
+from pgsluice_coordinator.schedule.cut import Cut, cut, hurried_until
 from pgsluice_coordinator.schedule.flight import Flight
-from pgsluice_coordinator.schedule.owners import owner_groups
 from pgsluice_coordinator.schedule.pace import Trigger
 from pgsluice_coordinator.schedule.scaling import Decision, Load, Scaler
 from pgsluice_coordinator.schedule.sizing import MAX_BATCH_BYTES, Costs, Size
 from pgsluice_coordinator.settings import Settings
-from pgsluice_writer.batch import Outcome
+from pgsluice_writer.batch import Batch, Outcome, Part
 from pgsluice_writer.errors import Cause, Setback
+from pgsluice_writer.order.effects import must_follow
 
 LANES: tuple[Lane, Lane] = ("row", "bulk")
 # A busy channel leaves the last worker free while another has had writes this recently.
 COMPANY_SECONDS = 10.0
 REST_SECONDS = 60.0
+# This is many times what a batch should take, so its table has become far slower than it was.
+OVERDUE_SECONDS = 5.0
 # Looking in vain at blocked streams must not crowd out the others. Each round looks at so many, and a blocked
 # channel then rests ten times as long as looking at all blocked channels takes.
 MAX_WASTED_STREAMS = 5000
@@ -32,21 +34,21 @@ LOOK_SECONDS, MAX_BLOCKED_SECONDS = 50e-6, 5.0
 class Dispatch:
     flights: list[Flight] = field(default_factory=list)
     needed: set[Stream] = field(default_factory=set)
-    """To be read before a batch can be cut."""
+    """The streams that must be read before a batch can be cut."""
     wake_at: float = math.inf
-    channels: int = 0
-    """That are waiting for another, or one."""
+    waiting_channels: int = 1
+    """How many channels are waiting for another channel, plus one."""
     wasted: int = 0
-    """Streams looked at for batches that could not be cut."""
+    """How many streams were looked at for batches that could not be cut."""
 
 
 class Scheduler:
-    def __init__(self, costs: Costs, numbers: Iterator[int] | None = None) -> None:
+    def __init__(self, costs: Costs, tags: Iterator[str] | None = None) -> None:
         self.backlog, self.costs, self.settings = Backlog(), costs, Settings()
         self.scalers = {lane: Scaler() for lane in LANES}
         self.demand = dict.fromkeys(LANES, 0)
-        self.flights: dict[int, Flight] = {}
-        self._numbers = numbers or count(1)
+        self.flights: list[Flight] = []
+        self._tags = tags or map(str, count(1))
         self._recent: dict[Lane, dict[Channel, float]] = {lane: {} for lane in LANES}
         """The last two channels that each lane served."""
 
@@ -54,11 +56,11 @@ class Scheduler:
     def only_held(self) -> bool:
         """Something is queued, and none of it can move until an operator acts."""
         channels = self.backlog.channels.values()
-        stuck = all(channel.reach and (channel.needs_operator or channel.pace.waits_for) for channel in channels)
+        stuck = all(channel.destinations and (channel.needs_operator or channel.pace.waits_for) for channel in channels)
         return stuck and not self.flights and any(channel.needs_operator for channel in channels)
 
     def flying(self, lane: Lane) -> list[Flight]:
-        return [flight for flight in self.flights.values() if flight.lane == lane]
+        return [flight for flight in self.flights if flight.lane == lane]
 
     def size(self, channel: Channel) -> Size:
         return self.costs.size(channel.work, channel.width)
@@ -75,7 +77,9 @@ class Scheduler:
 
     def dispatch(self, free: Mapping[Lane, int], filling: set[Channel], now: float) -> Dispatch:
         """`free` counts idle workers. Channels in `filling` are being read, and will soon have a fuller batch."""
-        result = Dispatch(channels=1 + sum(bool(each.pace.waits_for) for each in self.backlog.channels.values()))
+        result = Dispatch(
+            waiting_channels=1 + sum(bool(each.pace.waits_for) for each in self.backlog.channels.values())
+        )
         for lane in LANES:
             room = free[lane]
             candidates = self._channels(lane) if room else []
@@ -87,7 +91,7 @@ class Scheduler:
                     if room and (flight := self._serve(channel, channel in filling, result, now)):
                         result.flights.append(flight)
                         served.append(channel)
-                        if any(stream.unread for stream in channel.streams.values()):
+                        if any(stream.window.has_unread for stream in channel.streams.values()):
                             filling = filling | {channel}
                         room -= 1
                     elif len(result.needed) > before:
@@ -96,52 +100,61 @@ class Scheduler:
         return result
 
     def settle(self, flight: Flight, result: Outcome | Setback, now: float) -> None:
-        batch, pace = flight.batch, flight.batch.lead.pace
-        del self.flights[flight.number]
-        followed, flight.after, flight.beside = bool(flight.after), [], []  # Or each would keep all before it.
-        for stream, parts in batch.by_stream.items():
-            rows = sum([part.stop - part.start for part in parts])
-            stream.flying.remove(parts[0].entry.position)
-            stream.flying_rows -= rows
+        self.flights.remove(flight)
+        had_company = bool(flight.after)
+        flight.after, flight.apart_from, flight.beside = [], [], []  # Or each flight would keep all before it alive.
+        for stream, parts in flight.by_stream.items():
+            stream.flying.remove((parts[0].message.position, flight.lead.name.kind))
+            stream.flying_rows -= (rows := sum([part.stop - part.start for part in parts]))
             if isinstance(result, Setback):
                 stream.stale = True
             else:
-                stream.channel.pace.count(rows, now)
-                self._release(stream, rows, sum([p.entry.size for p in parts if p.stop == p.entry.rows]), flight)
+                self._release(stream, parts, rows, now)
         if isinstance(result, Setback):
-            pace.set_back(result, now)
-            at_fault = [channel for channel in flight.channels if result.table in channel.name.names] or [batch.lead]
-            for channel in at_fault if result.cause != Cause.PREDECESSOR else ():
-                channel.pace.hold(result, now)
-            if result.cause == Cause.RESOURCES:
-                self.costs.shrink(batch.rows)
-            elif result.cause == Cause.CATALOG:
-                self.costs.forget(batch.rows)
-            return
-        for channel in flight.channels:
-            channel.pace.strikes, channel.pace.setback = 0, None
-        pace.committed(result.early_share if followed and flight.trigger == "full" else None)
-        if flight.rows and not flight.is_call:
-            self.costs.learn(batch.rows, result.work_seconds, result.fixed_seconds)
-        if flight.trigger == "full":
-            self.scalers[flight.lane].observe(flight.rows, flight.company, flight.started, now)
+            self._learn_from_setback(flight, result, now)
+        else:
+            self._learn_from_commit(flight, result, had_company, now)
 
     def tidy(self, now: float) -> None:
-        """Forget channels that have long been empty, and have held streams looked at again."""
+        """Forget channels that have long been empty, and have streams that cannot move looked at again."""
         resting = self.backlog.resting
         for name in [name for name, channel in resting.items() if now - channel.pace.waiting_since > REST_SECONDS]:
             del resting[name]
         for stream in self.backlog.streams.values():
-            if not stream.flying and (stream.channel.paused or (stream.obstacle and not stream.window)):
+            channel = stream.channel
+            # The earlier writes that a call waited for may have committed, and left only other producers'.
+            may_be_free = bool(stream.earlier_channels and channel.pace.waits_for)
+            if not stream.flying and (channel.paused or may_be_free or (stream.needs_upgrade and not stream.window)):
                 stream.stale = True
 
-    def _release(self, stream: Stream, rows: int, size: int, flight: Flight) -> None:
+    def _release(self, stream: Stream, parts: list[Part], rows: int, now: float) -> None:
+        size = sum([part.message.size for part in parts if part.stop == part.message.rows])
+        stream.channel.pace.count(rows, now)
         stream.depth, stream.bytes = max(0, stream.depth - rows), max(0, stream.bytes - size)
-        stream.oldest_accepted_at = flight.batch.by_stream[stream][-1].entry.accepted_at
-        if not (stream.window or stream.flying or stream.unread or stream.stale):
+        stream.oldest_accepted_at = parts[-1].message.accepted_at
+        if stream.window or stream.flying or stream.window.has_unread or stream.stale:
+            stream.window.forget_past_producers()
+        else:
             self.backlog.remove(stream)
-        elif len(stream.seen) > 4 * (len(stream.window) + 1024):
-            stream.seen = {entry.producer: stream.seen[entry.producer] for entry in stream.window}
+
+    def _learn_from_setback(self, flight: Flight, setback: Setback, now: float) -> None:
+        flight.lead.pace.set_back(setback, now)
+        at_fault = [channel for channel in flight.channels if setback.table in channel.name.names] or [flight.lead]
+        for channel in at_fault if setback.cause != Cause.PREDECESSOR else ():
+            channel.pace.hold(setback, now)
+        if setback.cause == Cause.RESOURCES:
+            self.costs.shrink(flight.rows_by_work)
+        elif setback.cause == Cause.CATALOG:
+            self.costs.forget(flight.rows_by_work)
+
+    def _learn_from_commit(self, flight: Flight, outcome: Outcome, had_company: bool, now: float) -> None:
+        for channel in flight.channels:
+            channel.pace.strikes, channel.pace.setback = 0, None
+        flight.lead.pace.committed(outcome.early_share if had_company and flight.trigger == "full" else None)
+        if flight.rows:
+            self.costs.learn(flight.rows_by_work, outcome.work_seconds, outcome.fixed_seconds)
+        if flight.trigger == "full":
+            self.scalers[flight.lane].observe(flight.rows, flight.company, flight.started, now)
 
     def _channels(self, lane: Lane) -> list[Channel]:
         return [channel for channel in self.backlog.channels.values() if channel.name.lane == lane]
@@ -151,7 +164,7 @@ class Scheduler:
         if channel.paused or (pace.waits_for and channel.name.kind != "call"):
             return pace.flying + (not channel.paused)
         if channel.name.kind == "call":
-            return len(channel.streams)
+            return 1 if must_follow(channel.possible, channel.possible) else len(channel.streams)
         size = sum(stream.bytes for stream in channel.streams.values())
         batches = math.ceil(max(1, channel.depth / self.size(channel).rows, size / MAX_BATCH_BYTES))
         return int(max(pace.flying, min(batches, self._most_batches(channel, now))))
@@ -162,13 +175,13 @@ class Scheduler:
 
     def _serve(self, channel: Channel, filling: bool, result: Dispatch, now: float) -> Flight | None:
         pace = channel.pace
-        if channel.paused or channel.reach is None or self._must_leave_a_worker(channel, now):
+        if channel.paused or not channel.destinations or self._must_leave_a_worker(channel, now):
             return None
         if (until := max(pace.held_until, pace.blocked_until if pace.waits_for else -math.inf)) > now:
             result.wake_at = min(result.wake_at, until)
             return None
         if channel.name.kind == "call":
-            return self._launch(self._next_call(channel, result), "call", now)
+            return self._cut(channel, "call", result, now)
         if pace.flying >= self._most_batches(channel, now):
             return None
         trigger = self._trigger(channel, filling, now)
@@ -182,25 +195,39 @@ class Scheduler:
             result.wake_at = now
             return None
         wasted_before = result.wasted
-        for owners in owner_groups(self.backlog, channel, self.size):
-            outcome = cut(self.backlog, channel, owners, self.costs, now)
-            if not isinstance(outcome, Wait):
-                return self._launch(outcome, trigger if outcome.limit in ("depth", "order") else "full", now)
-            result.needed.update(outcome.unread)
-            result.wasted += outcome.streams
-            blocker = None if outcome.unread else outcome.blocker
-            channel.pace.waits_for = blocker.name.destination if blocker else None
-            if outcome.unread:
+        for owners in _caller_groups(channel) if channel.name.kind == "call" else [*self._hurried(channel), ()]:
+            taken = cut(self.backlog, channel, self.costs, now, owners)
+            if taken.parts:
+                channel.was_hurried = bool(owners)
+                is_full = trigger != "call" and taken.limit not in ("depth", "order")
+                return self._launch(channel, taken, "full" if is_full else trigger, now)
+            result.needed.update(taken.unread)
+            result.wasted += taken.streams_seen
+            older = None if taken.unread else taken.waits_for
+            channel.pace.waits_for = older and f"{older[0].name.destination}, because {older[1]}"
+            if taken.unread:
                 return None
         wasted = result.wasted - wasted_before
-        channel.pace.blocked_until = now + min(MAX_BLOCKED_SECONDS, wasted * result.channels * LOOK_SECONDS)
+        channel.pace.blocked_until = now + min(MAX_BLOCKED_SECONDS, wasted * result.waiting_channels * LOOK_SECONDS)
         return None
+
+    def _hurried(self, channel: Channel) -> list[Collection[str]]:
+        """The producers whose row writes wait for their own bulk writes here, with the shortest wait first.
+
+        They get every other batch at most, so that the oldest writes still move.
+        """
+        if channel.name.kind != "bulk" or len(self.backlog.by_owner) < 2:
+            return []
+        if channel.was_hurried and len(channel.streams) > 1:
+            return []
+        streams = [each for each in channel.streams.values() if each.floor < hurried_until(self.backlog, each)]
+        return [(stream.owner or "",) for stream in sorted(streams, key=lambda each: each.waiting_rows)]
 
     def _trigger(self, channel: Channel, filling: bool, now: float) -> Trigger | float:
         streams, size = channel.streams.values(), self.size(channel).rows
-        if not any(stream.window or stream.unread for stream in streams):
+        if not any(stream.window or stream.window.has_unread for stream in streams):
             return math.inf
-        if sum(s.window_rows for s in streams) >= size or sum(s.window_bytes for s in streams) >= MAX_BATCH_BYTES:
+        if sum(s.window.rows for s in streams) >= size or sum(s.window.bytes for s in streams) >= MAX_BATCH_BYTES:
             return "full"
         if filling:
             return now
@@ -217,48 +244,50 @@ class Scheduler:
             return False
         if len(flying) >= cap and pace.flying:
             return True
-        if channel.name.kind == "call" or pace.strikes:
-            return sum(flight.is_call or flight.batch.lead.pace.strikes > 0 for flight in flying) >= cap - 1
+        if channel.name.kind == "call" or pace.is_retrying:
+            return sum(flight.is_call or flight.lead.pace.is_retrying for flight in flying) >= cap - 1
         others = [at for other, at in self._recent[lane].items() if other is not channel]
         return pace.flying > 0 and now - max(others, default=-math.inf) < COMPANY_SECONDS
 
-    def _next_call(self, channel: Channel, result: Dispatch) -> Batch | None:
-        tables = (stream for stream in self.backlog.streams.values() if stream.channel.name.kind != "call")
-        oldest = min(tables, key=lambda stream: stream.oldest_unfinished, default=None)
-        for stream in sorted((s for s in channel.streams.values() if not s.flying), key=lambda each: each.floor):
-            if stream.stale or (not stream.window and stream.obstacle):
-                continue
-            if not stream.window:
-                result.needed.add(stream)
-                return None
-            ahead = [other for other in (oldest, oldest_call(self.backlog, stream.owner)) if other]
-            if blocker := next((other for other in ahead if other.oldest_unfinished < stream.floor), None):
-                channel.pace.waits_for = blocker.channel.name.destination
-            else:
-                return take_one(stream)
-        return None
-
-    def _launch(self, batch: Batch | None, trigger: Trigger, now: float) -> Flight | None:
-        if batch is None:
-            return None
-        flight = Flight(next(self._numbers), batch, trigger, self.flights.values(), now)
-        self.flights[flight.number] = flight
+    def _launch(self, lead: Channel, taken: Cut, trigger: Trigger, now: float) -> Flight:
+        flight = Flight(self._batch_of(lead, taken), lead, taken, trigger, now)
+        flight.place_among(self.flights)
+        self.flights.append(flight)
         company = [other for other in self.flying(flight.lane) if not other.is_call]
         for other in company:
             other.company = max(other.company, len(company))
-        for stream, parts in batch.by_stream.items():
-            stream.flying.append(parts[0].entry.position)
+        for stream, parts in taken.by_stream.items():
+            stream.flying.append((parts[0].message.position, lead.name.kind))
             stream.flying_rows += sum([part.stop - part.start for part in parts])
-            stream.channel.pace.waits_for = None
-            stream.served_at, head = now, stream.window[0] if stream.window else parts[-1].entry
-            stream.channel.work, stream.channel.width = head.work, head.width
-        batch.lead.pace.dispatched(trigger, batch.limit, flight.rows, now)
+            channel, content = stream.channel, (stream.window.head if stream.window else parts[-1].message).content
+            channel.pace.waits_for, channel.work, channel.width = None, content.work, content.width
+        lead.pace.dispatched(trigger, taken.limit, flight.rows, now)
         recent = self._recent[flight.lane]
-        recent.pop(batch.lead, None)
-        self._recent[flight.lane] = dict([*recent.items(), (batch.lead, now)][-2:])
+        recent.pop(lead, None)
+        self._recent[flight.lane] = dict([*recent.items(), (lead, now)][-2:])
         return flight
+
+    def _batch_of(self, lead: Channel, taken: Cut) -> Batch:
+        first = taken.parts[0]
+        is_divisible = len(taken.parts) > 1 or (first.rows > 1 and not first.message.content.is_indivisible)
+        return Batch(
+            tag=next(self._tags),
+            parts=taken.parts,
+            by_stream={stream.name: parts for stream, parts in taken.by_stream.items()},
+            destinations={key: table for each in taken.by_stream for key, table in each.channel.destinations.items()},
+            most_seconds=OVERDUE_SECONDS + 20 * self.costs.fixed_seconds(lead.work) if is_divisible else None,
+        )
+
+
+def _caller_groups(channel: Channel) -> list[Collection[str]]:
+    """Whose calls may share a batch. Calls that need not keep their order get a batch for each producer."""
+    waiting = sorted((each for each in channel.streams.values() if not each.flying), key=lambda each: each.floor)
+    callers = [stream.owner or "" for stream in waiting]
+    if callers and must_follow(channel.possible, channel.possible):
+        return [set(callers)]
+    return [(caller,) for caller in callers]
 
 
 def _priority(channel: Channel) -> Priority:
-    found = {stream.priority for stream in channel.streams.values()}
+    found = {stream.window.priority for stream in channel.streams.values()}
     return "high" if "high" in found else "normal" if "normal" in found else "low"

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from pgsluice.wire.message import batch_limit
+from pgsluice_writer.decode.body import CALL_WORK
 
 Limit = Literal["width", "time", "growth"]
 
@@ -67,6 +68,8 @@ class Costs:
         self._known: dict[str, Cost] = {}
 
     def size(self, work: str, width: int) -> Size:
+        if work.startswith(CALL_WORK) and work not in self._known:
+            return Size(1, "growth")  # A call may run for hours, and its batch's receipts wait for all of it.
         return size_for(self._known.get(work), width)
 
     def fixed_seconds(self, work: str) -> float:

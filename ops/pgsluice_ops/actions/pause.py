@@ -113,13 +113,13 @@ def _lift_all(settings: Settings) -> Settings:
 async def _lifting(target: Target, connection: Connection, name: Name) -> Callable[[Settings], Settings]:
     _, present = await current_settings(connection, target.name)
     paused = {text: parse_destination(text) for text in present.paused}
-    spellings = await Spellings.load(target, connection, [name, *paused.values()])
+    spellings = await Spellings.load(connection, [name, *paused.values()])
     lifted = {text for text, other in paused.items() if spellings.overlap(name, other)}
     return lambda settings: replace(settings, paused=tuple(text for text in settings.paused if text not in lifted))
 
 
 async def _warn_if_unknown(target: Target, connection: Connection, name: Name) -> None:
-    table = (await Spellings.load(target, connection, [name])).tables[name]
+    table = (await Spellings.load(connection, [name])).tables[name]
     if not table.exists and not await target.fetch(connection, _FUNCTION, name.name, name.schema):
         hint = f" (did you mean {table.similar}?)" if table.similar else ""
         warn(f"no table or function is named {name}{hint}; pausing that name all the same")
@@ -138,7 +138,7 @@ async def _in_force(target: Target, connection: Connection, version: int, second
 async def _depths(target: Target, connection: Connection, name: Name) -> dict[StreamName, int]:
     async with opened_source(target, connection) as source:
         depths = {StreamName.parse(state.name): state.rows for state in (await source.overview()).streams}
-    spellings = await Spellings.load(target, connection, [name], depths)
+    spellings = await Spellings.load(connection, [name], depths)
     return {stream: depth for stream, depth in depths.items() if spellings.covers(name, stream)}
 
 
@@ -147,7 +147,7 @@ async def _refuse_if_flowing(target: Target, connection: Connection, name: Name,
         return
     _, settings = await current_settings(connection, target.name)
     paused = [parse_destination(text) for text in settings.paused]
-    spellings = await Spellings.load(target, connection, paused, depths)
+    spellings = await Spellings.load(connection, paused, depths)
     for stream in depths:
         report = leader.report.channels.get(stream.channel)
         held = report is not None and report.held not in (None, "paused")

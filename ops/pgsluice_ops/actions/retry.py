@@ -6,18 +6,18 @@ from msgspec.structs import replace
 
 from pgsluice._send.buffer import Gatherer
 from pgsluice._send.drafts import SEND_MESSAGES, Draft
-from pgsluice._send.encode import Layout, check_shape
+from pgsluice._send.encode import Layout
 from pgsluice._send.sender import DEFAULT_TIMEOUT_SECONDS, Sender
 from pgsluice.errors import InvalidWrite
 from pgsluice.queues.runtime import Asyncio
-from pgsluice.wire.message import Shape
 from pgsluice.wire.names import StreamName
+from pgsluice.wire.shape import Shape, check_shape
 from pgsluice.wire.values import UNDECODABLE, Reference
 from pgsluice_coordinator.installation import Installation
-from pgsluice_writer.batch import Entry
+from pgsluice_writer.batch import Message
 from pgsluice_writer.connection import Connection
-from pgsluice_writer.decode.body import NewerFormat, count_rows, open_body, rows_of
-from pgsluice_writer.errors import Refused
+from pgsluice_writer.decode.body import blocks_of, count_rows, open_body
+from pgsluice_writer.errors import Failed
 
 Renames = Mapping[str, str]
 """Columns: the old name, and the new."""
@@ -72,18 +72,17 @@ async def _retry_chunk(
 def drafts_of(channel: str, body: bytes, key: str, renames: Renames) -> list[Draft]:
     """One for each write or transaction, and none if the message cannot be read. An idempotency key is kept."""
     try:
-        entry = Entry("", 1, count_rows(body), 1, body, channel=channel)
-        open_body(entry)
-        runs = list(zip(entry.runs, rows_of(entry), strict=True))
-    except (*UNDECODABLE, NewerFormat, Refused):
+        content = open_body(body, rows := count_rows(body), channel)
+        blocks = blocks_of(Message("", 1, rows, body, content, channel))
+    except (*UNDECODABLE, Failed):
         return []
-    drafts: list[Draft] = []
-    for (shape, _), rows in runs:
+    options, drafts = content.options, list[Draft]()
+    for shape, block in zip(content.shapes, blocks, strict=True):
         layout = Layout(StreamName.parse(channel).kind, _renamed(shape, renames))
-        for row in rows:
-            if not (drafts and entry.atomic):
-                own_key = entry.key or (f"{key}-{len(drafts)}" if drafts else key)
-                drafts.append(Draft(channel, entry.priority, own_key, entry.atomic))
+        for row in block.rows:
+            if not (drafts and options.atomic):
+                own_key = options.idempotency_key or (f"{key}-{len(drafts)}" if drafts else key)
+                drafts.append(Draft(channel, options.priority, own_key, options.atomic))
             drafts[-1].add(layout, layout.encode([_renamed_value(value, renames) for value in row]))
     return drafts
 

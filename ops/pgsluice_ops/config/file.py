@@ -30,16 +30,17 @@ _TYPE_WORDS = {str: "a name in quotes", bool: "true or false, unquoted", int: "a
 
 def to_toml(settings: Settings) -> str:
     document = asdict(settings) | {"row": asdict(settings.row), "bulk": asdict(settings.bulk)}
-    return tomli_w.dumps({k: v for k, v in document.items() if v is not None and not k.startswith("paused")})
+    return tomli_w.dumps({k: v for k, v in document.items() if v not in (None, {}) and not k.startswith("paused")})
 
 
 def from_toml(text: str) -> tuple[Settings, str | None]:
     """Returns the settings, and the preset that the file names. That preset fills in what is left out."""
     try:
-        values = _flattened(tomllib.loads(text))
+        document = tomllib.loads(text)
+        reaches, values = _flattened({"reaches": document.pop("reaches", {})}), _flattened(document)
     except (ValueError, RecursionError) as error:
         raise InvalidSetting(f"this is not TOML: {error}; `pgsluice config export` prints an example") from None
-    if not values:
+    if not (values or reaches):
         raise InvalidSetting('there are no settings in it; for the defaults, write preset = "normal"')
     for key, value in values.items():
         _check(key, value)
@@ -49,7 +50,7 @@ def from_toml(text: str) -> tuple[Settings, str | None]:
         settings = with_preset(_overlaid(settings, values) if preset == FLUSH else settings, preset)
     elif preset not in (None, CUSTOM):
         raise InvalidSetting(f"there is no preset {preset!r}: use {', '.join(PRESETS)} or {CUSTOM}")
-    settings = relabelled(_overlaid(settings, values))
+    settings = relabelled(replace(_overlaid(settings, values), reaches=_reaches(reaches)))
     settings.check()
     return settings, preset
 
@@ -89,9 +90,16 @@ def write_file(path: Path, text: str) -> None:
 def _flattened(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     result: dict[str, Any] = {}
     for key, value in table.items():
-        is_section = isinstance(value, dict) and (value or prefix + key in ("row", "bulk"))
+        is_section = isinstance(value, dict) and (value or prefix + key in ("row", "bulk", "reaches"))
         result |= _flattened(value, f"{prefix}{key}.") if is_section else {prefix + key: value}
     return result
+
+
+def _reaches(values: dict[str, Any]) -> dict[str, tuple[str, ...]]:
+    for key, tables in values.items():
+        if "." not in key or not isinstance(tables, list) or not all(isinstance(table, str) for table in tables):
+            raise InvalidSetting(f'{key} must list tables under a function\'s name, as in [reaches] audit = ["log"]')
+    return {key.removeprefix("reaches."): tuple(tables) for key, tables in values.items()}
 
 
 def _check(key: str, value: object) -> None:
@@ -110,7 +118,7 @@ def _advice(key: str) -> str:
     if re.search("batch|chunk", key, re.IGNORECASE) and not re.search("wait|partial", key, re.IGNORECASE):
         return "nobody sets a batch size, since it follows from each write's width and measured cost; remove it"
     close = difflib.get_close_matches(key.lower(), _TYPES, 1, cutoff=0.75)
-    return f"did you mean {close[0]}?" if close else f"the keys are {', '.join(_TYPES)}"
+    return f"did you mean {close[0]}?" if close else f"the keys are {', '.join(_TYPES)} and reaches"
 
 
 def _overlaid(settings: Settings, values: dict[str, Any]) -> Settings:

@@ -41,6 +41,7 @@ def described(settings: Settings) -> dict[str, str]:
         "queue_bytes": str(settings.queue_bytes or "automatic"),
         "paused": ", ".join(settings.paused) or "(none)",
         "paused_all": str(settings.paused_all).lower(),
+        "reaches": "; ".join(f"{name}: {', '.join(tables)}" for name, tables in settings.reaches.items()) or "(none)",
     }
 
 

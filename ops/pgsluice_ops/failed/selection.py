@@ -91,5 +91,5 @@ async def _channels(target: Target, connection: Connection, destination: str) ->
     name = parse_destination(destination)
     rows = await target.fetch(connection, "select distinct channel from {schema}.failed")
     streams = [StreamName.parse(channel) for (channel,) in rows]
-    spellings = await Spellings.load(target, connection, [name], streams)
+    spellings = await Spellings.load(connection, [name], streams)
     return [stream.channel for stream in streams if any(spellings.same(name, each) for each in stream.names)]

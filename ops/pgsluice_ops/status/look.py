@@ -79,7 +79,7 @@ async def _find_paused(target: Target, connection: Connection, facts: Facts) -> 
     if facts.settings and facts.settings.paused and facts.overview:
         names = [parse_destination(text) for text in facts.settings.paused]
         streams = {StreamName.parse(state.name) for state in facts.overview.streams}
-        spellings = await Spellings.load(target, connection, names, streams)
+        spellings = await Spellings.load(connection, names, streams)
         facts.paused_channels = {s.channel for s in streams if any(spellings.covers(name, s) for name in names)}
 
 

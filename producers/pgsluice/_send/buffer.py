@@ -50,7 +50,7 @@ class Gatherer:
         draft = Draft(layout.channel, priority, key)
         draft.add(layout, row)
         parcel = self.add_draft(draft)
-        if key is None and layout.shares_messages and parcel.drafts[-1] is draft:
+        if key is None and parcel.drafts[-1] is draft:
             self._open = layout, draft, draft.runs[0][1], parcel
         return draft.place, 0, 1
 

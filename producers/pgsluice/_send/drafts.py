@@ -8,7 +8,7 @@ import msgspec
 
 from pgsluice._send.encode import Layout
 from pgsluice.errors import InvalidWrite, SluiceError
-from pgsluice.wire.message import VERSION, Body, Message, Priority, Run, join_rows
+from pgsluice.wire.message import VERSION, Body, Envelope, Options, Priority, Run, join_rows
 
 # Enough to spread a round trip and an fsync thin, and little enough not to stall Redis for its other clients.
 SEND_BYTES = 256 << 10
@@ -67,8 +67,7 @@ class Draft:
 
     def can_join(self, other: "Draft") -> bool:
         ordinary = self.key is None and other.key is None and not (self.atomic or other.atomic)
-        layout = self.runs[0][0]
-        return ordinary and layout.shares_messages and layout is other.runs[0][0] and self.priority == other.priority
+        return ordinary and self.runs[0][0] is other.runs[0][0] and self.priority == other.priority
 
 
 class Parcel:
@@ -121,7 +120,7 @@ class Parcel:
         return first
 
 
-def number(drafts: Iterable[Draft], first: int) -> list[Message]:
+def number(drafts: Iterable[Draft], first: int) -> list[Envelope]:
     """Messages with consecutive numbers from `first`. Neighbours of one shape share a message."""
     groups: list[list[Draft]] = []
     for draft in drafts:
@@ -136,15 +135,15 @@ def number(drafts: Iterable[Draft], first: int) -> list[Message]:
     return messages
 
 
-def _message(group: list[Draft], first: int) -> Message:
+def _message(group: list[Draft], first: int) -> Envelope:
     head = group[0]
     runs, width, count = [], 0, 0
     for layout, rows, _ in head.runs:
         joined = rows if len(group) == 1 else [row for draft in group for row in draft.runs[0][1]]
         runs.append(Run(layout.encoded, join_rows(joined)))
         width, count = max(width, layout.width), count + len(joined)
-    body = msgspec.msgpack.encode(Body(VERSION, head.priority, head.key, head.atomic, runs))
-    return Message(head.place.channel, first, count, width, body)
+    body = msgspec.msgpack.encode(Body(VERSION, Options(head.priority, head.key, head.atomic), runs))
+    return Envelope(head.place.channel, first, count, width, body)
 
 
 def _check_key(key: object) -> None:

@@ -8,8 +8,10 @@ import msgspec
 
 from pgsluice.errors import InvalidWrite
 from pgsluice.wire.json_text import fields_of
-from pgsluice.wire.message import MAX_MESSAGE_BYTES, Operation, Shape
-from pgsluice.wire.names import Kind, Target, channel_of, check_identifier, parse_target
+from pgsluice.wire.message import MAX_MESSAGE_BYTES
+from pgsluice.wire.names import Kind, Target, channel_of, parse_target
+from pgsluice.wire.rules import Rules, split_rules
+from pgsluice.wire.shape import Operation, Shape, check_shape
 from pgsluice.wire.values import encode_row
 
 Key = str | Sequence[str] | None
@@ -18,19 +20,14 @@ Row = Any
 """A mapping, dataclass, msgspec Struct, named tuple or Pydantic model."""
 Rows = Iterable[Row] | AsyncIterable[Row]
 
-# A PostgreSQL table has at most this many columns.
-MAX_COLUMNS = 1600
-
 
 class Layout:
     """A valid shape, with what sending it needs worked out."""
 
-    __slots__ = ("channel", "encoded", "shape", "shares_messages", "width")
+    __slots__ = ("channel", "encoded", "shape", "width")
 
     def __init__(self, kind: Kind, shape: Shape) -> None:
         self.shape, self.width = shape, shape.width
-        self.shares_messages = shape.operation != "call"
-        """Whether several writes of this shape go in one message."""
         self.channel = channel_of(kind, {shape.table})
         self.encoded = msgspec.Raw(msgspec.msgpack.encode(shape))
 
@@ -56,25 +53,26 @@ class Layout:
                 raise InvalidWrite(f"{self.shape.table}: the value of {what} {error}") from None
 
 
-LayoutFor = Callable[[Columns], Layout]
+LayoutFor = Callable[[Columns, Rules], Layout]
 
 
 class RowSplitter:
     """Parts each row of a `*_many` call into layout and values. The columns may change from row to row."""
 
-    def __init__(self, table: Target, layout_for: LayoutFor, rows: Rows) -> None:
+    def __init__(self, table: Target, layout_for: LayoutFor, rows: Rows, takes_rules: bool = False) -> None:
         if isinstance(rows, Mapping | str | bytes) or not isinstance(rows, Iterable | AsyncIterable):
             raise InvalidWrite(f"{table}: pass an iterable of rows, not a {type(rows).__name__}")
-        self._table, self._layout_for = table, layout_for
-        self._columns: Columns | None = None
-        self._layout: Layout
+        self.table, self._layout_for, self._takes_rules = table, layout_for, takes_rules
+        self._last: tuple[Columns, Rules, Layout] | None = None
 
     def split(self, row: Row) -> tuple[Layout, tuple[object, ...]]:
         if type(row) is not dict:
-            row = as_mapping(self._table, row)
-        if (columns := tuple(row)) != self._columns:
-            self._layout, self._columns = self._layout_for(columns), columns
-        return self._layout, tuple(row.values())
+            row = as_mapping(self.table, row)
+        rules, values = split_rules(row.values()) if self._takes_rules else ((), tuple(row.values()))
+        columns, last = tuple(row), self._last
+        if last is None or last[0] != columns or last[1] != rules:
+            self._last = last = columns, rules, self._layout_for(columns, rules)
+        return last[2], values
 
 
 def layout_of(kind: Kind, operation: Operation, table: Target, *details: Any) -> Layout:
@@ -97,30 +95,16 @@ def _checked_layout(
     on_conflict: str | None = None,
     create: bool = False,
     if_newer: str | None = None,
+    rules: Rules = (),
 ) -> Layout:
     name = parse_target(table)
     if on_conflict not in (None, "ignore"):
         raise InvalidWrite(f'{name}: on_conflict is "ignore" or None; to overwrite, use upsert')
     if where == ():
         raise InvalidWrite(f"{name}: an empty `where` would {operation} every row: name at least one column")
-    shape = Shape(operation, name, columns, where or (), key, bool(on_conflict), bool(create), if_newer)
+    shape = Shape(operation, name, columns, where or (), key, bool(on_conflict), bool(create), if_newer, rules)
     check_shape(shape)
     return Layout(kind, shape)
-
-
-def check_shape(shape: Shape) -> None:
-    table, operation = shape.table, shape.operation
-    if max(len(shape.columns), len(shape.where)) > MAX_COLUMNS:
-        raise InvalidWrite(f"{table}: a row has more columns than the {MAX_COLUMNS} that a table can")
-    named = () if operation == "call" and not any(shape.columns) else shape.columns
-    for column in (*named, *shape.where, *shape.key, *([] if shape.if_newer is None else [shape.if_newer])):
-        check_identifier(column, f"{table}: the column name")
-    if operation in ("update", "increment") and not shape.columns:
-        raise InvalidWrite(f"{table}: the {operation} changes no column: name at least one")
-    if operation == "update" and (missing := [name for name in shape.key if name not in shape.columns]):
-        raise InvalidWrite(f"{table}: a row lacks its key column {missing[0]!r}")
-    if shape.create and (both := [name for name in shape.where if name in shape.columns]):
-        raise InvalidWrite(f"{table}: {both[0]!r} cannot both find the row and be added to")
 
 
 def key_columns(table: Target, key: Key) -> Columns:

@@ -9,11 +9,11 @@ import secrets
 from typing import Any
 
 from pgsluice._send.drafts import Parcel, number
-from pgsluice._send.patience import Patience
 from pgsluice._send.sender import Sender
+from pgsluice._send.timeout import Timeout
 from pgsluice.errors import InvalidSetting, SluiceError
 from pgsluice.queues import is_postgres, no_room_for
-from pgsluice.wire.message import Message
+from pgsluice.wire.message import Envelope
 from pgsluice.wire.sends import FIRST_ENLISTED, Span
 
 
@@ -45,20 +45,20 @@ class Enlisted:
     async def _enlist(self, parcel: Parcel) -> None:
         if refusal := self._sender.refusal():
             raise refusal
-        process, patience = self._sender.process, Patience(self._sender.runtime, self._sender.timeout)
+        process, allowed = self._sender.process, Timeout(self._sender.runtime, self._sender.timeout)
         # A parcel keeps its numbers, by which the database knows it again after an interruption.
         parcel.enlisted_as = parcel.enlisted_as or (process.outbox.producer, FIRST_ENLISTED + secrets.randbits(61))
         producer, first = parcel.enlisted_as
         process.waiter.note_enlisted(producer)
         messages = number(parcel.drafts, first)
-        while isinstance(outcome := await self._attempt(producer, messages, patience), str):
-            if not await patience.pause_to_resend():
+        while isinstance(outcome := await self._attempt(producer, messages, allowed), str):
+            if not await allowed.pause_to_resend():
                 raise no_room_for(outcome).error
         parcel.accept(producer, first, outcome)
 
-    async def _attempt(self, producer: str, messages: list[Message], patience: Patience) -> int | str:
+    async def _attempt(self, producer: str, messages: list[Envelope], allowed: Timeout) -> int | str:
         """Returns the id of the transaction that holds the messages, or the channel that has no room."""
-        deadline, weigh = patience.deadline(), self._allowances.spend(messages)
+        deadline, weigh = allowed.deadline(), self._allowances.spend(messages)
         while True:
             full, room, transaction_id = await self._connection.enlist(producer, messages, weigh, deadline.seconds_left)
             if weigh and not (full or transaction_id):

@@ -3,7 +3,7 @@
 import time
 
 from pgsluice.errors import OutcomeUnknown, SluiceError, WriteFailed
-from pgsluice.wire.message import EXPIRED, LOST, RECEIPT_SECONDS, Verdict
+from pgsluice.wire.message import EXPIRED, LOST, RECEIPT_SECONDS, Result
 from pgsluice.wire.sends import Progress, Span
 
 
@@ -22,29 +22,29 @@ def is_expired(accepted_at: float) -> bool:
 
 def problem_with(span: Span, progress: Progress) -> SluiceError | None:
     """None only if every write in a settled span committed."""
-    verdict = progress.verdict
+    result = progress.result
     if span.transaction_id is not None and progress.transaction != "committed":
         if is_expired(span.accepted_at):
             return Expired(span.last)
         return WriteFailed("the transaction that held this write was rolled back", "40000")
-    if verdict is None and span.transaction_id is None and progress.sent < span.last:
-        verdict = Verdict(progress.sent + 1, span.last, EXPIRED if is_expired(span.accepted_at) else LOST, "")
-    if verdict is not None:
-        return error_for(verdict)
+    if result is None and span.transaction_id is None and progress.sent < span.last:
+        result = Result(progress.sent + 1, span.last, EXPIRED if is_expired(span.accepted_at) else LOST, "")
+    if result is not None:
+        return error_for(result)
     if span.first <= progress.forgotten:
         return OutcomeUnknown("this producer has too many failures to tell them apart: see `pgsluice failed list`")
     return None
 
 
-def error_for(verdict: Verdict) -> SluiceError:
-    if verdict.sqlstate == EXPIRED:
-        return Expired(verdict.last)
-    if verdict.sqlstate == LOST:
+def error_for(result: Result) -> SluiceError:
+    if result.sqlstate == EXPIRED:
+        return Expired(result.last)
+    if result.sqlstate == LOST:
         return OutcomeUnknown(
             "the queue was emptied, restored or failed over after it accepted this write, "
             "which is lost unless it had already committed"
         )
-    return write_failed(verdict.sqlstate, verdict.message)
+    return write_failed(result.sqlstate, result.message)
 
 
 def write_failed(sqlstate: str, message: str) -> WriteFailed:

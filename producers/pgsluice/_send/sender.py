@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from pgsluice._send.drafts import Parcel
 from pgsluice._send.line import Line
 from pgsluice._send.outbox import Outbox
-from pgsluice._send.patience import Patience
+from pgsluice._send.timeout import Timeout
 from pgsluice._send.waiting import Waiter
 from pgsluice.errors import InvalidSetting, OutcomeUnknown, QueueFull, QueueUnavailable, SluiceError
 from pgsluice.queues import Link, Unusable, link_factory
@@ -102,20 +102,20 @@ class Sender:
         """Returns why the last attempt failed, unless the parcel was accepted."""
         if self._closed:
             return self.refusal()
-        outbox, patience = process.outbox, Patience(self.runtime, self.timeout)
-        parcel.wanted_until = patience.last_attempt_at
+        outbox, allowed = process.outbox, Timeout(self.runtime, self.timeout)
+        parcel.wanted_until = allowed.last_attempt_at
 
         async def deliver(link: Link) -> SluiceError | None:
             return await _deliver(outbox, link, parcel, deadline)
 
         while True:
-            parcel.refusal, deadline = None, patience.deadline()
+            parcel.refusal, deadline = None, allowed.deadline()
             outbox.add(parcel)  # While we wait our turn, another caller may take it along.
             try:
                 failure = await process.line.use(deadline, deliver)
             except QueueUnavailable as error:
                 failure = error
-            if parcel.is_settled or isinstance(failure, Unusable) or not await patience.pause_to_resend():
+            if parcel.is_settled or isinstance(failure, Unusable) or not await allowed.pause_to_resend():
                 return failure
 
 

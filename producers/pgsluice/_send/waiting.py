@@ -6,7 +6,7 @@ from typing import Any, Protocol, TypeVar
 from pgsluice._send.line import Line
 from pgsluice._send.outbox import Outbox
 from pgsluice._send.outcomes import Expired, error_for, problem_with
-from pgsluice._send.patience import Patience
+from pgsluice._send.timeout import Timeout
 from pgsluice.errors import QueueUnavailable, SluiceError, WaitTimeout
 from pgsluice.queues import Link
 from pgsluice.queues.deadline import Deadline
@@ -37,52 +37,52 @@ class Waiter:
 
     async def wait(self, spans: list[Span], timeout: float | None, in_transaction: bool = False) -> None:
         """`in_transaction` says that the connection which appended these writes has a transaction open."""
-        patience = Patience(self._runtime, timeout)
+        allowed = Timeout(self._runtime, timeout)
         # A failure is raised only once all are settled, so that the caller can act on the whole.
-        answers = [(span, await self._settled(_about(span, in_transaction), patience)) for span in spans]
+        answers = [(span, await self._settled(_about(span, in_transaction), allowed)) for span in spans]
         for span, progress in answers:
             if problem := problem_with(span, progress):
                 raise problem
 
     async def flush(self, timeout: float | None, check: bool) -> None:
-        patience, spans = Patience(self._runtime, timeout), self._outbox.accepted
+        allowed, spans = Timeout(self._runtime, timeout), self._outbox.accepted
         enlisted = {
-            producer: await self._settled(_about_enlisted(producer, since), patience)
+            producer: await self._settled(_about_enlisted(producer, since), allowed)
             for producer, since in self._enlisted.copy().items()
         }
-        problems = [error_for(each.verdict) for each in enlisted.values() if each.verdict]
+        problems = [error_for(each.result) for each in enlisted.values() if each.result]
         for span in spans:
             unflushed = span._replace(first=self._flushed.get(span.producer, 0) + 1)
-            if problem := await self._problem_within(unflushed, patience):
+            if problem := await self._problem_within(unflushed, allowed):
                 problems.append(problem)
         self._enlisted.update({producer: each.until for producer, each in enlisted.items()})
         self._flushed.update({span.producer: max(span.last, self._flushed.get(span.producer, 0)) for span in spans})
         if check and problems:
             raise problems[0]
 
-    async def _problem_within(self, span: Span, patience: Patience) -> SluiceError | None:
+    async def _problem_within(self, span: Span, allowed: Timeout) -> SluiceError | None:
         """Outcomes that have expired are passed over: a long idle spell is no failure."""
         while span.first <= span.last:
-            problem = problem_with(span, await self._settled(_about(span), patience))
+            problem = problem_with(span, await self._settled(_about(span), allowed))
             if not isinstance(problem, Expired):
                 return problem
             span = span._replace(first=problem.through + 1)
         return None
 
-    async def _settled(self, question: Question[S], patience: Patience) -> S:
+    async def _settled(self, question: Question[S], allowed: Timeout) -> S:
         while True:
             try:
-                status, detail = await self._ask(question, patience), ""
+                status, detail = await self._ask(question, allowed), ""
                 if not status.pending:
                     return status
             except QueueUnavailable as error:
                 detail = f" ({error})"
-            if patience.spent:
-                raise WaitTimeout(f"not committed within {patience.timeout} s{detail}: see `pgsluice status`")
-            await patience.pause()
+            if allowed.spent:
+                raise WaitTimeout(f"not committed within {allowed.seconds} s{detail}: see `pgsluice status`")
+            await allowed.pause()
 
-    async def _ask(self, question: Question[S], patience: Patience) -> S:
-        deadline = patience.deadline()
+    async def _ask(self, question: Question[S], allowed: Timeout) -> S:
+        deadline = allowed.deadline()
         return await self._line.ask(deadline, lambda link: question(link, deadline))
 
 

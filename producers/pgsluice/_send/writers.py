@@ -6,18 +6,17 @@ from typing import Any, Generic, TypeVar
 
 from pgsluice._send.buffer import Gatherer
 from pgsluice._send.drafts import Draft, Parcel
-from pgsluice._send.encode import Layout, LayoutFor, Rows, RowSplitter
+from pgsluice._send.encode import Layout, Rows, RowSplitter
 from pgsluice._send.receipts import BaseReceipt
 from pgsluice._send.sender import Port
-from pgsluice.methods import Methods, Result
+from pgsluice.methods import Methods, Returns
 from pgsluice.transaction import Transaction
 from pgsluice.wire.message import Priority
-from pgsluice.wire.names import Target
 
 ReceiptType = TypeVar("ReceiptType", bound=BaseReceipt)
 
 
-class BaseWriter(Methods[Result], Generic[Result, ReceiptType]):
+class BaseWriter(Methods[Returns], Generic[Returns, ReceiptType]):
     """Each write is accepted before its method returns."""
 
     _receipt: type[ReceiptType]
@@ -26,16 +25,16 @@ class BaseWriter(Methods[Result], Generic[Result, ReceiptType]):
         self._port = port
 
     @abstractmethod
-    def _finish(self, work: Coroutine[Any, Any, ReceiptType]) -> Result:
+    def _finish(self, work: Coroutine[Any, Any, ReceiptType]) -> Returns:
         """Run `work` now, or hand it to the caller to await."""
 
-    def _one(self, layout: Layout, values: Sequence[Any], priority: Priority, key: str | None) -> Result:
+    def _one(self, layout: Layout, values: Sequence[Any], priority: Priority, key: str | None) -> Returns:
         draft = Draft(layout.channel, priority, key)
         draft.add(layout, layout.encode(values))
         return self._finish(self._submit(draft))
 
-    def _many(self, table: Target, layout_for: LayoutFor, rows: Rows, priority: Priority) -> Result:
-        return self._finish(self._submit_all(RowSplitter(table, layout_for, rows), rows, priority))
+    def _many(self, splitter: RowSplitter, rows: Rows, priority: Priority) -> Returns:
+        return self._finish(self._submit_all(splitter, rows, priority))
 
     async def _commit(self, transaction: Transaction[ReceiptType], draft: Draft) -> None:
         transaction._receipt = await self._submit(draft) if draft.rows else self._receipt(self._port, ())
@@ -55,7 +54,7 @@ class BaseWriter(Methods[Result], Generic[Result, ReceiptType]):
         return self._receipt(self._port, pieces)
 
 
-class BaseBuffer(BaseWriter[Result, ReceiptType]):
+class BaseBuffer(BaseWriter[Returns, ReceiptType]):
     """Writes are accepted many at a time, and the last of them when the block ends."""
 
     def __init__(self, port: Port) -> None:
@@ -63,10 +62,10 @@ class BaseBuffer(BaseWriter[Result, ReceiptType]):
         self._gatherer = Gatherer(port, insistent=True)
 
     @abstractmethod
-    def _ready(self, receipt: ReceiptType) -> Result:
+    def _ready(self, receipt: ReceiptType) -> Returns:
         """As `_finish`, where there is nothing to do."""
 
-    def _one(self, layout: Layout, values: Sequence[Any], priority: Priority, key: str | None) -> Result:
+    def _one(self, layout: Layout, values: Sequence[Any], priority: Priority, key: str | None) -> Returns:
         gatherer = self._gatherer
         receipt = self._receipt(self._port, (gatherer.add(layout, layout.encode(values), priority, key),))
         return self._finish(self._send_if_full(receipt)) if gatherer.full else self._ready(receipt)

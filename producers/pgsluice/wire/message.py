@@ -1,59 +1,51 @@
-"""The wire format, version 1. docs/wire-format.md describes it for other languages."""
+"""The wire format, version 2. docs/wire-format.md describes it for other languages.
+
+The format grows by new fields in `Options` and `Shape`, which are maps with their defaults left out. A write that
+does not use a new field is therefore the same bytes as before. A service that meets a field which it does not know
+holds the message until it is upgraded: ignoring the field would apply a different write from the one that was sent.
+"""
 
 from typing import Literal
 
 import msgspec
 
-from pgsluice.wire.names import Name
-
-VERSION = 1
+VERSION = 2
 # PostgreSQL's protocol counts a statement's parameters in 16 bits.
 MAX_BOUND_VALUES = 65_535
 # A write or transaction travels, and is held in the service's memory, in one piece.
 MAX_MESSAGE_BYTES = 64 << 20
-# How long the queue remembers outcomes after a producer's last write is settled.
+# How long the queue remembers results after a producer's last write is settled.
 RECEIPT_SECONDS = 24 * 3600
 
-Operation = Literal["insert", "update", "upsert", "delete", "increment", "call"]
 Priority = Literal["high", "normal", "low"]
 
 
-class Shape(msgspec.Struct, frozen=True, array_like=True, cache_hash=True):
-    """All of a write but its values. A row holds a value for each of `columns`, then of `where`."""
+class Options(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, gc=False):
+    """What applies to a whole message. It is not part of the shape, so that caches of shapes stay small."""
 
-    operation: Operation
-    table: Name
-    columns: tuple[str, ...] = ()
-    """For a call, its arguments' names; "" for a positional one."""
-    where: tuple[str, ...] = ()
-    key: tuple[str, ...] = ()
-    """What an upsert, or an update with no `where`, matches on. Empty for the primary key."""
-    ignore_conflict: bool = False
-    create: bool = False
-    if_newer: str | None = None
-
-    @property
-    def width(self) -> int:
-        return len(self.columns) + len(self.where)
+    priority: Priority = "normal"
+    idempotency_key: str | None = None
+    atomic: bool = False
+    """The message is a transaction: its writes commit together or not at all."""
 
 
-class Run(msgspec.Struct, array_like=True, gc=False):
+class Run(msgspec.Struct, array_like=True, forbid_unknown_fields=True, gc=False):
     """Consecutive writes of one shape. Both parts stay encoded until they are needed."""
 
     shape: msgspec.Raw
     rows: msgspec.Raw
 
 
-class Body(msgspec.Struct, array_like=True, gc=False):
+class Body(msgspec.Struct, array_like=True, forbid_unknown_fields=True, gc=False):
+    """Every format starts with its version, so that any service can tell a newer message from a broken one."""
+
     version: int
-    priority: Priority
-    idempotency_key: str | None
-    atomic: bool
+    options: Options
     runs: list[Run]
 
 
-class Message(msgspec.Struct, gc=False):
-    """A body in its envelope. Its writes have the sequence numbers `first` to `first + rows - 1`."""
+class Envelope(msgspec.Struct, gc=False):
+    """A body, with what the queue needs to know of it. Its writes are numbered `first` to `first + rows - 1`."""
 
     channel: str
     first: int
@@ -62,13 +54,13 @@ class Message(msgspec.Struct, gc=False):
     body: bytes
 
 
-class Verdict(msgspec.Struct, array_like=True, frozen=True):
-    """Why a producer's writes `first` to `last` did not commit."""
+class Result(msgspec.Struct, array_like=True, frozen=True):
+    """What a receipt is told about a producer's writes `first` to `last`. Plain success needs no result."""
 
     first: int
     last: int
     sqlstate: str
-    """Or LOST or EXPIRED, where the queue no longer knows of them."""
+    """The SQLSTATE of their failure. It is LOST or EXPIRED where the queue no longer knows of them."""
     message: str
 
 
@@ -80,5 +72,5 @@ def batch_limit(width: int) -> int:
 
 
 def join_rows(rows: list[bytes]) -> msgspec.Raw:
-    """Encoded rows as one MessagePack array, without encoding them again."""
+    """Make one MessagePack array of encoded rows, without encoding them again."""
     return msgspec.Raw(b"".join([b"\xdd", len(rows).to_bytes(4), *rows]))

@@ -26,6 +26,10 @@ class Name(NamedTuple):
         parts = [self.name] if self.schema is None else [self.schema, self.name]
         return ".".join(quote_identifier(part) if re.search('[.,"]', part) else part for part in parts)
 
+    def may_be(self, other: "Name") -> bool:
+        """Whether the two could mean the same thing, under some search path."""
+        return self.name == other.name and (self.schema == other.schema or None in (self.schema, other.schema))
+
     @property
     def sql(self) -> str:
         return ".".join(quote_identifier(part) for part in self if part is not None)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import msgspec
 
 from pgsluice.errors import SluiceError
-from pgsluice.wire.message import Message, Verdict
+from pgsluice.wire.message import Envelope, Result
 
 # Writes that are appended in the application's own transaction have random numbers from here on.
 FIRST_ENLISTED = 1 << 62
@@ -21,7 +21,7 @@ class Send(msgspec.Struct, frozen=True, gc=False):
     """The last number that the producer knows to be accepted. A queue that remembers less has lost writes."""
     idle: bool
     """The producer has been quiet for so long that the queue may have forgotten it by right."""
-    messages: list[Message]
+    messages: list[Envelope]
     may_restart: bool = False
     """No attempt at this send can have been accepted, so a queue that has forgotten the producer may say so."""
 
@@ -83,7 +83,7 @@ class Progress(NamedTuple):
     pending: bool
     forgotten: int
     """Verdicts up to this sequence number were dropped to bound their number."""
-    verdict: Verdict | None
+    result: Result | None
     """The first that concerns the span."""
     transaction: str | None = None
     """For a span in the application's transaction: "in progress", "committed" or "aborted"."""

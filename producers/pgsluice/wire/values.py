@@ -12,6 +12,7 @@ from msgspec.msgpack import Ext, decode, encode
 
 from pgsluice.errors import InvalidWrite
 from pgsluice.wire.json_text import check_nesting, to_json
+from pgsluice.wire.rules import ColumnRule
 
 JSONB_OID = 3802
 
@@ -71,6 +72,8 @@ def _to_wire(value: Any, depth: int) -> object:
         if _SAFE_IN_LIST.issuperset(map(type, value)):
             return list(value)
         return [_to_wire(item, depth + 1) for item in value]
+    if isinstance(value, ColumnRule):
+        raise InvalidWrite(f"is {type(value).__name__}(...), which only an update or an upsert can apply to a column")
     if isinstance(value, Mapping):
         return _extension(Code.TYPED, Typed(JSONB_OID, to_json(value)))
     if getattr(type(value), "__array__", None) and getattr(value, "ndim", 0):

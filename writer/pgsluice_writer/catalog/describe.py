@@ -1,137 +1,90 @@
-"""Turns what the catalog says of a relation into a Table. No I/O."""
+"""Turns the facts about a relation or a function into a Table. No I/O."""
 
-from collections.abc import Mapping
-
-import msgspec
+from collections.abc import Sequence
+from functools import partial
 
 from pgsluice.wire.names import Name
-from pgsluice_writer import oids
-from pgsluice_writer.catalog.graph import Graph
-from pgsluice_writer.catalog.model import Column, Reach, Table, UniqueIndex
-from pgsluice_writer.catalog.routines import Routine
+from pgsluice_writer.catalog.closure import Closure, Packing
+from pgsluice_writer.catalog.defaults import with_default
+from pgsluice_writer.catalog.facts import Facts, Index, Relation, is_forbidden
+from pgsluice_writer.catalog.model import Basis, Overload, Table, UniqueIndex, Verb
+from pgsluice_writer.catalog.walk import Walk, assigned_by, closure_of
 
-SCHEMA_NOTE = "Managed by pgsluice."
-"""Marks every installation's schema, so that producers can reach none of them."""
-_EVENTS = {4: "insert", 8: "delete", 16: "update"}
-
-
-class Index(msgspec.Struct):
-    unique: bool
-    primary: bool
-    deferrable: bool
-    plain: bool
-    regular: bool
-    columns: tuple[str, ...]
+_VERBS: tuple[Verb, ...] = ("insert", "update", "delete")
 
 
-class Trigger(msgspec.Struct):
-    routine: int
-    events: int
-    before_row: bool
-    deferrable: bool
-
-
-class Relation(msgspec.Struct):
-    """As relations.sql returns it."""
-
-    oid: int
-    schema: str
-    name: str
-    kind: str
-    schema_note: str | None
-    utf8: bool
-    ruled: bool
-    secured: bool
-    foreign: bool
-    deferrable: bool
-    columns: list[Column]
-    indexes: list[Index]
-    checked: list[str]
-    partition_columns: list[str]
-    triggers: list[Trigger]
-    policy_relations: list[int]
-    routines: list[Routine]
-
-
-Vocabulary = Mapping[str, list[int | None]]
-"""For a word in some routine, the relations of that name, and None for each user's function of that name."""
-
-
-def is_forbidden(schema: str, note: str | None) -> bool:
-    return schema.startswith("pg_") or schema == "information_schema" or note == SCHEMA_NOTE
-
-
-def describe(relation: Relation, graph: Graph, vocabulary: Vocabulary) -> Table:
-    family, tables = graph.family(relation.oid), graph.families([relation.oid])
-    own = [routine for routine in relation.routines if not routine.cascaded]
-    touches = _touched_by(own, relation, graph, vocabulary)
-    cascaded = _touched_by([each for each in relation.routines if each.cascaded], relation, graph, vocabulary)
-    components = frozenset(min(graph.component(table)) for table in tables)
-    solo = any(routine.sees_transaction for routine in own) or graph.any_deferred_trigger(touches - tables)
-    inherited = relation.kind == "r" and graph.has_heirs(relation.oid)
-    unusual = relation.kind not in "rp" or relation.ruled or relation.secured or relation.foreign or inherited
-    opaque = unusual or solo or bool(touches)
-    keys_from = [key for table in tables for key in graph.keys_from[table]]
-    referencing = frozenset(name for key in keys_from for name in key.referencing)
-    computed = _computed(relation)
+def describe_table(relation: Relation, facts: Facts) -> Table:
+    """The result is complete only if it adds nothing to `facts.wanted`."""
+    graph, oid = facts.graph, relation.oid
+    basis, families = Basis(relations=set(graph.members(oid))), graph.families([oid])
+    code = {verb: closure_of(facts, basis, partial(Walk.own_write, relation=relation, event=verb)) for verb in _VERBS}
+    columns = [with_default(attribute, relation, facts, basis) for attribute in relation.attributes]
+    referencing = frozenset(name for family in families for key in graph.keys_from[family] for name in key.referencing)
+    is_rewritten = relation.kind not in "rp" or relation.has_rules or relation.has_foreign_member
     return Table(
         name=Name(relation.schema, relation.name),
-        reach=Reach(tables, graph.ancestors(tables), graph.descendants(tables), touches | cascaded, components),
-        columns={column.name: column for column in relation.columns},
-        unique=tuple(UniqueIndex(i.columns, i.regular, i.primary, i.deferrable) for i in relation.indexes if i.unique),
+        families=families,
+        ancestors=graph.ancestors(families),
+        descendants=graph.descendants(families),
+        columns={column.name: column for column in columns},
+        unique=tuple(_unique_index(index, relation) for index in relation.indexes if index.unique),
         referencing=referencing,
-        referenced=frozenset(name for key in graph.keys_to[family] for name in key.referenced),
-        guarded=_guarded(relation, computed) | referencing,
-        computed=computed,
-        opaque=opaque,
-        triggered_by=frozenset(
-            verb for bit, verb in _EVENTS.items() for each in relation.triggers if each.events & bit
-        ),
-        stamped=_stamped(relation),
-        solo=solo,
-        cascades_unseen=bool(cascaded),
-        one_by_one=opaque or not all(trigger.before_row for trigger in relation.triggers),
-        deletes_commute=graph.deletes_commute(family),
-        deferrable=relation.deferrable,
-        deferred_triggers=any(trigger.deferrable for trigger in relation.triggers),
-        relations=(relation.oid, *(graph.members(relation.oid) - {relation.oid})),
-        routines=tuple(routine.oid for routine in relation.routines),
+        referenced=frozenset(name for key in graph.keys_to[graph.family(oid)] for name in key.referenced),
+        watched=_watched(relation) | referencing,
+        computed=_computed(relation, facts),
+        partition_columns=frozenset(relation.partition_columns),
+        is_indirect=is_rewritten or relation.has_active_policies or graph.has_plain_heirs(oid, relation.kind),
+        code=code,
+        cascade_code=closure_of(facts, basis, lambda walk: walk.cascades_from(oid)),
+        deletes_commute=graph.deletes_commute(graph.family(oid)),
+        has_deferrable_constraint=relation.has_deferrable_constraint,
         forbidden=is_forbidden(relation.schema, relation.schema_note),
+        basis=basis,
     )
 
 
-def _touched_by(routines: list[Routine], relation: Relation, graph: Graph, vocabulary: Vocabulary) -> frozenset[int]:
-    """The families that these may use. Where that cannot be told, all that foreign keys join to the relation."""
-    tables, of_triggers = graph.families([relation.oid]), {trigger.routine for trigger in relation.triggers}
-    named = [found for routine in routines for word in routine.words for found in vocabulary.get(word, ())]
-    touches = graph.families([*filter(None, named), *(relation.policy_relations if relation.secured else ())])
-    cascades = graph.descendants(touches)
-    legible = all(routine.is_legible(routine.cascaded or routine.oid in of_triggers) for routine in routines)
-    uses_session = any(column.default == "session" for column in relation.columns)
-    if not legible or uses_session or None in named or graph.any_triggered((touches | cascades) - tables):
-        touches = touches.union(*map(graph.component, tables))
-    return touches | graph.ancestors(touches) | cascades
+def describe_function(name: Name, overloads: Sequence[Overload], facts: Facts) -> Table:
+    """`overloads` are in the order of the search path."""
+
+    def call_each(walk: Walk) -> None:
+        for overload in allowed:
+            walk.call(overload.oid)
+
+    allowed = tuple(each for each in overloads if not is_forbidden(each.schema, each.schema_note))
+    basis = Basis(words={name.name})
+    alone = Closure(Packing.TRANSACTION_EACH, "a call is a transaction of its own")
+    return Table(
+        name=Name(overloads[0].schema, name.name) if overloads else name,
+        exists=bool(overloads),
+        code={"call": Closure.union([alone, closure_of(facts, basis, call_each)])},
+        overloads=allowed,
+        must_qualify=len(allowed) < len(overloads),
+        forbidden=bool(overloads) and not allowed,
+        basis=basis,
+    )
 
 
-def _before_row(relation: Relation) -> list[Routine]:
-    wanted = {trigger.routine for trigger in relation.triggers if trigger.before_row}
-    return [routine for routine in relation.routines if routine.oid in wanted]
+def missing_table(name: Name, similar: str | None = None) -> Table:
+    return Table(name, exists=False, families=frozenset([name.name]), similar=similar)
 
 
-def _computed(relation: Relation) -> frozenset[str]:
-    columns = [(column.name, column.type) for column in relation.columns]
-    assigned = [routine.assigned(columns) for routine in _before_row(relation)]
-    return frozenset(column.name for column in relation.columns if column.generated).union(*assigned)
+def _unique_index(index: Index, relation: Relation) -> UniqueIndex:
+    # A partition may have an index of its own, which a row enters by moving to that partition.
+    columns = index.columns if index.is_plain else tuple(sorted({*index.columns, *relation.partition_columns}))
+    return UniqueIndex(columns, index.is_plain, index.primary, index.deferrable)
 
 
-def _stamped(relation: Relation) -> frozenset[str]:
-    times = [(each.name, each.type) for each in relation.columns if each.type in (oids.TIMESTAMP, oids.TIMESTAMPTZ)]
-    return frozenset().union(*(routine.assigned(times) for routine in _before_row(relation) if routine.reads_clock))
+def _computed(relation: Relation, facts: Facts) -> frozenset[str]:
+    routines = filter(None, (facts.routine(trigger.routine) for trigger in relation.triggers if trigger.is_before_row))
+    generated = frozenset(each.column.name for each in relation.attributes if each.column.generated)
+    return generated.union(*(assigned_by(routine, relation) for routine in routines))
 
 
-def _guarded(relation: Relation, computed: frozenset[str]) -> frozenset[str]:
-    if computed or relation.triggers or not relation.utf8:
-        return frozenset(column.name for column in relation.columns)
-    indexed = [index.columns for index in relation.indexes if index.unique or not index.plain]
-    domains = [column.name for column in relation.columns if column.domain_array_type]
+def _watched(relation: Relation) -> frozenset[str]:
+    columns = [attribute.column for attribute in relation.attributes]
+    # A generated column can fail on any value that it reads, and another encoding on any text.
+    if not relation.is_utf8 or any(column.generated for column in columns):
+        return frozenset(column.name for column in columns)
+    indexed = [index.columns for index in relation.indexes if index.unique or index.has_expressions]
+    domains = [column.name for column in columns if column.is_domain]
     return frozenset(relation.checked).union(relation.partition_columns, domains, *indexed)

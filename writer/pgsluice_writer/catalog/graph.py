@@ -22,10 +22,9 @@ class Edges(msgspec.Struct):
     rewrites: list[tuple[int, int]]
     foreign_keys: list[ForeignKey]
     triggered: list[int]
-    deferring: list[int]
 
 
-def closure(starts: Iterable[int], edges: Mapping[int, set[int]]) -> frozenset[int]:
+def reachable(starts: Iterable[int], edges: Mapping[int, set[int]]) -> frozenset[int]:
     """Everything one or more steps away."""
     found: set[int] = set()
     frontier = list(starts)
@@ -41,7 +40,7 @@ def _groups(pairs: Iterable[tuple[int, int]]) -> dict[int, frozenset[int]]:
     groups: dict[int, frozenset[int]] = {}
     for node in neighbours:
         if node not in groups:
-            group = closure([node], neighbours)
+            group = reachable([node], neighbours)
             groups |= dict.fromkeys(group, group)
     return groups
 
@@ -63,9 +62,7 @@ class Graph:
         self._below = _index([*edges.rewrites, *((parent, child) for child, parent in edges.inherits)])
         links = [(self.family(key.child), self.family(key.parent)) for key in edges.foreign_keys]
         self._parents, self._children = _index(links), _index((parent, child) for child, parent in links)
-        self._components = _groups(links)
         self._triggered = {self.family(relation) for relation in edges.triggered}
-        self._deferring = {self.family(relation) for relation in edges.deferring}
         self.keys_from: dict[int, list[ForeignKey]] = defaultdict(list)
         self.keys_to: dict[int, list[ForeignKey]] = defaultdict(list)
         for key, (child, parent) in zip(edges.foreign_keys, links, strict=True):
@@ -75,30 +72,25 @@ class Graph:
     def family(self, relation: int) -> int:
         return self._roots.get(relation, relation)
 
-    def has_heirs(self, relation: int) -> bool:
-        return relation in self._heirs
+    def has_plain_heirs(self, relation: int, kind: str) -> bool:
+        """Unlike partitions, tables that inherit from an ordinary one share none of its indexes."""
+        return kind == "r" and relation in self._heirs
 
     def members(self, relation: int) -> frozenset[int]:
         """The relation, and all that a write to it can land in: partitions, heirs and a view's tables."""
-        return closure([relation], self._below) | {relation}
+        return reachable([relation], self._below) | {relation}
 
     def families(self, relations: Iterable[int]) -> frozenset[int]:
         return frozenset(self.family(member) for relation in relations for member in self.members(relation))
 
     def ancestors(self, families: Iterable[int]) -> frozenset[int]:
-        return closure(families, self._parents)
+        return reachable(families, self._parents)
 
     def descendants(self, families: Iterable[int]) -> frozenset[int]:
-        return closure(families, self._children)
+        return reachable(families, self._children)
 
-    def component(self, family: int) -> frozenset[int]:
-        return self._components.get(family, frozenset([family]))
-
-    def any_triggered(self, families: Iterable[int]) -> bool:
-        return not self._triggered.isdisjoint(families)
-
-    def any_deferred_trigger(self, families: Iterable[object]) -> bool:
-        return not self._deferring.isdisjoint(families)
+    def is_set_to_default(self, relation: int) -> bool:
+        return any("d" in (key.on_delete, key.on_update) for key in self.keys_from[self.family(relation)])
 
     def swept_by(self, relation: int) -> frozenset[int]:
         """The relations that a cascade from this one can write."""
@@ -115,4 +107,4 @@ class Graph:
         if all(key.on_delete in "ar" for key in self.keys_to[family]):
             return True
         actions = {key.on_delete for parent in (family, *descendants) for key in self.keys_to[parent]}
-        return actions == {"c"} and not self.any_triggered(descendants)
+        return actions == {"c"} and self._triggered.isdisjoint(descendants)

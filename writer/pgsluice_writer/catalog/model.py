@@ -1,128 +1,159 @@
-"""A table, as far as batching must know it. No I/O."""
+"""A table or a function, as far as batching must know it. No I/O."""
 
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from functools import cached_property
+from typing import Literal, NamedTuple
 
 import msgspec
 
-from pgsluice.wire.names import Name
+from pgsluice.wire.names import Name, StreamName
+from pgsluice.wire.shape import Shape
+from pgsluice_writer.catalog.closure import Closure
 
 Family = Hashable
 """Stands for a table together with its partitions, parents and heirs."""
+Verb = Literal["insert", "upsert", "update", "delete", "call"]
 
 
 class Column(msgspec.Struct, frozen=True):
     name: str
     type: int
-    """Its OID, below any domains."""
+    """The OID of its type, below any domains."""
     array_type: int = 0
-    """The OID of an array of `type`, or 0 if `unnest` cannot carry it: arrays, composites and box."""
+    """The OID of an array of `type`. It is 0 where `unnest` cannot carry the type: arrays, composites and box."""
+    is_domain: bool = False
     domain_array_type: int = 0
-    """If the column is of a domain, the OID of an array of that."""
+    """If the column is of a domain, the OID of an array of that domain."""
+    element_type: int = 0
+    """If the column is an array, the OID of its elements' type."""
+    type_sql: str = ""
+    """The name of `type`, with no length or precision."""
     modifier: int = -1
     """The length or precision, as the server encodes it."""
     is_enum: bool = False
+    has_binary_form: bool = False
+    """Its values can travel as they are stored. It is false for types whose text is all there is to them."""
     deterministic: bool = True
-    """Whether its collation tells all different strings apart."""
+    """Its collation tells all different strings apart."""
     not_null: bool = False
-    default: Literal["fresh", "clock", "session", "other"] = "other"
-    """Fresh never repeats, like a sequence. Clock is the same throughout a transaction. Session is `currval`."""
     generated: bool = False
     always_identity: bool = False
     indexed: bool = False
+    default_code: Closure = Closure()
+    is_fresh: bool = False
+    """Its default never repeats, like a sequence or a random UUID."""
+    sequence: int = 0
+    """If its default is just the next value of a sequence, and the service may draw that itself, the sequence's OID."""
+    supplied_time: Literal["now", "utc"] | None = None
+    """Set if its default is just the transaction's time, as an instant or in UTC, and the service may supply it."""
 
 
 class UniqueIndex(msgspec.Struct, frozen=True):
-    """Or an exclusion constraint."""
+    """A unique index, or an exclusion constraint."""
 
     columns: tuple[str, ...]
-    """For an irregular one, all that its expressions and predicate read."""
-    regular: bool = True
-    """Rows conflict exactly if they are equal in `columns`."""
+    """For an index that is not plain, these are all the columns that can move a row into or out of it."""
+    is_plain: bool = True
+    """Two rows conflict exactly if they are equal in `columns`."""
     primary: bool = False
     deferrable: bool = False
 
 
-@dataclass(frozen=True)
-class Reach:
-    """The tables that writes to a destination can affect, or be affected by."""
+class Overload(msgspec.Struct, frozen=True):
+    """One of the functions that a call's name may mean."""
 
-    tables: frozenset[Family] = frozenset()
-    ancestors: frozenset[Family] = frozenset()
-    descendants: frozenset[Family] = frozenset()
-    touches: frozenset[Family] = frozenset()
-    """What its triggers, policies and functions may read or write."""
-    components: frozenset[Family] = frozenset()
-    """Equal for tables that a chain of foreign keys joins."""
-
-    def __or__(self, other: "Reach") -> "Reach":
-        return Reach(*(mine | theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
-
-    def follows(self, older: "Reach", removes: bool) -> bool:
-        """Whether a write here must wait for an older one there. `removes`: it may delete or change a key."""
-        return not (
-            older.tables.isdisjoint(self.tables)
-            and older.tables.isdisjoint(self.ancestors)
-            and older.tables.isdisjoint(self.touches)
-            and older.touches.isdisjoint(self.tables)
-            and (older.touches.isdisjoint(self.touches) or older.components.isdisjoint(self.components))
-            and (not removes or all(map(self.descendants.isdisjoint, (older.tables, older.descendants))))
-        )
+    oid: int
+    schema: str
+    is_procedure: bool
+    types: list[int]
+    names: list[str | None]
+    schema_note: str | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class Table:
+    """A destination. A function is described as a table with no columns, whose code is all that it does."""
+
     name: Name
-    """With its schema, if it exists."""
-    reach: Reach
+    """If it exists, this includes its schema."""
     exists: bool = True
+    families: frozenset[Family] = frozenset()
+    """Its own family. For a view, these are the families of the tables below it too."""
+    ancestors: frozenset[Family] = frozenset()
+    descendants: frozenset[Family] = frozenset()
+    """The tables that it refers to by foreign keys, and those that refer to it, directly or through others."""
     columns: Mapping[str, Column] = field(default_factory=dict)
     unique: tuple[UniqueIndex, ...] = ()
     """The primary key comes first."""
     referencing: frozenset[str] = frozenset()
-    """Its columns in foreign keys."""
     referenced: frozenset[str] = frozenset()
-    guarded: frozenset[str] = frozenset()
-    """Columns where a value of the right type can still be refused, or be noticed after it is overwritten."""
+    """Its columns that are in foreign keys, and those that other tables' foreign keys point to."""
+    watched: frozenset[str] = frozenset()
+    """Columns in which a value of the right type can still be refused, or be noticed after it is overwritten."""
     computed: frozenset[str] = frozenset()
     """Columns that may end with another value than was written: generated ones, and those that triggers set."""
-    opaque: bool = False
-    """Something may see other rows during a write, so that all order matters."""
-    triggered_by: frozenset[str] = frozenset()
-    """Of insert, update and delete."""
-    stamped: frozenset[str] = frozenset()
-    """Columns that a trigger may set to the transaction's time."""
-    solo: bool = False
-    """Something can tell whether a write has a transaction to itself."""
-    cascades_unseen: bool = False
-    """Removing a key runs other tables' triggers, which may use any of `reach.touches`."""
-    one_by_one: bool = False
-    """Something can tell where a statement ends."""
+    partition_columns: frozenset[str] = frozenset()
+    is_indirect: bool = False
+    """It is a view or a foreign table, or has rules, policies or heirs, so a key does not say which rows change."""
+    code: Mapping[Verb, Closure] = field(default_factory=dict)
+    """What an insert, an update and a delete run, apart from defaults and cascades. A function has only a call."""
+    cascade_code: Closure = field(default_factory=Closure)
+    """What other tables run when a key is removed from this one."""
     deletes_commute: bool = True
     """Deleting two rows in one statement is the same as deleting them in turn."""
-    deferrable: bool = False
-    deferred_triggers: bool = False
+    has_deferrable_constraint: bool = False
+    overloads: tuple[Overload, ...] = ()
+    """For a function, those of its name that producers may call."""
+    must_qualify: bool = False
+    """For a function, a system function has the same name, and the server might choose that."""
     forbidden: bool = False
+    """It belongs to PostgreSQL or to pgsluice."""
     lost_privileges: frozenset[str] = frozenset()
-    """Those that an earlier write used, and that the service no longer has."""
+    """The privileges that an earlier write used, and that the service no longer has."""
     uses_on_record: set[str | tuple[str, ...]] = field(default_factory=set)
-    """It grows as batches commit."""
+    """The privileges and searches that the ledger has noted. This grows as batches commit."""
     similar: str | None = None
     """For a missing table, one that may have been meant."""
-    relations: tuple[int, ...] = ()
-    routines: tuple[int, ...] = ()
-    """The OIDs that this description rests on. Its own comes first."""
+    basis: "Basis" = field(default_factory=lambda: Basis())
     fingerprint: bytes = b"{}"
     """JSON, from which the database can tell whether all of this still holds."""
 
-    @property
-    def has_triggers(self) -> bool:
-        return bool(self.triggered_by)
+    @cached_property
+    def all_code(self) -> Closure:
+        defaults = [column.default_code for column in self.columns.values()]
+        return Closure.union([*self.code.values(), self.cascade_code, *defaults])
 
     @property
     def primary_key(self) -> tuple[str, ...]:
         return next((index.columns for index in self.unique if index.primary), ())
+
+
+class Basis(msgspec.Struct):
+    """All that a description rests on. If any of it changes, the description must be made again."""
+
+    relations: set[int] = set()
+    routines: set[int] = set()
+    types: set[int] = set()
+    words: set[str] = set()
+    """The names in its code, which may come to mean something else."""
+
+
+class FunctionName(NamedTuple):
+    """It is never equal to a `Name`, since a function and a table may be spelled alike."""
+
+    function: Name
+
+
+Destinations = Mapping[Name | FunctionName, Table]
+
+
+def key_of(shape: Shape) -> Name | FunctionName:
+    return FunctionName(shape.table) if shape.operation == "call" else shape.table
+
+
+def keys_of(stream: StreamName) -> list[Name | FunctionName]:
+    return [FunctionName(name) if stream.kind == "call" else name for name in stream.names]
 
 
 def fingerprints(tables: Iterable[Table]) -> bytes:

@@ -1,74 +1,116 @@
-"""Asks the catalog about tables, without waiting for any lock, and with no need of the service's own schema."""
+"""Asks the catalog about destinations, without waiting for any lock, and with no need of the service's own schema."""
 
 import difflib
 from collections.abc import Awaitable, Callable, Collection, Sequence
-from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import msgspec
 
-from pgsluice.wire.names import Name
-from pgsluice_writer.catalog.describe import SCHEMA_NOTE, Relation, Vocabulary, describe
+from pgsluice.wire.names import Name, parse_destination
+from pgsluice_writer.catalog.describe import describe_function, describe_table, missing_table
+from pgsluice_writer.catalog.facts import (
+    SCHEMA_NOTE,
+    Facts,
+    HiddenCall,
+    Meaning,
+    Reaches,
+    Relation,
+    Routine,
+    Type,
+    Wanted,
+)
 from pgsluice_writer.catalog.graph import Edges, Graph
-from pgsluice_writer.catalog.model import Reach, Table
+from pgsluice_writer.catalog.model import FunctionName, Overload, Table
 from pgsluice_writer.resources import read_text
 
+T = TypeVar("T")
+Key = Name | FunctionName
 Fetch = Callable[[str, Sequence[object]], Awaitable[list[Any]]]
-"""Runs SQL with $1-style parameters."""
+"""Runs SQL with $1-style parameters, and returns its rows."""
 
 _FIND = """
     select (select c.oid::int8 from pg_class c join pg_namespace n on n.oid = relnamespace
             where relname = x.name and coalesce(nspname = x.schema, pg_table_is_visible(c.oid)))
     from unnest($1::name[], $2::name[]) x(schema, name)"""
-_VOCABULARY = """
-    select relname, oid::int8 from pg_class
-    where relname = any($1::name[]) and relkind in ('r', 'p', 'f', 'v') and oid >= 16384
-    union all
-    select proname, null from pg_proc
-    where proname = any($1::name[]) and oid >= 16384 and provolatile <> 'i' and prorettype <> 'trigger'::regtype
-        and prolang <> (select oid from pg_language where lanname = 'c')"""
 _USER_TABLES = """
     select nspname, relname, pg_table_is_visible(c.oid) from pg_class c join pg_namespace n on n.oid = relnamespace
     where relkind in ('r', 'p', 'f', 'v') and c.oid >= 16384 and not relispartition
         and obj_description(n.oid, 'pg_namespace') is distinct from $1"""
 
 
-async def query_tables(fetch: Fetch, names: Sequence[Name]) -> dict[Name, Table]:
-    found = await fetch(_FIND, [[name.schema for name in names], [name.name for name in names]])
-    oids = {name: oid for name, (oid,) in zip(names, found, strict=True)}
-    [(edges,)] = await fetch(read_text(__package__, "graph.sql"), [])
-    graph = Graph(msgspec.json.decode(edges, type=Edges))
-    relations = await _relations(fetch, graph, set(filter(None, oids.values())))
-    vocabulary = await _vocabulary(fetch, relations.values())
-    known = await fetch(_USER_TABLES, [SCHEMA_NOTE]) if None in oids.values() else []
-    spellings = {table.lower(): Name(None if visible else schema, table) for schema, table, visible in known}
-    return {
-        name: describe(relations[oid], graph, vocabulary)
-        if oid in relations
-        else replace(missing(name), similar=_similar(name, spellings))
-        for name, oid in oids.items()
+async def query_destinations(fetch: Fetch, keys: Collection[Key], reaches: Reaches) -> dict[Key, Table]:
+    [edges] = await _documents(fetch, "graph.sql", [], Edges)
+    listed = {parse_destination(name): list(map(parse_destination, tables)) for name, tables in reaches.items()}
+    facts = Facts(Graph(edges), await _documents(fetch, "hidden_calls.sql", [], HiddenCall), listed)
+    oids = await _find_tables(fetch, [key for key in keys if isinstance(key, Name)])
+    describers: dict[Key, Callable[[], Table | None]] = {
+        name: partial(_describe_table, oid, facts) for name, oid in oids.items() if oid
     }
+    for key in keys:
+        if isinstance(key, FunctionName):
+            overloads = await _documents(fetch, "overloads.sql", key.function, Overload)
+            describers[key] = partial(describe_function, key.function, overloads, facts)
+    found = await _describe_all(fetch, facts, describers)
+    return found | await _missing_tables(fetch, [name for name in oids if name not in found])
 
 
-def missing(name: Name) -> Table:
-    return Table(name, Reach(tables=frozenset([name.name])), exists=False)
+async def _describe_all(
+    fetch: Fetch, facts: Facts, describers: dict[Key, Callable[[], Table | None]]
+) -> dict[Key, Table]:
+    """Each round describes what it can, and fetches what that turned out to need, one step deeper."""
+    found: dict[Key, Table] = {}
+    while describers:
+        lacking, incomplete = Wanted(), {}
+        for key, describe in describers.items():
+            facts.wanted = Wanted()
+            table = describe()
+            if facts.wanted:
+                incomplete[key] = describe
+                for kind in Wanted.__struct_fields__:
+                    getattr(lacking, kind).update(getattr(facts.wanted, kind))
+            elif table:
+                found[key] = table
+        await _fetch_facts(fetch, facts, lacking)
+        describers = incomplete
+    return found
 
 
-async def _relations(fetch: Fetch, graph: Graph, oids: set[int]) -> dict[int, Relation]:
-    wanted = [{"oid": oid, "members": graph.members(oid), "swept": graph.swept_by(oid)} for oid in oids]
-    documents = await fetch(read_text(__package__, "relations.sql"), [msgspec.json.encode(wanted).decode()])
-    relations = [msgspec.json.decode(document, type=Relation) for (document,) in documents]
-    return {relation.oid: relation for relation in relations}
+def _describe_table(oid: int, facts: Facts) -> Table | None:
+    relation = facts.relation(oid)
+    return describe_table(relation, facts) if relation else None
 
 
-async def _vocabulary(fetch: Fetch, relations: Collection[Relation]) -> Vocabulary:
-    words = {word for relation in relations for routine in relation.routines for word in routine.words}
-    vocabulary: dict[str, list[int | None]] = {}
-    for word, oid in await fetch(_VOCABULARY, [list(words)]) if words else ():
-        vocabulary.setdefault(word, []).append(oid)
-    return vocabulary
+async def _fetch_facts(fetch: Fetch, facts: Facts, wanted: Wanted) -> None:
+    """What the server does not return is noted as absent, so that it is not asked for again."""
+    if wanted.relations:
+        asked = msgspec.json.encode([{"oid": oid, "members": facts.graph.members(oid)} for oid in wanted.relations])
+        relations = await _documents(fetch, "relations.sql", [asked.decode()], Relation)
+        facts.relations |= dict.fromkeys(wanted.relations) | {each.oid: each for each in relations}
+    if wanted.routines:
+        routines = await _documents(fetch, "routines.sql", [list(wanted.routines)], Routine)
+        facts.routines |= dict.fromkeys(wanted.routines) | {each.oid: each for each in routines}
+    if wanted.types:
+        types = await _documents(fetch, "types.sql", [list(wanted.types)], Type)
+        facts.types |= dict.fromkeys(wanted.types) | {each.oid: each for each in types}
+    if wanted.words:
+        facts.meanings |= {word: [] for word in wanted.words}
+        for meaning in await _documents(fetch, "meanings.sql", [list(wanted.words), SCHEMA_NOTE], Meaning):
+            facts.meanings.setdefault(meaning.word, []).append(meaning)
 
 
-def _similar(name: Name, spellings: dict[str, Name]) -> str | None:
-    close = difflib.get_close_matches(name.name.lower(), spellings, 1)
-    return str(spellings[close[0]]) if close else None
+async def _documents(fetch: Fetch, filename: str, values: Sequence[object], kind: type[T]) -> list[T]:
+    rows = await fetch(read_text(__package__, f"sql/{filename}"), values)
+    return [msgspec.json.decode(document, type=kind) for (document,) in rows]
+
+
+async def _find_tables(fetch: Fetch, names: list[Name]) -> dict[Name, int | None]:
+    found = await fetch(_FIND, [[name.schema for name in names], [name.name for name in names]]) if names else []
+    return {name: oid for name, (oid,) in zip(names, found, strict=True)}
+
+
+async def _missing_tables(fetch: Fetch, names: list[Name]) -> dict[Key, Table]:
+    known = await fetch(_USER_TABLES, [SCHEMA_NOTE]) if names else []
+    spellings = {table.lower(): Name(None if visible else schema, table) for schema, table, visible in known}
+    closest = {name: difflib.get_close_matches(name.name.lower(), spellings, 1) for name in names}
+    return {name: missing_table(name, str(spellings[close[0]]) if close else None) for name, close in closest.items()}

@@ -1,1 +1,1 @@
-"""Runs a batch on a worker's connection, and commits it."""
+"""Runs a batch on a worker's connection, and commits it. Start with `attempt`."""

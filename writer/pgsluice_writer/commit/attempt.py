@@ -1,119 +1,226 @@
-"""Commits one batch: regrouped and at full speed if all goes well, and sifted in order if not."""
+"""Commits one batch: regrouped and at full speed where that is proved harmless, and in order where it is not.
+
+Most batches take the shared way. The batch draws its ids and times, plans its steps, and announces what it will
+touch. It runs its early steps while earlier batches are still open, waits for them to commit, runs its late steps,
+and commits all of it with its marks. If anything fails, nothing is concluded: the batch rolls back, and `isolate`
+goes through it again in order.
+
+A batch with writes that need a transaction each waits for its turn first, and then runs in the order accepted.
+Between such writes, a long run of ordinary ones still takes the shared way.
+"""
 
 from collections.abc import Sequence
+from itertools import groupby
+from operator import attrgetter
 from typing import Protocol
 
 import anyio
 
-from pgsluice_writer.batch import Outcome, Part
-from pgsluice_writer.commit.calls import commit_call, is_call
-from pgsluice_writer.commit.isolate import needs_own_transaction, sift
-from pgsluice_writer.commit.session import Session
-from pgsluice_writer.commit.transaction import IMMEDIATE, Job, Transactions
-from pgsluice_writer.decode.runs import digest_of, runs_of
-from pgsluice_writer.errors import Cause, Refused, Setback
+from pgsluice_writer.batch import Content, Outcome, Part
+from pgsluice_writer.catalog.model import Destinations, key_of
+from pgsluice_writer.commit.each import commit_each
+from pgsluice_writer.commit.isolate import isolate_failures, plan_or_keep_order
+from pgsluice_writer.commit.supply import Supply, demand_of
+from pgsluice_writer.commit.transaction import IMMEDIATE, Transactions
+from pgsluice_writer.decode.runs import Run, digest_of, joined, runs_of, units_of
+from pgsluice_writer.errors import Cause, Failed, Setback
 from pgsluice_writer.order.effects import Touched
-from pgsluice_writer.order.plan import Step, plan
-from pgsluice_writer.statement.statement import bind
+from pgsluice_writer.order.plan import Plan, Step
+from pgsluice_writer.statement.binding import statement_for
+from pgsluice_writer.statement.statement import Statement
+
+# Fewer ordinary writes than this cost less as a transaction each than the round trips of a shared one.
+MIN_SHARED_WRITES = 32
 
 
 class Turn(Protocol):
     """A batch's place among the uncommitted batches that it must follow, or that must follow it."""
 
     async def earlier(self) -> Sequence[Touched]:
-        """What the batches before it may touch."""
+        """What the uncommitted batches before it may touch."""
 
-    def announce(self, touched: Touched) -> bool:
-        """Tell later batches what this one may touch. True if none of it may start before its turn."""
+    async def give_way(self, touched: Touched, stamps: bool) -> None:
+        """Wait for any bulk batch that it may overtake, but should not run beside."""
+
+    def announce(self, touched: Touched) -> None:
+        """Tell later batches what this one may touch, and so let them draw and begin. Only the first call counts."""
 
     async def wait(self) -> None:
-        """Until all earlier batches have committed. Raises Setback if one has not."""
+        """Wait until all earlier batches have committed. Raises Setback if one has not."""
+
+    def begin_again(self) -> None:
+        """Note that this batch's rows will be written by a later transaction than the one that it announced."""
+
+    @property
+    def earlier_began_again(self) -> bool: ...
 
 
-async def commit_batch(session: Session, job: Job, turn: Turn) -> Outcome:
+async def commit_batch(transactions: Transactions, turn: Turn) -> Outcome:
     """Raises Setback if the batch must go back to the queue. Some of it may have committed even so."""
-    transactions = Transactions(session, job)
-    parts = [part for part in job.parts if part.start < part.stop]
+    destinations = transactions.batch.destinations
+    parts = [part for part in transactions.batch.parts if part.start < part.stop]
+    contents = set(map(attrgetter("message.content"), parts))
+    statements = {content: [statement_for(shape, destinations) for shape in content.shapes] for content in contents}
+    every_statement = {statement for each in statements.values() for statement in each}
+    _check_privileges(every_statement, destinations)
+    is_strict = transactions.default_is_strict
+    alone = {content for content in contents if any(s.needs_own_transaction(is_strict) for s in statements[content])}
     if not parts:
-        turn.announce(Touched())
-        await turn.wait()  # The queue is trimmed in order.
-        # The marks that say these writes were applied may be from a commit that never reached the standby.
-        await transactions.begin()
-        await transactions.commit([])
-        return transactions.outcome
-    if is_call(parts[0].entry):
-        await commit_call(transactions, parts[0])
-        return transactions.outcome
-    _check_privileges(job, parts)
-    try:
-        if await _commit_whole(transactions, parts, turn):
-            return transactions.outcome
-    except Refused:
-        await session.rollback()
-    turn.announce(Touched.everything())
-    await turn.wait()
-    await sift(transactions, parts)
+        await _confirm_earlier_commit(transactions, turn)
+    elif not alone:
+        await _commit_shared(transactions, parts, turn)
+    else:
+        await _wait_for_whole_turn(turn, any(statement.code.stamps for statement in every_statement))
+        for is_shared, segment in _segments(parts, alone):
+            if is_shared:
+                await _commit_shared(transactions, segment, turn)
+            else:
+                units = list(units_of(segment, destinations))
+                await commit_each(transactions, units, await transactions.taken_keys({each.digest for each in units}))
     return transactions.outcome
 
 
-async def _commit_whole(transactions: Transactions, parts: list[Part], turn: Turn) -> bool:
-    """False if the batch has writes that cannot share a transaction."""
-    tables, outcome = transactions.job.tables, transactions.outcome
-    earlier = await turn.earlier()
-    keyed = [(part, digest) for part in parts if part.entry.key and (digest := digest_of(part.entry, tables))]
-    digests = {digest for _, digest in keyed}
-    if any(not digests.isdisjoint(batch.keys) for batch in earlier):
+async def _confirm_earlier_commit(transactions: Transactions, turn: Turn) -> None:
+    """The marks say that every write was applied, but the commit that moved them may not have reached the standby."""
+    turn.announce(Touched())
+    await turn.wait()  # The queue is trimmed in order.
+    await transactions.begin()
+    await transactions.commit([])
+
+
+async def _wait_for_whole_turn(turn: Turn, stamps: bool) -> None:
+    """For a batch that cannot say what it will touch, or when it will draw. Later batches then start nothing early."""
+    turn.announce(Touched.everything())
+    await turn.give_way(Touched.everything(), stamps)
+    await turn.wait()
+
+
+def _segments(parts: list[Part], alone: set[Content]) -> list[tuple[bool, list[Part]]]:
+    """Consecutive parts, each with whether its writes share a transaction."""
+    segments: list[tuple[bool, list[Part]]] = []
+    for needs_own, group in groupby(parts, lambda part: part.message.content in alone):
+        members = list(group)
+        is_shared = not needs_own and sum(part.rows for part in members) >= MIN_SHARED_WRITES
+        if segments and not (is_shared or segments[-1][0]):
+            segments[-1][1].extend(members)
+        else:
+            segments.append((is_shared, members))
+    return segments
+
+
+async def _commit_shared(transactions: Transactions, parts: list[Part], turn: Turn) -> None:
+    destinations, supply = transactions.batch.destinations, None
+    try:
+        runs = runs_of(parts, destinations)
+        if not any(run.statement.failure for run in runs):
+            supply = await _draw(transactions, runs, turn)
+            await _commit_planned(transactions, parts, runs, supply, turn)
+            return
+    except Failed:
+        await transactions.rollback()
+    units = list(units_of(parts, destinations))
+    runs = [run for unit in units if not unit.failure for run in unit.runs]
+    turn.begin_again()
+    await _wait_for_whole_turn(turn, _has_stamps(runs))
+    (supply or await _draw(transactions, runs, turn)).apply_to(runs)
+    await isolate_failures(transactions, units)
+
+
+async def _draw(transactions: Transactions, runs: list[Run], turn: Turn) -> Supply:
+    earlier, with_ids = await turn.earlier(), not any(run.statement.draws_other_values for run in runs)
+    demand = demand_of(runs, with_ids)
+    if not with_ids:
+        await _wait_for_whole_turn(turn, _has_stamps(runs))
+    elif (demand.ids or demand.times or _has_stamps(runs)) and any(each.is_everything for each in earlier):
+        await turn.wait()  # That batch has yet to draw, and to read the clock.
+    try:
+        return await transactions.draw(demand)
+    except Failed:  # A sequence may have run out. Which write that fails is for the server to say.
+        await transactions.rollback()
+    await _wait_for_whole_turn(turn, _has_stamps(runs))
+    return await transactions.draw(demand._replace(ids={}))
+
+
+async def _commit_planned(
+    transactions: Transactions, parts: list[Part], runs: list[Run], supply: Supply, turn: Turn
+) -> None:
+    destinations, outcome = transactions.batch.destinations, transactions.outcome
+    keyed = [part for part in parts if part.message.content.options.idempotency_key is not None]
+    digests = {digest_of(part.message.content, destinations) or "" for part in keyed}
+    if any(not digests.isdisjoint(each.digests) for each in await turn.earlier()):
         await turn.wait()
     taken = await transactions.taken_keys(digests)
-    repeats = _repeats(keyed, taken)
-    runs = runs_of([part for part in parts if id(part) not in repeats] if repeats else parts, tables)
-    templates = {run.template for run in runs}
-    if any(template.refusal for template in templates) or needs_own_transaction(templates, parts):
-        return False
-    planned = plan(runs, earlier)
+    has_repeats, repeated_writes = len(digests) < len(keyed), 0
+    if taken or has_repeats:
+        runs, repeated_writes = _without_repeats(parts, destinations, supply, taken)
+    else:
+        supply.apply_to(runs)
+    planned = plan_or_keep_order(runs, await turn.earlier())
     # If the first write under a key fails, a repeat that is not in the plan takes its place.
-    touched = Touched.everything() if len(digests) < len(keyed) else planned.touched
-    touched.keys = digests
-    early, late = ([], planned.early + planned.late) if turn.announce(touched) else (planned.early, planned.late)
-    outcome.early_share = 1 - sum(len(step.rows) for step in late) / max(1, sum(len(run.rows) for run in runs))
-    if not early:
-        await turn.wait()
-    # Checking deferred constraints after each statement is stricter than checking at each message's end.
+    touched = Touched.everything() if has_repeats else planned.touched
+    touched.digests = digests
+    await _run(transactions, planned, touched, turn)
+    await transactions.commit(parts, {run.statement for run in runs}, digests - taken)
+    outcome.deduplicated += repeated_writes
+    outcome.early_share = 1 - _rows(planned.late) / max(1, _rows(planned.early) + _rows(planned.late))
+
+
+async def _run(transactions: Transactions, planned: Plan, touched: Touched, turn: Turn) -> None:
+    """A trigger's stamp is the time at which its transaction began, and must never run backwards for a row.
+
+    So a batch with stamps begins before it lets later batches begin. If an earlier batch has had to begin again
+    since then, the rows that the two share would get an older time from this one, which therefore starts afresh.
+    """
+    stamps, began_before_turn = _has_stamps(planned.early + planned.late), bool(await turn.earlier())
+    await turn.give_way(planned.touched, stamps)
+    if not stamps:
+        turn.announce(touched)
+        if not planned.early:
+            await turn.wait()
+    # Checking deferred constraints after each statement is stricter than checking them at each message's end.
     await transactions.begin(IMMEDIATE)
-    await _execute_in_time(transactions, early)
+    turn.announce(touched)
+    await _execute_in_time(transactions, planned.early)
     await turn.wait()
-    await _execute_in_time(transactions, late)
-    await transactions.commit(parts, templates, digests - taken)
-    outcome.deduplicated = sum(repeats.values())
-    return True
+    if began_before_turn and turn.earlier_began_again and _has_stamps(planned.late):
+        raise Setback(Cause.PREDECESSOR, "an earlier batch began again")
+    await _execute_in_time(transactions, planned.late)
 
 
 async def _execute_in_time(transactions: Transactions, steps: list[Step]) -> None:
-    with anyio.move_on_after(transactions.job.patience_seconds) as scope:
+    with anyio.move_on_after(transactions.batch.most_seconds) as scope:
         await transactions.execute(steps)
     if scope.cancelled_caught:
         raise Setback(Cause.RESOURCES, "the batch ran far longer than expected")
 
 
-def _repeats(keyed: list[tuple[Part, str]], taken: set[str]) -> dict[int, int]:
-    """The rows of each part, by its id, whose key an earlier write has."""
-    seen, repeats = set(taken), {}
-    for part, digest in keyed:
-        if digest in seen:
-            repeats[id(part)] = part.stop - part.start
-        seen.add(digest)
-    return repeats
+def _without_repeats(
+    parts: list[Part], destinations: Destinations, supply: Supply, taken: set[str]
+) -> tuple[list[Run], int]:
+    """Leave out each write whose idempotency key an earlier one has. Also returns how many writes that was."""
+    units, seen, kept = list(units_of(parts, destinations)), set(taken), []
+    supply.apply_to(run for unit in units for run in unit.runs)
+    for unit in units:
+        if unit.digest not in seen:
+            kept.append(unit)
+        if unit.digest:
+            seen.add(unit.digest)
+    return joined(kept), sum(unit.part.rows for unit in units) - sum(unit.part.rows for unit in kept)
 
 
-def _check_privileges(job: Job, parts: list[Part]) -> None:
+def _has_stamps(writes: Sequence[Run] | Sequence[Step]) -> bool:
+    return any(each.statement.code.stamps for each in writes)
+
+
+def _rows(steps: list[Step]) -> int:
+    return sum(len(step.block) for step in steps)
+
+
+def _check_privileges(statements: set[Statement], destinations: Destinations) -> None:
     """A table that was written before, and now cannot be, is more likely a migration than a bad write."""
-    if not any(table.lost_privileges for table in job.tables.values()):
-        return
-    for shape in {shape for part in parts for shape, _ in part.entry.runs}:
-        table = job.tables[shape.table]
+    for statement in statements:
+        name, table = statement.shape.table, destinations[key_of(statement.shape)]
         if not table.exists and table.lost_privileges:
-            raise Setback(Cause.HELD, f"the table {shape.table} was written before, and is now missing", shape.table)
-        if lost := table.lost_privileges & bind(shape, table).privileges:
-            raise Setback(
-                Cause.HELD, f"the service has lost its {min(lost).upper()} grant on {shape.table}", shape.table
-            )
+            raise Setback(Cause.HELD, f"the table {name} was written before, and is now missing", name)
+        if lost := table.lost_privileges & statement.privileges:
+            raise Setback(Cause.HELD, f"the service has lost its {min(lost).upper()} grant on {name}", name)

@@ -1,24 +1,32 @@
-"""Runs steps on a session, each in the quickest form that is safe, in as few round trips as can be."""
+"""Runs steps on a connection, each in the quickest form that is safe, in as few round trips as can be."""
 
+import logging
+import traceback
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain
+from itertools import chain, repeat
+from typing import NamedTuple
 
-from pgsluice_writer import oids
-from pgsluice_writer.commit.session import Command, Reply, Runner, Session
-from pgsluice_writer.errors import Fault, Refused
+from psycopg.abc import Buffer
+
+from pgsluice_writer.block import Block, Row
+from pgsluice_writer.commit.session import Runner, Session
+from pgsluice_writer.decode.runs import Awaited, Unit, joined
+from pgsluice_writer.errors import Failed, Failure
 from pgsluice_writer.forms import sql
 from pgsluice_writer.forms.arrays import unnest_command
 from pgsluice_writer.forms.binary_copy import can_copy, copy_data
-from pgsluice_writer.forms.fit import by_column
+from pgsluice_writer.forms.command import MANY_WRITES, Command, Reply
 from pgsluice_writer.forms.json_values import with_json
 from pgsluice_writer.forms.reference import Binder
-from pgsluice_writer.order.plan import Awaited, Step
+from pgsluice_writer.forms.returned import returned_value
+from pgsluice_writer.order.plan import Step, unplanned
 from pgsluice_writer.order.rounds import Round, rounds
-from pgsluice_writer.order.row_keys import Row
-from pgsluice_writer.statement.statement import Template
+from pgsluice_writer.statement.statement import Statement
+
+log = logging.getLogger("pgsluice")
 
 # Below these, building arrays or leaving the pipeline for COPY costs more than it saves.
 MIN_UNNEST_ROWS = 4
@@ -31,117 +39,160 @@ class Tally:
     forms: Counter[str] = field(default_factory=Counter)
 
 
-class Execution:
-    """One attempt. In the reference form, `Refused.command` counts the writes before the one that failed."""
+class _Queued(NamedTuple):
+    commands: Iterable[Command]
+    replies: int = 0
+    handle: Callable[[list[Reply]], None] | None = None
 
-    def __init__(self, runner: Runner, binder: Binder, fast: Session | None = None) -> None:
-        """With no session for the `fast` forms, everything runs in the reference form."""
-        self._runner, self._binder, self._fast = runner, binder, fast
-        self._queued: list[tuple[Iterable[Command], int, Callable[[list[Reply]], None] | None]] = []
-        self._writes_sent = 0
+
+class Execution:
+    """Commands are queued, and sent together when a value is needed or by `finish`. Any method may raise Failed."""
+
+    def __init__(self, runner: Runner, binder: Binder) -> None:
+        self._runner, self._binder = runner, binder
+        self._queued: list[_Queued] = []
         self.tally = Tally()
 
-    async def run(self, steps: Iterable[Step], before: Sequence[Command] = (), after: Sequence[Command] = ()) -> Tally:
-        self._queued.append((before, len(before), None))
-        self._writes_sent = -len(before)
+    def add_own(self, commands: Iterable[Command]) -> None:
+        self._queued.append(_Queued(commands))
+
+    async def add_in_order(self, units: Iterable[tuple[int, Unit]]) -> None:
+        """Add units in the reference form, each with the index by which a failure will name it."""
+        for run_units in _neighbours(units):
+            indexes = [index for index, _ in run_units]
+            for run in joined(unit for _, unit in run_units):
+                await self._add_reference_step(unplanned(run), repeat(indexes[0]) if run.in_transaction else indexes)
+
+    async def add_planned(self, session: Session, steps: Iterable[Step]) -> None:
+        """Add steps in the fast forms, where those apply. A failure then names no write."""
         for step in steps:
-            if step.awaits:
-                await self._flush()
-            await self._add(step)
-        self._queued.append((after, len(after), None))
+            if step.returned or not step.statement.shares_statements or len(step.block) < MIN_UNNEST_ROWS:
+                await self._add_reference_step(step, repeat(MANY_WRITES))
+                continue
+            block = await self._values_of(step, MANY_WRITES)
+            for each, prepared in _in_fast_forms(session, step, block):
+                await self._add_round(session, step.statement, each, prepared)
+
+    async def finish(self) -> Tally:
         await self._flush()
         return self.tally
 
-    async def _add(self, step: Step) -> None:
-        template = step.template
-        try:
-            rows = with_json(template.columns, [_resolve(row) for row in step.rows] if step.awaits else step.rows)
-        except Refused as refused:
-            raise Refused(refused.fault, self._writes_sent) from None
+    async def _add_reference_step(self, step: Step, writes: Iterable[int]) -> None:
+        block = await self._values_of(step, next(iter(writes)))
         if step.returned:
-            commands = self._binder.commands(template, rows, step.returned[0].columns)
-            self._queue(commands, len(rows), partial(self._keep_returned, step), "reference", len(rows))
-        elif self._fast is None or template.one_by_one or len(rows) < MIN_UNNEST_ROWS:
-            self._add_reference(template, Round(rows))
+            commands = self._binder.commands(step.statement, block, writes, step.returned[0].columns)
+            self._queued.append(_Queued(commands, len(block), partial(_keep_returned, step)))
+            self.tally.forms["reference"] += len(block)
         else:
-            for each in rounds(template, rows, step.names):
-                await self._add_round(self._fast, template, each)
+            self._add_reference(step.statement, Round(block), writes)
 
-    async def _add_round(self, session: Session, template: Template, each: Round) -> None:
-        count = len(each.rows)
-        if count < MIN_UNNEST_ROWS:
-            return self._add_reference(template, each)
-        if count >= MIN_COPY_ROWS and can_copy(template):
-            data = copy_data(session.connection, template, each.rows)
-            if data is not None:
-                await self._flush()
-                await session.copy(sql.copy(template), data)
-                self.tally.forms["copy"] += count
-                return None
-        # The count of rows changed is enough unless one write can change several, or stands for several.
-        report = not template.inserts and (not template.names_one_row or each.weights is not None)
-        if (command := unnest_command(template, by_column(template.columns, each.rows), report)) is None:
-            return self._add_reference(template, each)
-        handle = None if template.inserts else partial(self._count_unnest, each, report)
-        return self._queue([command], 1, handle, "unnest", count)
+    async def _values_of(self, step: Step, write: int) -> Block:
+        if step.awaits:
+            await self._flush()
+        block = Block([_resolved(row, write) for row in step.block.rows]) if step.awaits else step.block
+        return with_json(step.statement.columns, block)
 
-    def _add_reference(self, template: Template, each: Round) -> None:
-        handle = None if template.inserts else partial(self._count_reference, each)
-        self._queue(self._binder.commands(template, each.rows), len(each.rows), handle, "reference", len(each.rows))
-
-    def _queue(
-        self,
-        commands: Iterable[Command],
-        count: int,
-        handle: Callable[[list[Reply]], None] | None,
-        form: str,
-        rows: int,
+    async def _add_round(
+        self, session: Session, statement: Statement, each: Round, prepared: Command | Buffer | None
     ) -> None:
-        self._queued.append((commands, count, handle))
-        self.tally.forms[form] += rows
+        if prepared is None:
+            self._add_reference(statement, each, repeat(MANY_WRITES))
+        elif isinstance(prepared, Command):
+            count_misses = partial(self._count_unnest, each, _must_name_misses(statement, each))
+            self._queued.append(_Queued([prepared], 1, count_misses) if prepared.wants_reply else _Queued([prepared]))
+            self.tally.forms["unnest"] += len(each.block)
+        else:
+            await self._flush()
+            await session.copy(sql.copy(statement), prepared)
+            self.tally.forms["copy"] += len(each.block)
+
+    def _add_reference(self, statement: Statement, each: Round, writes: Iterable[int]) -> None:
+        commands = self._binder.commands(statement, each.block, writes)
+        if statement.verb in ("update", "delete"):
+            self._queued.append(_Queued(commands, len(each.block), partial(self._count_reference, each)))
+        else:
+            self._queued.append(_Queued(commands))
+        self.tally.forms["reference"] += len(each.block)
 
     async def _flush(self) -> None:
-        queued, self._queued = self._queued, []
-        if not any(count for _, count, _ in queued):
+        queued, self._queued, replies = self._queued, [], list[Reply]()
+        if not any(each.commands for each in queued):
             return
-        commands: Iterator[Command] = chain.from_iterable(each for each, _, _ in queued)
         try:
-            replies = await self._runner.run(commands)
-        except Refused as refused:
-            raise Refused(refused.fault, self._writes_sent + refused.command) from None
-        self._writes_sent += len(replies)
-        start = 0
-        for _, count, handle in queued:
-            if handle:
-                handle(replies[start : start + count])
-            start += count
+            await self._runner.run(chain.from_iterable(each.commands for each in queued), replies)
+        finally:
+            # After a failure these are the replies that came before it, whose writes may have committed.
+            start = 0
+            for _, count, handle in queued:
+                if handle and start < len(replies):
+                    handle(replies[start : start + count])
+                start += count
 
     def _count_reference(self, each: Round, replies: list[Reply]) -> None:
         self._count(each, [at for at, reply in enumerate(replies) if not reply.count])
 
-    def _count_unnest(self, each: Round, reported: bool, replies: list[Reply]) -> None:
-        if reported:
+    def _count_unnest(self, each: Round, names_misses: bool, replies: list[Reply]) -> None:
+        if names_misses:
             self._count(each, [int(number or 0) - 1 for (number,) in replies[0].rows])
         else:
-            self.tally.unmatched += len(each.rows) - replies[0].count
+            self.tally.unmatched += len(each.block) - replies[0].count
 
     def _count(self, each: Round, missed: list[int]) -> None:
         self.tally.unmatched += sum(each.weights[at] for at in missed) if each.weights else len(missed)
 
-    def _keep_returned(self, step: Step, replies: list[Reply]) -> None:
-        columns = step.template.table.columns
-        for returned, reply in zip(step.returned, replies, strict=True):
-            returned.values = {}
-            for name, text in zip(returned.columns, reply.rows[0], strict=True) if len(reply.rows) == 1 else ():
-                # Any type's text form can be bound again without loss. An integer keeps the fast forms open.
-                is_integer = columns[name].type in oids.INTEGERS
-                returned.values[name] = None if text is None else int(text) if is_integer else text.decode()
+
+def report_bug(where: str, error: Exception) -> None:
+    # Its message is left out, since it may quote a value.
+    trace = "".join(traceback.format_tb(error.__traceback__))
+    log.error("%s raised %s, which is a bug in pgsluice:\n%s", where, type(error).__name__, trace)
 
 
-def _resolve(row: Row) -> Row:
+def _in_fast_forms(session: Session, step: Step, block: Block) -> list[tuple[Round, Command | Buffer | None]]:
+    """Each round, with its `unnest` command, its data for COPY, or None if it needs the reference form."""
+    try:
+        return [(each, _prepared(session, step.statement, each)) for each in rounds(step.statement, block, step.keys)]
+    except Exception as error:
+        report_bug("a fast form", error)  # The reference form does not need the code that failed.
+        return [(Round(block), None)]
+
+
+def _prepared(session: Session, statement: Statement, each: Round) -> Command | Buffer | None:
+    if len(each.block) < MIN_UNNEST_ROWS:
+        return None
+    may_copy = len(each.block) >= MIN_COPY_ROWS and can_copy(statement)
+    data = copy_data(session.connection, statement, each.block) if may_copy else None
+    return data or unnest_command(statement, each.block, _must_name_misses(statement, each))
+
+
+def _must_name_misses(statement: Statement, each: Round) -> bool:
+    """The count of rows changed is enough, unless one write can change several rows or stands for several writes."""
+    return not statement.inserts and (not statement.finds_one_row or each.weights is not None)
+
+
+def _neighbours(units: Iterable[tuple[int, Unit]]) -> Iterator[Sequence[tuple[int, Unit]]]:
+    """Groups single writes of one statement. A transaction is a group by itself."""
+    group: list[tuple[int, Unit]] = []
+    for index, unit in units:
+        head, last = unit.runs[0], group[-1][1].runs[0] if group else None
+        if last and (head.in_transaction or last.in_transaction or head.statement is not last.statement):
+            yield group
+            group = []
+        group.append((index, unit))
+    if group:
+        yield group
+
+
+def _keep_returned(step: Step, replies: list[Reply]) -> None:
+    columns = step.statement.table.columns
+    for returned, reply in zip(step.returned, replies, strict=False):
+        row = reply.rows[0] if len(reply.rows) == 1 else []
+        pairs = zip(returned.columns, row, strict=False)
+        returned.values = {name: returned_value(columns[name], data) for name, data in pairs}
+
+
+def _resolved(row: Row, write: int) -> Row:
     try:
         return tuple([value.source.values[value.column] if type(value) is Awaited else value for value in row])
     except KeyError as missing:
-        raise Refused(
-            Fault("P0002", f"{missing} was wanted from an earlier write, which did not leave exactly one row")
-        ) from None
+        message = f"{missing} was wanted from an earlier write, which did not leave exactly one row"
+        raise Failed(Failure("P0002", message), write) from None

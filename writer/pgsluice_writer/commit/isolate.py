@@ -1,141 +1,145 @@
-"""Applies a batch that holds bad writes: in order, on its turn, so that only they fail.
+"""Applies a batch that holds bad writes, so that exactly those fail which would fail alone.
 
-A stretch of writes runs in the reference form under a savepoint. If one fails, the stretch is rolled back,
-the writes before it are applied again, and it is recorded. That costs two round trips a bad write, where
-bisection would cost a dozen.
+It runs on the batch's turn, in the order accepted. A *stretch* of writes runs in the reference form under a
+savepoint. If one fails, the server's error names it. The stretch is rolled back, the writes before that one are
+applied again, and the failure is recorded. That costs two round trips for each bad write, where bisection would cost
+a dozen. While no write fails the stretches double, and long ones use the fast forms again.
+
+A write that fails here still had company in its transaction, and its deferred constraints were checked early. If
+either could be the cause, it gets a transaction of its own, and only that decides.
 """
 
 import time
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Sequence
 
-from pgsluice_writer.batch import Part
+from pgsluice_writer.commit.each import commit_each
+from pgsluice_writer.commit.execute import report_bug
 from pgsluice_writer.commit.transaction import IMMEDIATE, RELEASE, SAVE, UNDO, Transactions
-from pgsluice_writer.decode.runs import Unit, units_of
-from pgsluice_writer.errors import Cause, Fault, Refused, Setback
+from pgsluice_writer.decode.runs import Run, Unit, joined
+from pgsluice_writer.errors import INTERNAL_ERROR, Cause, Failed, Failure, Setback
 from pgsluice_writer.forms.json_values import with_json
-from pgsluice_writer.ledger.failures import Failure
-from pgsluice_writer.order.plan import Run, Step, in_order, plan
-from pgsluice_writer.statement.statement import Template
+from pgsluice_writer.ledger.failures import FailedWrite
+from pgsluice_writer.order.effects import Touched
+from pgsluice_writer.order.plan import Plan, Step, plan, unplanned
 
 # A transaction with more than 64 subtransactions slows every other session's snapshots.
 MAX_SAVEPOINTS = 56
-# Bounds how long one transaction holds its locks, and how long recording failures holds the event loop.
+# These bound how long one transaction holds its locks, and how long recording failures holds the event loop.
 MAX_SECONDS = 0.5
 MAX_FAILURES = 2000
-# A longer stretch is tried in the fast forms, which cannot say which write failed.
-MIN_STRETCH, MAX_REFERENCE_STRETCH = 8, 256
+# A longer stretch than the last is tried in the fast forms, which cannot say which write failed.
+MIN_STRETCH, FIRST_STRETCH, MAX_REFERENCE_STRETCH = 8, 32, 256
+
+Signature = tuple[bytes, tuple[int, ...]]
+"""A statement's text and the types of its parameters."""
 
 
-def needs_own_transaction(templates: Collection[Template], parts: Iterable[Part]) -> bool:
-    """A deferred trigger must see the end of its own transaction, and no other's."""
-    if any(template.solo for template in templates):
-        return True
-    return any(template.table.deferred_triggers for template in templates) and any(p.entry.atomic for p in parts)
+async def isolate_failures(transactions: Transactions, units: list[Unit]) -> None:
+    taken = await transactions.taken_keys({unit.digest for unit in units})
+    await _Isolation(transactions, units, taken).run()
 
 
-async def sift(transactions: Transactions, parts: Sequence[Part]) -> None:
-    units = list(units_of(parts, transactions.job.tables))
-    taken = await transactions.taken_keys({unit.digest for unit in units if unit.digest})
-    await _Sifter(transactions, units, taken).run()
+def plan_or_keep_order(runs: list[Run], earlier: Sequence[Touched] = ()) -> Plan:
+    try:
+        return plan(runs, earlier)
+    except Exception as error:
+        report_bug("the planner", error)
+    steps = list(map(unplanned, runs))
+    for step in steps:
+        step.statement = step.statement.without_row_keys  # With no keys to compare, each row gets a statement.
+    return Plan([], steps, Touched.everything())
 
 
-class _Sifter:
+class _Isolation:
     def __init__(self, transactions: Transactions, units: list[Unit], taken: set[str]) -> None:
         self._transactions, self._units, self._taken = transactions, units, taken
-        self._next, self._stretch = 0, 32
-        self._general: dict[tuple[bytes, tuple[int, ...]], Fault] = {}
-        """Faults that every write of one statement and its types would have."""
-        # Of the open transaction:
-        self._first = self._savepoints = 0
+        self._next, self._stretch_length = 0, FIRST_STRETCH
+        self._general: dict[Signature, Failure] = {}
+        """Failures that every write with that signature would have."""
+        # The rest describes the open transaction.
+        self._first = self._savepoints = self._repeats = 0
         self._applied: list[Unit] = []
-        self._failures: list[Failure] = []
+        self._failures: list[FailedWrite] = []
 
     async def run(self) -> None:
         while self._next < len(self._units):
-            unit = self._units[self._next]
-            if not self._is_settled(unit) and _is_solo(unit):
-                await self._alone(unit)
-                continue
             await self._transactions.begin(IMMEDIATE)
-            suspect = await self._fill_transaction()
+            has_suspect = await self._fill_transaction()
             await self._commit()
-            if suspect:
-                await self._alone(suspect)
+            if has_suspect:
+                await commit_each(self._transactions, [self._units[self._next]], self._taken)
+                self._first = self._next = self._next + 1
 
-    async def _fill_transaction(self) -> Unit | None:
-        """Returns a unit that failed, but might pass in a transaction of its own."""
+    async def _fill_transaction(self) -> bool:
+        """True if it stopped at a unit that failed, but might pass in a transaction of its own."""
         deadline = time.monotonic() + MAX_SECONDS
         while self._next < len(self._units) and self._savepoints < MAX_SAVEPOINTS:
             unit = self._units[self._next]
             if self._is_settled(unit):
-                self._settle(unit, None if unit.digest in self._taken else unit.fault)
-            elif _is_solo(unit):
-                break
-            elif suspect := await self._try(self._next_stretch()):
-                return suspect
+                self._pass_over(unit)
+            elif await self._try(self._next_stretch()):
+                return True
             if len(self._failures) >= MAX_FAILURES or time.monotonic() > deadline:
                 break
-        return None
+        return False
 
-    async def _try(self, stretch: list[Unit]) -> Unit | None:
-        careful = len(stretch) <= MAX_REFERENCE_STRETCH
+    async def _try(self, stretch: list[Unit]) -> bool:
+        transactions, is_short = self._transactions, len(stretch) <= MAX_REFERENCE_STRETCH
         try:
-            steps = _in_order(stretch) if careful else _planned(stretch)
-            await self._transactions.execute(steps, [SAVE], [RELEASE], careful)
-        except Refused as refused:
-            if not careful:
-                await self._transactions.run_own([UNDO, RELEASE])
-                self._stretch = max(MAX_REFERENCE_STRETCH, len(stretch) // 4)
-                return None
-            return await self._set_aside(stretch, refused)
+            if is_short:
+                await transactions.execute_in_order(stretch, [SAVE], [RELEASE])
+            else:
+                await transactions.execute(_planned(stretch), [SAVE], [RELEASE])
+        except Failed as failed:
+            if is_short:
+                return await self._set_aside(stretch, failed)
+            await transactions.run_own([UNDO, RELEASE])
+            self._stretch_length = max(MAX_REFERENCE_STRETCH, len(stretch) // 4)
+            return False
         self._keep(stretch)
-        self._stretch = max(self._stretch, len(stretch) * 2)
-        return None
+        self._stretch_length = max(self._stretch_length, len(stretch) * 2)
+        return False
 
-    async def _set_aside(self, stretch: list[Unit], refused: Refused) -> Unit | None:
-        good, writes = 0, refused.command
-        while good < len(stretch) - 1 and (writes := writes - _size(stretch[good])) >= 0:
-            good += 1
+    async def _set_aside(self, stretch: list[Unit], failed: Failed) -> bool:
+        assert failed.write is not None
+        good, unit, failure = stretch[: failed.write], stretch[failed.write], failed.failure
+        await self._apply_again(good)
+        self._stretch_length = min(MAX_REFERENCE_STRETCH, max(MIN_STRETCH, self._stretch_length // 2 + len(good)))
+        if not failure.is_general and _might_pass_alone(unit, failure, has_company=bool(self._applied)):
+            return True
+        if failure.is_general and (signature := self._signature(unit)):
+            self._general[signature] = failure
+        unit.failure = failure
+        self._pass_over(unit)
+        return False
+
+    async def _apply_again(self, units: list[Unit]) -> None:
+        """These have passed once, so the fast forms should serve."""
         try:
-            await self._transactions.execute(_planned(stretch[:good]), [UNDO], [RELEASE])
-        except Refused:
-            await self._transactions.run_own([UNDO])
+            await self._transactions.execute(_planned(units), [UNDO], [RELEASE])
+        except Failed:
             try:
-                await self._transactions.execute(_in_order(stretch[:good]), [], [RELEASE], True)
-            except Refused:
+                await self._transactions.execute_in_order(units, [UNDO], [RELEASE])
+            except Failed:
                 raise Setback(Cause.CONFLICT, "writes that had passed were refused when they ran again") from None
-        self._keep(stretch[:good])
-        self._stretch = min(MAX_REFERENCE_STRETCH, max(MIN_STRETCH, self._stretch // 2 + good))
-        unit = stretch[good]
-        if not refused.fault.general and _might_pass_alone(unit, has_company=bool(self._applied)):
-            return unit
-        if refused.fault.general and (signature := self._signature(unit)):
-            self._general[signature] = refused.fault
-        self._settle(unit, refused.fault)
-        return None
-
-    async def _alone(self, unit: Unit) -> None:
-        """In a transaction of its own, with its constraints deferred as declared."""
-        fault = await self._transactions.attempt_alone(_in_order([unit]))
-        if fault:
-            self._settle(unit, fault)
-        else:
-            self._keep([unit])
-        await self._commit()
+        self._keep(units)
 
     async def _commit(self) -> None:
-        await self._transactions.commit(
-            [unit.part for unit in self._units[self._first : self._next]],
-            {run.template for unit in self._applied for run in unit.runs},
-            {unit.digest for unit in self._applied if unit.digest},
-            self._failures,
-        )
-        self._first, self._savepoints, self._applied, self._failures = self._next, 0, [], []
+        units = self._units[self._first : self._next]
+        statements = {run.statement for unit in self._applied for run in unit.runs}
+        digests = {unit.digest for unit in self._applied if unit.digest}
+        try:
+            await self._transactions.commit([unit.part for unit in units], statements, digests, self._failures)
+            self._transactions.outcome.deduplicated += self._repeats
+        except Failed:  # Nothing says whose fault a failed COMMIT is, until each write has a COMMIT of its own.
+            self._taken -= digests
+            await commit_each(self._transactions, units, self._taken)
+        self._first, self._savepoints, self._repeats, self._applied, self._failures = self._next, 0, 0, [], []
 
     def _next_stretch(self) -> list[Unit]:
         stretch, digests = [], set()
-        for unit in self._units[self._next : self._next + self._stretch]:
-            if unit.digest in digests or self._is_settled(unit) or _is_solo(unit):
+        for unit in self._units[self._next : self._next + self._stretch_length]:
+            if unit.digest in digests or self._is_settled(unit):
                 break
             stretch.append(unit)
             if unit.digest:
@@ -144,17 +148,17 @@ class _Sifter:
 
     def _is_settled(self, unit: Unit) -> bool:
         """Whether its fate is known without running it."""
-        if self._general and not unit.fault and (signature := self._signature(unit)):
-            unit.fault = self._general.get(signature)
-        return unit.fault is not None or unit.digest in self._taken
+        if self._general and not unit.failure and (signature := self._signature(unit)):
+            unit.failure = self._general.get(signature)
+        return unit.failure is not None or unit.digest in self._taken
 
-    def _signature(self, unit: Unit) -> tuple[bytes, tuple[int, ...]] | None:
-        if unit.part.entry.atomic or not unit.runs:
+    def _signature(self, unit: Unit) -> Signature | None:
+        if not unit.runs or (run := unit.runs[0]).in_transaction:
             return None
-        template, rows = unit.runs[0].template, unit.runs[0].rows
         try:
-            command = next(self._transactions.binder.commands(template, with_json(template.columns, rows)))
-        except Refused:
+            block = with_json(run.statement.columns, run.block)
+            command = next(self._transactions.binder.commands(run.statement, block, [0]))
+        except Failed:
             return None
         return command.sql, tuple(command.types)
 
@@ -162,56 +166,32 @@ class _Sifter:
         self._applied += units
         self._taken.update(unit.digest for unit in units if unit.digest)
         self._next += len(units)
-        self._savepoints += bool(units)
+        if units:
+            self._savepoints += 1
 
-    def _settle(self, unit: Unit, fault: Fault | None) -> None:
-        if fault:
-            self._failures.append(Failure(unit.part, fault))
+    def _pass_over(self, unit: Unit) -> None:
+        if unit.failure is None or unit.digest in self._taken:
+            self._repeats += unit.part.rows
         else:
-            self._transactions.outcome.deduplicated += _size(unit)
+            self._failures.append(FailedWrite(unit.part, unit.failure))
         self._next += 1
 
 
-def _size(unit: Unit) -> int:
-    return unit.part.stop - unit.part.start
-
-
-def _is_solo(unit: Unit) -> bool:
-    if len(unit.runs) == 1 and not unit.part.entry.atomic:
-        return unit.runs[0].template.solo
-    return needs_own_transaction([run.template for run in unit.runs], [unit.part])
-
-
-def _might_pass_alone(unit: Unit, has_company: bool) -> bool:
-    """Constraints were checked early, and earlier writes shared its transaction. Could either be why it failed?"""
-    for template in {run.template for run in unit.runs}:
-        may_defer = template.footprint.barrier or (
-            template.table.deferrable and (unit.part.entry.atomic or template.sees_its_transaction)
-        )
-        if may_defer or (has_company and template.sees_its_transaction):
+def _might_pass_alone(unit: Unit, failure: Failure, has_company: bool) -> bool:
+    """Its constraints were checked early, and earlier writes shared its transaction. Could either be why it failed?"""
+    if failure.sqlstate == INTERNAL_ERROR:
+        return True
+    for run in unit.runs:
+        statement = run.statement
+        # Code may put right what a deferred constraint forbids, and so may a later write of the same transaction.
+        may_repair = run.in_transaction or statement.code.has_triggers
+        if statement.effects.code_writes or statement.removes_keys or statement.table.is_indirect:
+            return True
+        if (may_repair and statement.table.has_deferrable_constraint) or (has_company and statement.code.stamps):
             return True
     return False
 
 
-def _joined(units: list[Unit]) -> list[Run]:
-    """Neighbouring single writes of one shape as one run, without changing the units' own."""
-    runs: list[Run] = []
-    open_template = None
-    for unit in units:
-        if unit.part.entry.atomic:
-            runs += unit.runs
-            open_template = None
-        elif unit.runs[0].template is open_template:
-            runs[-1].rows += unit.runs[0].rows
-        else:
-            open_template = unit.runs[0].template
-            runs.append(Run(open_template, list(unit.runs[0].rows)))
-    return runs
-
-
-def _in_order(units: list[Unit]) -> list[Step]:
-    return in_order(_joined(units))
-
-
 def _planned(units: list[Unit]) -> list[Step]:
-    return plan(_joined(units)).early
+    planned = plan_or_keep_order(joined(units))
+    return planned.early + planned.late

@@ -1,17 +1,15 @@
 """A worker's connection, driven through libpq's pipeline mode.
 
-psycopg's own `executemany` cannot say which of its statements failed, and keeps named prepared statements,
-which go stale and which PgBouncer loses. Here only the unnamed statement is ever used.
+psycopg's own `executemany` cannot say which of its statements failed. It also keeps named prepared statements, which
+go stale and which PgBouncer loses. Here a statement is prepared for one round trip only.
 """
 
 import asyncio
-import re
 import time
 from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol, Self
 
-import msgspec
 import psycopg
 from msgspec.structs import replace
 from psycopg.abc import Buffer
@@ -20,39 +18,35 @@ from psycopg.pq.abc import PGresult
 
 from pgsluice.queues.postgres.connection import is_ready
 from pgsluice_writer.connection import Connection, connect, lost_connection
-from pgsluice_writer.errors import Cause, Fault, Refused, Setback
+from pgsluice_writer.errors import Cause, Failed, Failure, Setback
+from pgsluice_writer.forms.command import MANY_WRITES, Command, Reply
 
-# How many statements are sent before the event loop gets a turn, and an early error can stop the rest.
-STRETCH = 256
-
-
-class Command(msgspec.Struct, gc=False):
-    sql: bytes
-    values: Sequence[Buffer | None] = ()
-    types: Sequence[int] = ()
-    formats: Sequence[int] | None = None
-    replan: bool = False
-    """Parse it again even if the last command was the same."""
-
-
-class Reply(msgspec.Struct, gc=False):
-    count: int
-    rows: Sequence[list[bytes | None]] = ()
+# This many statements are sent before the event loop gets a turn, and an early error can stop the rest.
+COMMANDS_BETWEEN_LOOKS = 256
+# PgBouncer sets these for its client with SET, so RESET ALL loses them.
+_CLIENT_SETTINGS = ("client_encoding", "TimeZone", "DateStyle", "IntervalStyle", "standard_conforming_strings")
+_DEALLOCATE = Command(b"deallocate all", replan=True)
+_SYNC, _ERROR, _TUPLES = map(int, (ExecStatus.PIPELINE_SYNC, ExecStatus.FATAL_ERROR, ExecStatus.TUPLES_OK))
 
 
 class Runner(Protocol):
-    async def run(self, commands: Iterable[Command]) -> list[Reply]: ...
+    async def run(self, commands: Iterable[Command], replies: list[Reply]) -> None:
+        """Run the commands in order, and add to `replies` for those that want one. Raises Failed at the first error."""
 
 
 class Session:
     def __init__(self, connection: Connection) -> None:
         self.connection, self._pgconn = connection, connection.pgconn
         self.trips = 0
-        """Round trips so far."""
+        """How many round trips it has made."""
         self.backend = 0
-        """The server process of its last transaction. Behind a pooler it changes."""
+        """The server process of its last transaction. Behind a pooler this changes."""
         self.silent_since: float | None = None
-        """While it waits for the server, when it last heard from it or could send to it."""
+        """While it waits for the server, this is when it last heard from it or could send to it."""
+        self.cancel_after_lock_seconds: float | None = None
+        """If set, its statements have no lock timeout, and the watchdog is to cancel one that waits this long."""
+        self.was_cancelled = False
+        self.reset_commands = _reset_commands(connection)
 
     @classmethod
     async def open(cls, options: dict[str, Any]) -> Self:
@@ -62,36 +56,34 @@ class Session:
     def usable(self) -> bool:
         return is_ready(self.connection) and not self._pgconn.pipeline_status
 
+    @property
+    def is_idle(self) -> bool:
+        return self._pgconn.transaction_status == TransactionStatus.IDLE
+
+    def take_cancellation(self) -> bool:
+        """Whether the watchdog has cancelled a statement since this was last asked."""
+        was_cancelled, self.was_cancelled = self.was_cancelled, False
+        return was_cancelled
+
     async def close(self) -> None:
         await self.connection.close()
 
-    async def run(self, commands: Iterable[Command]) -> list[Reply]:
-        """Run commands in order, in one round trip, up to the first that fails or that `commands` refuses."""
-        exchange = _Exchange(self._pgconn)
+    async def run(self, commands: Iterable[Command], replies: list[Reply], by_name: bool = False) -> None:
+        """As `Runner.run`, in one round trip. `by_name` suits commands that alternate among a few statements."""
+        exchange = _Exchange(self._pgconn, replies, by_name)
         self.trips += 1
         try:
             self._pgconn.enter_pipeline_mode()
-            try:
-                for command in commands:
-                    exchange.send(command)
-                    if exchange.sent % STRETCH == 0:
-                        await self._flush()
-                        await asyncio.sleep(0)
-                        exchange.collect()
-                        if exchange.refused:
-                            break
-            except Refused as refused:
-                exchange.unsent = Refused(refused.fault, exchange.sent)
-            exchange.sync()
+            await self._send(exchange, commands, by_name)
+            self._pgconn.pipeline_sync()
             await self._flush()
             while not exchange.collect():
                 await self._wait()
             self._pgconn.exit_pipeline_mode()
         except psycopg.OperationalError as error:
             raise lost_connection(error) from None
-        if failure := exchange.refused or exchange.unsent:
-            raise failure
-        return exchange.replies
+        if failed := exchange.failed or exchange.unsent:
+            raise failed
 
     async def copy(self, sql: bytes, data: Buffer) -> None:
         pgconn = self._pgconn
@@ -110,17 +102,34 @@ class Session:
         except psycopg.OperationalError as error:
             raise lost_connection(error) from None
         if result is not None and result.status != ExecStatus.COMMAND_OK:
-            fault = fault_of(result, False)
+            failure = failure_of(result, False)
             # Data that no longer fits a column's type reads as a protocol violation, though the connection is sound.
-            raise Refused(replace(fault, sqlstate="22P03") if fault.sqlstate == "08P01" else fault)
+            raise Failed(replace(failure, sqlstate="22P03") if failure.sqlstate == "08P01" else failure, MANY_WRITES)
 
     async def rollback(self) -> None:
-        """One that was interrupted in mid-statement is closed instead."""
-        status = self._pgconn.transaction_status
+        """A session that was interrupted in mid-statement is closed instead."""
+        status, self.cancel_after_lock_seconds = self._pgconn.transaction_status, None
         if self._pgconn.pipeline_status or status in (TransactionStatus.ACTIVE, TransactionStatus.UNKNOWN):
             await self.close()
         elif status != TransactionStatus.IDLE:
-            await self.run([Command(b"rollback")])
+            await self.run([Command(b"rollback")], [])
+
+    async def _send(self, exchange: "_Exchange", commands: Iterable[Command], by_name: bool) -> None:
+        if by_name:
+            exchange.send(_DEALLOCATE)  # Behind a pooler, this backend may have the names from a run that failed.
+        try:
+            for count, command in enumerate(commands, 1):
+                exchange.send(command)
+                if count % COMMANDS_BETWEEN_LOOKS == 0:
+                    await self._flush()
+                    await asyncio.sleep(0)
+                    exchange.collect()
+                    if exchange.failed:
+                        return
+        except Failed as failed:
+            exchange.unsent = failed
+        if by_name:
+            exchange.send(_DEALLOCATE)
 
     async def _result(self) -> PGresult | None:
         await self._flush()
@@ -150,53 +159,53 @@ class Session:
 
 
 class _Exchange:
-    """Matches one pipeline's results to its commands."""
+    """Sends one pipeline's commands, and matches its results to them."""
 
-    def __init__(self, pgconn: Any) -> None:
-        self._pgconn = pgconn
-        self._prepared: tuple[bytes, Sequence[int]] = (b"", ())
-        self._expected: deque[bool] = deque()
-        """For each result to come, whether it is only the parse of a command."""
-        self.sent = 0
-        self.replies: list[Reply] = []
-        self.refused: Refused | None = None
-        self.unsent: Refused | None = None
+    def __init__(self, pgconn: Any, replies: list[Reply], by_name: bool) -> None:
+        self._pgconn, self._replies, self._by_name = pgconn, replies, by_name
+        self._unnamed: tuple[bytes, Sequence[int]] | None = None
+        self._names: dict[tuple[bytes, Sequence[int]], bytes] = {}
+        self._expected: deque[tuple[Command, bool]] = deque()
+        """The command of each result to come, and whether that result is only of parsing it."""
+        self.failed: Failed | None = None
+        self.unsent: Failed | None = None
+        """It comes after everything that was sent, so it counts only if all of that succeeded."""
 
     def send(self, command: Command) -> None:
-        if command.replan or self._prepared != (command.sql, command.types):
-            self._prepared = (command.sql, command.types)
-            self._pgconn.send_prepare(b"", command.sql, command.types)
-            self._expected.append(True)
-        self._pgconn.send_query_prepared(b"", command.values, command.formats)
-        self._expected.append(False)
-        self.sent += 1
-
-    def sync(self) -> None:
-        self._pgconn.pipeline_sync()
+        statement, name = (command.sql, command.types), b""
+        if self._by_name and not command.replan:
+            if (name := self._names.get(statement, b"")) == b"":
+                name = self._names[statement] = b"pgsluice_%d" % len(self._names)
+                self._prepare(name, command)
+        elif command.replan or self._unnamed != statement:
+            self._unnamed = statement
+            self._prepare(name, command)
+        self._pgconn.send_query_prepared(name, command.values, command.formats, command.has_binary_reply)
+        self._expected.append((command, False))
 
     def collect(self) -> bool:
         """Take the results that have arrived. True after the last."""
-        pgconn, expected = self._pgconn, self._expected
+        pgconn, expected, was_none = self._pgconn, self._expected, False
         pgconn.consume_input()
-        gap = False
         while not pgconn.is_busy():
             if (result := pgconn.get_result()) is None:
-                if gap:  # One None ends a command's results; two mean that nothing more is due.
+                if was_none:  # One None ends a command's results, and two mean that nothing more is due.
                     break
-                gap = True
+                was_none = True
                 continue
-            gap, status = False, result.status
+            was_none, status = False, result.status
             if status == _SYNC:
                 return True
-            parsing = expected.popleft() if expected else False
+            command, is_parsing = expected.popleft() if expected else (_DEALLOCATE, False)
             if status == _ERROR:
-                self.refused = self.refused or Refused(fault_of(result, parsing), len(self.replies))
-            elif not parsing and not self.refused:
-                self.replies.append(reply_of(result))
+                self.failed = self.failed or Failed(failure_of(result, is_parsing), command.write)
+            elif command.wants_reply and not is_parsing and not self.failed:
+                self._replies.append(reply_of(result))
         return False
 
-
-_SYNC, _ERROR, _TUPLES = map(int, (ExecStatus.PIPELINE_SYNC, ExecStatus.FATAL_ERROR, ExecStatus.TUPLES_OK))
+    def _prepare(self, name: bytes, command: Command) -> None:
+        self._pgconn.send_prepare(name, command.sql, command.types)
+        self._expected.append((command, True))
 
 
 def reply_of(result: PGresult) -> Reply:
@@ -208,7 +217,9 @@ def reply_of(result: PGresult) -> Reply:
     )
 
 
-def fault_of(result: PGresult, parsing: bool) -> Fault:
+def failure_of(result: PGresult, is_parsing: bool) -> Failure:
+    """Raises Setback if the error has ended the connection."""
+
     def field(code: DiagnosticField) -> str | None:
         value = result.error_field(code)
         return None if value is None else value.decode(errors="replace")
@@ -217,17 +228,18 @@ def fault_of(result: PGresult, parsing: bool) -> Fault:
     if sqlstate is None or field(DiagnosticField.SEVERITY_NONLOCALIZED) != "ERROR":
         raise Setback(Cause.CONNECTION, f"the database closed the connection (SQLSTATE {sqlstate or 'none'})")
     lacks_grant = field(DiagnosticField.SOURCE_FUNCTION) == "aclcheck_error" and context is None
-    return Fault(
+    return Failure(
         sqlstate,
         field(DiagnosticField.MESSAGE_PRIMARY) or "",
         field(DiagnosticField.MESSAGE_DETAIL),
         field(DiagnosticField.MESSAGE_HINT),
-        general=parsing or lacks_grant,
-        about_a_value=_is_about_a_value(context, field(DiagnosticField.SOURCE_FILE)),
+        is_general=is_parsing or lacks_grant,
     )
 
 
-def _is_about_a_value(context: str | None, source_file: str | None) -> bool:
-    # The server's words depend on its language, but a parameter's number does not.
-    in_parameter = re.fullmatch(r"[^\n\"]*\$\d+( = '.*')?", context or "", re.DOTALL)
-    return bool(in_parameter or re.match("lwgeom|gserialized|geography|postgis|rtpg", source_file or ""))
+def _reset_commands(connection: Connection) -> list[Command]:
+    """What undoes all that users' code may leave in a session. DISCARD ALL cannot run in a pipeline."""
+    values = [connection.pgconn.parameter_status(name.encode()) for name in _CLIENT_SETTINGS]
+    restore = ", ".join(f"pg_catalog.set_config('{name}', ${at}, false)" for at, name in enumerate(_CLIENT_SETTINGS, 1))
+    resets = (b"reset session authorization", b"reset role", b"reset all", b"close all", b"discard temp")
+    return [*map(Command, resets), Command(f"select pg_catalog.pg_advisory_unlock_all(), {restore}".encode(), values)]

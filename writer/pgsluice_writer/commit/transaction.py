@@ -1,168 +1,244 @@
 """Begins and commits the transactions of one batch. Rows, marks, keys and failures commit together."""
 
 import time
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
 
-from pgsluice_writer.batch import Outcome, Part
+import anyio
+import msgspec
+
+from pgsluice_writer.batch import Batch, Outcome, Part
+from pgsluice_writer.catalog.closure import Closure
+from pgsluice_writer.catalog.model import FunctionName
 from pgsluice_writer.commit.execute import Execution, Tally
-from pgsluice_writer.commit.session import Command, Reply, Session
+from pgsluice_writer.commit.session import Session
+from pgsluice_writer.commit.supply import TICK, Demand, Supply
 from pgsluice_writer.connection import INCARNATION
-from pgsluice_writer.decode.runs import Tables
-from pgsluice_writer.errors import Cause, Fault, Refused, Setback, setback_for
+from pgsluice_writer.decode.runs import Unit
+from pgsluice_writer.errors import CANCELLED, Cause, Failed, Setback, setback_for
+from pgsluice_writer.forms.command import MANY_WRITES, Command, Reply
 from pgsluice_writer.forms.reference import Binder
-from pgsluice_writer.ledger.failures import Describer, Failure
-from pgsluice_writer.ledger.records import ALREADY_APPLIED, CATALOG_CHANGED, Ledger
+from pgsluice_writer.ledger.failures import Describer, FailedWrite
+from pgsluice_writer.ledger.records import Ledger
 from pgsluice_writer.order.plan import Step
-from pgsluice_writer.statement.statement import Template
+from pgsluice_writer.statement.statement import Statement
+
+# A locked table must not pin workers. A call that is restarted loses more, so it waits longer.
+LOCK_SECONDS, CALL_LOCK_SECONDS = 1.0, 30.0
 
 IMMEDIATE = Command(b"set constraints all immediate")
 SAVE, RELEASE, UNDO = (Command(verb + b" attempt") for verb in (b"savepoint", b"release", b"rollback to"))
+_BEGIN, _ROLLBACK = Command(b"begin isolation level read committed"), Command(b"rollback")
+# A session that has cached part of a sequence would give out lower values than another session has since.
+_DISCARD_SEQUENCES = Command(b"discard sequences")
 
-# All local to the transaction, which is the only kind of setting that PgBouncer keeps apart.
-# A commit that is not yet on disk could vanish after its messages have left the queue.
+# These are local to the transaction, which is the only kind of setting that PgBouncer keeps apart. Compiling a
+# statement that runs once never pays. A commit that is not yet on disk could vanish after its messages have gone.
 _SETTINGS = f"""
     select pg_backend_pid(), {INCARNATION}, set_config('client_min_messages', 'warning', true),
         set_config('application_name', $1, true), set_config('lock_timeout', $2, true),
-        set_config('idle_in_transaction_session_timeout', '60s', true), set_config('jit', $3, true),
+        set_config('idle_in_transaction_session_timeout', '60s', true), set_config('jit', 'off', true),
         case current_setting('synchronous_commit')
             when 'off' then set_config('synchronous_commit', 'on', true) end""".encode()
-# A function or trigger may leave settings behind, which would change the ledger's statements and later writes.
-_RESET = [Command(b"reset all"), Command(b"reset role"), Command(b"discard temp")]
-_OWN_SETBACKS = {
-    CATALOG_CHANGED: (Cause.CATALOG, "a table's definition changed"),
-    ALREADY_APPLIED: (Cause.OVERTAKEN, "its writes were already applied"),
-    "23505": (Cause.CONFLICT, "another batch took one of its idempotency keys"),
-}
-
-
-@dataclass
-class Job:
-    parts: list[Part]
-    """In the order accepted."""
-    tables: Tables
-    ledger: Ledger
-    tag: str
-    """Names its sessions to the server, so that they can be ended if they are orphaned."""
-    lock_seconds: float
-    patience_seconds: float | None = None
-    """How long its writes may run before it is given up, to be tried in smaller batches."""
-    incarnation: str | None = None
-    """The database server that the leader has checked for losses. Writing to another could cover one up."""
+_DRAW = b"select array_to_json(array(select nextval($1::oid) from generate_series(1, $2::int)))"
+_CLOCK = Command(b"select (extract(epoch from clock_timestamp()) * 1000000)::int8", wants_reply=True)
+_EPOCH = datetime.fromtimestamp(0, UTC)
 
 
 class Transactions:
-    def __init__(self, session: Session, job: Job) -> None:
-        self.session, self.job = session, job
-        self.binder = Binder(session.connection)
-        self.outcome = Outcome()
+    """Its methods raise Failed for what may be a write's fault, and Setback for what is not."""
+
+    def __init__(self, session: Session, batch: Batch, ledger: Ledger, incarnation: str | None = None) -> None:
+        """`incarnation` is the server that the leader has checked for losses. Writing to another could hide one."""
+        self.session, self.batch, self.ledger, self._incarnation = session, batch, ledger, incarnation
+        self.binder, self.outcome = Binder(session.connection), Outcome()
+        self.default_is_strict = session.connection.has_strict_default
+        has_calls = any(isinstance(key, FunctionName) for key in batch.destinations)
+        self._lock_seconds = CALL_LOCK_SECONDS if has_calls else LOCK_SECONDS
+        self._lock_milliseconds = b"%d" % (self._lock_seconds * 1000)
+        self._settings = Command(_SETTINGS, [batch.tag.encode(), self._lock_milliseconds])
+        self._describer = Describer(session.connection.info.parameter_status("server_encoding") == "UTF8")
         self._trip_seconds = float("inf")
         self._tallies: list[Tally] = []
-        self._checks_first = any(table.opaque for table in job.tables.values())
-        """Code that we cannot see into may change the catalog itself, as a partitioning trigger does. Such a batch
-        checks the catalog before its writes, and so keeps to the reference form, which assumes least of it."""
+        self._broken_stretch: Closure | None = None
+        """The code of a stretch that ended before its barrier, until the next transaction has begun."""
+        self._stretch_code = Closure()
 
-    @property
-    def settings(self) -> Command:
-        job = self.job
-        # Compiling a statement that runs once, for half a second, never pays. A function may run for hours.
-        jit = b"off" if job.tables else None
-        return Command(_SETTINGS, [job.tag.encode(), b"%d" % (job.lock_seconds * 1000), jit])
-
-    async def begin(self, *then: Command) -> None:
-        self._tallies = []
-        started = time.monotonic()
-        check = [self.job.ledger.check_catalog(self.job.tables.values())] if self._checks_first else []
-        replies = await self.run_own([Command(b"begin isolation level read committed"), self.settings, *check, *then])
-        backend, incarnation, *_ = replies[1].rows[0]
-        self.session.backend = int(backend or 0)
-        if self.job.incarnation not in (None, (incarnation or b"").decode()):
+    async def begin(self, *then: Command) -> list[Reply]:
+        """Begin a transaction that writes can share. Returns the replies to `then`."""
+        self._tallies, started = [], time.monotonic()
+        settings = msgspec.structs.replace(self._settings, wants_reply=True)
+        first, *rest = await self.run_own([*self._tidying(), _BEGIN, settings, _DISCARD_SEQUENCES, *then])
+        backend, incarnation = int(first.rows[0][0] or 0), (first.rows[0][1] or b"").decode()
+        if self._incarnation not in (None, incarnation):
             raise Setback(Cause.RESTARTED, "the database has restarted or failed over")
+        if self._broken_stretch and backend != self.session.backend:
+            raise Setback(Cause.PREDECESSOR, "the pooler changed backends before a barrier")
+        self.session.backend, self._broken_stretch = backend, None
         self._trip_seconds = min(self._trip_seconds, time.monotonic() - started)
         self.outcome.fixed_seconds += time.monotonic() - started
+        return rest
 
     async def execute(
-        self,
-        steps: Iterable[Step],
-        before: Sequence[Command] = (),
-        after: Sequence[Command] = (),
-        reference_only: bool = False,
+        self, steps: Iterable[Step], before: Sequence[Command] = (), after: Sequence[Command] = ()
     ) -> None:
-        """Raises Refused for what may be a write's fault, and Setback for what is not."""
+        execution = Execution(self.session, self.binder)
+        with self.timing_work():
+            execution.add_own(before)
+            await execution.add_planned(self.session, steps)
+            execution.add_own(after)
+            self._tallies.append(await execution.finish())
+
+    async def execute_in_order(
+        self, units: Sequence[Unit], before: Sequence[Command], after: Sequence[Command]
+    ) -> None:
+        """In the reference form, so that a failure names its unit by index."""
+        execution = Execution(self.session, self.binder)
+        with self.timing_work():
+            execution.add_own(before)
+            await execution.add_in_order(enumerate(units))
+            execution.add_own(after)
+            self._tallies.append(await execution.finish())
+
+    async def commit(
+        self,
+        parts: Sequence[Part],
+        statements: Collection[Statement] = (),
+        digests: Collection[str] = (),
+        failures: Sequence[FailedWrite] = (),
+    ) -> None:
+        """`statements` and `digests` are those of the writes that succeeded. With no parts, this is a barrier."""
+
+        def commands() -> Iterator[Command]:
+            yield from self._records(parts, failures) if parts else [self.ledger.barrier]
+            if digests:
+                yield self.ledger.claim_keys(digests)
+            yield from self.ledger.note_use(self.binder, statements)
+            yield Command(b"commit", write=MANY_WRITES if statements else None)
+
+        started = time.monotonic()
+        await self.run_own(commands())
+        self.session.connection.check_durable()
+        self._account_for(failures, self._tallies)
+        _note_on_record(statements)
+        self.outcome.fixed_seconds += time.monotonic() - started
+
+    async def rollback(self) -> None:
+        await self.session.rollback()
+
+    async def draw(self, demand: Demand) -> Supply:
+        """In a transaction of its own. It returns once the server's clock has passed the last time that it supplies."""
+        if not (demand.ids or demand.times):
+            return Supply()
+        draws = [
+            Command(_DRAW, [b"%d" % sequence, b"%d" % count], write=MANY_WRITES, wants_reply=True)
+            for sequence, count in demand.ids.items()
+        ]
+        started, fixed_before = time.monotonic(), self.outcome.fixed_seconds
+        *drawn, clock = (reply.rows[0][0] or b"" for reply in await self.begin(*draws, _CLOCK, Command(b"commit")))
+        clock_passes_at = time.monotonic() + demand.times * TICK.total_seconds()
+        ids = dict(zip(demand.ids, map(msgspec.json.decode, drawn), strict=True))
+        if (left := clock_passes_at - time.monotonic()) > 0:
+            await anyio.sleep(left)
+        self.outcome.fixed_seconds, self._trip_seconds = fixed_before, float("inf")
+        self.outcome.work_seconds += time.monotonic() - started
+        return Supply(ids, _EPOCH + timedelta(microseconds=int(clock)) + TICK)
+
+    async def taken_keys(self, digests: Collection[str | None]) -> set[str]:
+        if not (wanted := list(filter(None, digests))):
+            return set()
+        [reply] = await self.run_own([self.ledger.find_keys(wanted)])
+        return {(digest or b"").decode() for (digest,) in reply.rows}
+
+    async def run_own(self, commands: Iterable[Command]) -> list[Reply]:
+        replies: list[Reply] = []
+        with self._judging_errors():
+            await self.session.run(commands, replies)
+        return replies
+
+    @contextmanager
+    def timing_work(self) -> Iterator[None]:
         started, trips = time.monotonic(), self.session.trips
         try:
-            execution = Execution(
-                self.session, self.binder, None if reference_only or self._checks_first else self.session
-            )
-            self._tallies.append(await execution.run(steps, before, after))
-        except Refused as refused:
-            raise setback_for(refused.fault) or refused from None
+            with self._judging_errors():
+                yield
         finally:
             spent = time.monotonic() - started
             travel = min((self.session.trips - trips) * self._trip_seconds, spent * 0.9)
             self.outcome.work_seconds += spent - travel
             self.outcome.fixed_seconds += travel
 
-    async def attempt_alone(self, steps: Iterable[Step], commands: Sequence[Command] = ()) -> Fault | None:
-        """Begin a transaction for one write, with constraints deferred as declared. A fault leaves it empty."""
-        await self.begin(SAVE)
-        try:
-            await self.execute(steps, after=[*commands, IMMEDIATE, *_RESET, self.settings], reference_only=True)
-        except Refused as refused:
-            await self.run_own([UNDO])
-            return refused.fault
-        return None
+    # The rest serves `each`, whose writes have a transaction each.
 
-    async def commit(
-        self,
-        parts: Sequence[Part],
-        templates: Collection[Template] = (),
-        digests: Collection[str] = (),
-        failures: Sequence[Failure] = (),
+    async def begin_stretch(self, parts: Sequence[Part], code: Closure, checks_catalog: bool) -> None:
+        """The catalog is checked beforehand, since these writes may change it, as a partitioning trigger does."""
+        checks = [self.ledger.check_catalog(self.batch.destinations.values())] if checks_catalog else []
+        await self.begin(*checks, *self.ledger.hold_receipts(parts), self.ledger.open_for_one(self.batch.tag, None))
+        self._stretch_code = code
+        # WHEN OTHERS catches a lock timeout, but not a cancel.
+        self.session.cancel_after_lock_seconds = self._lock_seconds if code.may_be_cancelled else None
+
+    def claim_for_one(self, code: Closure) -> Callable[[Part], Command]:
+        return self.ledger.claim_for_one(self.batch.tag, None if code.catches_errors else self._lock_milliseconds)
+
+    def records_without_waiting(self, parts: Sequence[Part], failures: Sequence[FailedWrite]) -> Iterator[Command]:
+        yield self.ledger.open_for_one(self.batch.tag, self._lock_milliseconds)
+        yield from self._records(parts, failures)
+
+    def reset_session(self) -> list[Command]:
+        """Each write finds the session as a new connection would be."""
+        return [*self.session.reset_commands, self.ledger.open_for_one(self.batch.tag, None)]
+
+    def barrier(self, statements: Collection[Statement]) -> Iterator[Command]:
+        yield self._settings
+        yield from self.ledger.note_use(self.binder, statements)
+        yield from (self.ledger.barrier, Command(b"commit"))
+
+    def end_stretch(
+        self, failures: Sequence[FailedWrite], tally: Tally, confirmed: Collection[Statement] | None
     ) -> None:
-        """`templates` and `digests` are those of the writes that succeeded. With no parts, this is a barrier."""
-        job, outcome, started = self.job, self.outcome, time.monotonic()
-        describer = Describer(self.session.connection.info.parameter_status("server_encoding") == "UTF8")
-        verdicts = describer.verdicts(failures)
-
-        def commands() -> Iterator[Command]:
-            if job.tables and not self._checks_first:
-                yield job.ledger.check_catalog(job.tables.values())
-            if parts:
-                yield job.ledger.claim(parts)
-            else:
-                yield job.ledger.barrier
-            if digests:
-                yield job.ledger.claim_keys(digests)
-            yield from job.ledger.note_use(self.binder, templates)
-            if failures:
-                yield from job.ledger.keep_failed(self.binder, map(describer.row, failures))
-                yield job.ledger.keep_verdicts(verdicts)
-            yield Command(b"commit")
-
-        await self.run_own(commands())
+        """`confirmed` has the statements that the barrier put on record. It is None if the stretch broke off."""
+        self.session.cancel_after_lock_seconds = None
+        self._broken_stretch = self._stretch_code if confirmed is None else None
+        _note_on_record(confirmed or ())
         self.session.connection.check_durable()
-        for template in templates:
-            template.table.uses_on_record.update(template.uses)
-        outcome.verdicts += verdicts
-        for part, fault in failures:
-            outcome.failed[fault.sqlstate] += part.stop - part.start
-        for tally in self._tallies:
+        self._account_for(failures, [tally])
+
+    def _tidying(self) -> list[Command]:
+        """What a failure left behind goes in the same round trip as the next BEGIN, so that a pooler cannot step in."""
+        commands = [] if self.session.is_idle else [_ROLLBACK]
+        if self._broken_stretch and self._broken_stretch.leaves_state:
+            commands += [_BEGIN, *self.session.reset_commands, Command(b"commit")]
+        return commands
+
+    def _records(self, parts: Sequence[Part], failures: Sequence[FailedWrite]) -> Iterator[Command]:
+        if self.batch.destinations:
+            yield self.ledger.check_catalog(self.batch.destinations.values())
+        yield self.ledger.claim(parts)
+        if failures:
+            yield from self.ledger.keep_failed(self.binder, map(self._describer.row, failures))
+            yield self.ledger.keep_results(self._describer.results(failures))
+
+    def _account_for(self, failures: Sequence[FailedWrite], tallies: Iterable[Tally]) -> None:
+        outcome = self.outcome
+        outcome.results += self._describer.results(failures)
+        for part, failure in failures:
+            outcome.failed[failure.sqlstate] += part.rows
+        for tally in tallies:
             outcome.unmatched += tally.unmatched
             outcome.forms += tally.forms
-        outcome.fixed_seconds += time.monotonic() - started
 
-    async def taken_keys(self, digests: Collection[str]) -> set[str]:
-        if not digests:
-            return set()
-        [reply] = await self.run_own([self.job.ledger.find_keys(digests)])
-        return {(digest or b"").decode() for (digest,) in reply.rows}
-
-    async def run_own(self, commands: Iterable[Command]) -> list[Reply]:
-        """For the service's own statements, whose failure is never a write's fault."""
+    @contextmanager
+    def _judging_errors(self) -> Iterator[None]:
         try:
-            return await self.session.run(commands)
-        except Refused as refused:
-            code = refused.fault.sqlstate
-            cause, reason = _OWN_SETBACKS.get(code, (Cause.HELD, f"it cannot be recorded (SQLSTATE {code})"))
-            raise setback_for(refused.fault) or Setback(cause, reason) from None
+            yield
+        except Failed as failed:
+            if failed.failure.sqlstate == CANCELLED and self.session.take_cancellation():
+                raise Setback(Cause.LOCKED, "waiting for a lock") from None
+            raise setback_for(failed) or failed from None
+
+
+def _note_on_record(statements: Iterable[Statement]) -> None:
+    for statement in statements:
+        statement.table.uses_on_record.update(statement.uses)

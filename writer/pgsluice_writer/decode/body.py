@@ -1,112 +1,97 @@
-"""Opens a message's body, and trusts nothing in it: any program may have appended it. No I/O."""
+"""Opens a message's body, and trusts nothing in it: any program may have appended it."""
 
 import re
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
 
 import msgspec
 
-from pgsluice._send.encode import check_shape
-from pgsluice.wire.message import VERSION, Body, Shape
+from pgsluice.wire.message import VERSION, Body, Options, Run
 from pgsluice.wire.names import StreamName, parse_target
+from pgsluice.wire.shape import Shape, check_shape
 from pgsluice.wire.values import UNDECODABLE, decode_rows
-from pgsluice_writer.batch import Encoded, Entry
-from pgsluice_writer.errors import Fault, Refused
+from pgsluice_writer.batch import Content, Encoded, Message
+from pgsluice_writer.block import Block, Row
+from pgsluice_writer.decode import format_1
+from pgsluice_writer.decode.unknown import unknown_in, version_of
+from pgsluice_writer.errors import Failed, Failure
+from pgsluice_writer.statement.rules import RULES
 
+# PostgreSQL calls this code invalid_binary_representation.
 UNREADABLE = "22P03"
-"""invalid_binary_representation"""
-_UNREADABLE = Fault(UNREADABLE, "the message is not in pgsluice's format")
+_UNREADABLE = Failure(UNREADABLE, "the message is not in pgsluice's format")
+CALL_WORK = "call "
 
 _decode_body = msgspec.msgpack.Decoder(Body).decode
 _decode_shape = msgspec.msgpack.Decoder(Shape).decode
 _decode_items = msgspec.msgpack.Decoder(list[msgspec.Raw]).decode
 
 
-class NewerFormat(Exception):
-    """The message must wait for a service that can read it."""
+class ContentReader:
+    """Opens the bodies of one channel, one after another.
 
-    index = 0
+    Single writes of one shape differ only in their rows, which come last and are checked when they are decoded. So
+    a body that starts like the one before shares its content, and costs one comparison.
+    """
 
+    def __init__(self, channel: str) -> None:
+        self._channel, self._prefix, self._shared = channel, b"", Content()
 
-def open_bodies(entries: list[Entry]) -> None:
-    """For entries of one channel. NewerFormat says which one stopped it."""
-    last, prefix = None, b""
-    for index, entry in enumerate(entries):
-        # Single writes of one shape differ only in their rows, which come last and are checked when decoded.
-        if last and entry.body.startswith(prefix):
-            entry.runs = [(last.runs[0][0], entry.body[len(prefix) :])]
-            entry.work, entry.width, entry.priority = last.work, last.width, last.priority
-            entry.key, entry.atomic, entry.whole = None, False, False
-            continue
-        try:
-            open_body(entry)
-        except NewerFormat as error:
-            error.index = index
-            raise
-        if entry.rows == 1 and not entry.whole and entry.key is None and not entry.channel.startswith("call:"):
-            last, prefix = entry, entry.body[: -len(entry.runs[0][1])]
+    def content_of(self, body: bytes, rows: int) -> Content:
+        if self._prefix and body.startswith(self._prefix):
+            return self._shared
+        content = open_body(body, rows, self._channel)
+        if isinstance(content.values, int) and content.options.idempotency_key is None:
+            self._prefix, self._shared = body[: content.values], content
+        return content
 
 
-def open_body(entry: Entry) -> None:
-    """Fill in the entry from its body. One that cannot be read is left with no runs, and will fail."""
+def open_body(body: bytes, rows: int, channel: str) -> Content:
+    """A body that cannot be read gets a content with no shapes. It then fails, or is held for a newer service."""
     try:
-        body = _decode_body(entry.body)
-        if body.version == VERSION and len(body.runs) == 1 and not body.atomic:
-            [run] = body.runs
-            shape, entry.work, entry.width = _shape(bytes(run.shape), entry.channel)
-            entry.runs, entry.priority, entry.key = [(shape, run.rows)], body.priority, body.idempotency_key
-            entry.atomic = entry.whole = False
-            if entry.rows == 1 or entry.key is None:
-                return
-        elif body.version == VERSION and body.atomic and body.runs and entry.channel.startswith("row:"):
-            entry.runs = [(_shape(bytes(run.shape), entry.channel)[0], run.rows) for run in body.runs]
-            entry.width = max(shape.width for shape, _ in entry.runs)
-            entry.priority, entry.key, entry.work = body.priority, body.idempotency_key, entry.channel
-            entry.atomic = entry.whole = True
-            return
+        return _content(body, rows, channel)
     except UNDECODABLE:
-        pass
-    if (version := _version(entry.body)) > VERSION:
-        raise NewerFormat(f"its next message has format {version}: upgrade the service")
-    entry.runs, entry.key, entry.atomic, entry.whole, entry.work = [], None, False, True, ""
-    entry.priority, entry.width = "normal", 1
+        unknown = unknown_in(body)
+    return Content(needs_upgrade=unknown and f"its next message has {unknown}: upgrade the service")
 
 
-def rows_of(entry: Entry) -> list[list[tuple[Any, ...]]]:
-    """Each run's rows. Raises Refused if they are not what the envelope and the shapes say."""
-    runs, count = [], 0
+def blocks_of(message: Message) -> list[Block]:
+    """Decode each run's values. Raises Failed if they are not what the envelope and the shapes say."""
     try:
-        for shape, raw in entry.runs:
-            rows = decode_rows(raw)
-            width = len(shape.columns) + len(shape.where)
-            if (len(rows[0]) != width) if len(rows) == 1 else ({width} != set(map(len, rows))):
-                raise ValueError
-            runs.append(rows)
-            count += len(rows)
+        blocks = [Block(decode_rows(encoded)) for encoded in encoded_runs(message)]
     except UNDECODABLE:
-        count = 0
-    if count != entry.rows:
-        raise Refused(_UNREADABLE)
-    return runs
+        raise Failed(_UNREADABLE) from None
+    fits = (set(map(len, b.rows)) == {shape.width} for b, shape in zip(blocks, message.content.shapes, strict=True))
+    if not all(fits) or sum(map(len, blocks)) != message.rows:
+        raise Failed(_UNREADABLE)
+    return blocks
 
 
-def single_rows(entries: list[Entry]) -> list[tuple[Any, ...]]:
-    """As `rows_of`, but quicker, for entries that each hold one write of the same shape."""
+def single_rows(bodies: list[bytes], content: Content) -> list[Row]:
+    """A quicker `blocks_of`, for messages that share a content and hold one write each."""
+    offset = content.values
+    assert isinstance(offset, int)
     try:
-        rows = [row for [row] in [decode_rows(entry.runs[0][1]) for entry in entries]]
-        if set(map(len, rows)) == {entries[0].width}:
+        rows = [row for [row] in [decode_rows(body[offset:]) for body in bodies]]
+        if set(map(len, rows)) == {content.width}:
             return rows
     except UNDECODABLE:
         pass
-    raise Refused(_UNREADABLE)
+    raise Failed(_UNREADABLE)
+
+
+def encoded_runs(message: Message) -> Sequence[Encoded]:
+    values = message.content.values
+    return [message.body[values:]] if isinstance(values, int) else values
+
+
+def encoded_rows(run: Encoded) -> list[msgspec.Raw]:
+    return _decode_items(run)
 
 
 def count_rows(body: bytes) -> int:
-    return sum(len(_decode_items(run.rows)) for run in _decode_body(body).runs)
-
-
-def encoded_rows(raw: Encoded) -> list[msgspec.Raw]:
-    return _decode_items(raw)
+    """Raises one of UNDECODABLE."""
+    return sum(len(_decode_items(run.rows)) for run in _parts_of(body)[2])
 
 
 @lru_cache(maxsize=16_384)
@@ -114,25 +99,45 @@ def is_producer(name: str) -> bool:
     return re.fullmatch(r"[\w.:-]{1,128}", name, re.ASCII) is not None
 
 
+def _content(body: bytes, rows: int, channel: str) -> Content:
+    version, options, runs = _parts_of(body)
+    if options.atomic and runs and channel.startswith("row:"):
+        shapes = tuple([_checked_shape(version, bytes(run.shape), channel)[0] for run in runs])
+        width = max(shape.width for shape in shapes)
+        return Content(options, shapes, tuple([run.rows for run in runs]), width, channel)
+    [run] = runs
+    if options.atomic or (rows > 1 and options.idempotency_key is not None):
+        raise ValueError("these options are for one write, or for a transaction in the row lane")
+    shape, work, width = _checked_shape(version, bytes(run.shape), channel)
+    values = len(body) - len(run.rows) if body.endswith(memoryview(run.rows)) else (run.rows,)
+    return Content(options, (shape,), values, width, work, is_indivisible=False)
+
+
+def _parts_of(encoded: bytes) -> tuple[int, Options, Sequence[Run | format_1.Run]]:
+    # Looking at the usual first bytes saves decoding twice.
+    version = encoded[1] if encoded[:2] in (b"\x93\x02", b"\x95\x01") else version_of(encoded)
+    if version == 1:
+        return 1, *format_1.decode_body(encoded)
+    if version != VERSION:
+        raise ValueError("this release has no such format")
+    body = _decode_body(encoded)
+    return VERSION, body.options, body.runs
+
+
 @lru_cache(maxsize=16_384)
-def _shape(encoded: bytes, channel: str) -> tuple[Shape, str, int]:
-    shape, stream = _decode_shape(encoded), StreamName.parse(channel)
+def _checked_shape(version: int, encoded: bytes, channel: str) -> tuple[Shape, str, int]:
+    """Returns the shape, the label of its work, and its width."""
+    shape = format_1.decode_shape(encoded) if version == 1 else _decode_shape(encoded)
+    stream, operation = StreamName.parse(channel), shape.operation
     parse_target([part for part in shape.table if part is not None])
     check_shape(shape)
-    operation = shape.operation
-    # A write in the wrong stream would escape the order that its table's writes keep.
     if shape.table not in stream.names or (operation == "call") != (stream.kind == "call"):
-        raise ValueError
-    needs_where = operation in ("delete", "increment")
-    if (bool(shape.where) != needs_where and operation != "update") or (operation == "delete" and shape.columns):
-        raise ValueError
-    if shape.create and operation != "increment":
-        raise ValueError
-    return shape, repr((shape.table, operation, shape.where or shape.key)), shape.width
-
-
-def _version(body: bytes) -> int:
-    try:
-        return msgspec.msgpack.decode(_decode_items(body)[0], type=int)
-    except (*UNDECODABLE, IndexError):
-        return 0
+        raise ValueError("a write in the wrong stream would escape the order that its table's writes keep")
+    if operation != "update" and bool(shape.where) != (operation in ("delete", "increment")):
+        raise ValueError("a delete or an increment needs a `where`, and only an update may have one too")
+    if (operation == "delete" and shape.columns) or (shape.create and operation != "increment"):
+        raise ValueError("the shape has a field that its operation does not take")
+    if not RULES.keys() >= set(shape.rules):
+        raise ValueError("the shape has a rule that this release does not know")
+    work = f"{operation} {shape.table.sql} {shape.where or shape.key}"
+    return shape, work, shape.width

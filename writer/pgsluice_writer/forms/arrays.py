@@ -10,10 +10,13 @@ import msgspec
 
 from pgsluice.wire.values import Typed
 from pgsluice_writer import oids
-from pgsluice_writer.commit.session import Command
+from pgsluice_writer.block import Block
+from pgsluice_writer.catalog.model import Column
 from pgsluice_writer.forms import sql
-from pgsluice_writer.forms.fit import Values
-from pgsluice_writer.statement.statement import Template
+from pgsluice_writer.forms.command import MANY_WRITES, Command
+from pgsluice_writer.statement.rules import REPLACE
+from pgsluice_writer.statement.statement import Statement
+from pgsluice_writer.statement.values import Values, by_column
 
 _JSON_IS_ARRAY_SYNTAX = {int, bool, float, str, Decimal, UUID, date, datetime}
 # Values that an insert may send in an array of their own type, for the column to convert as it would alone.
@@ -27,32 +30,51 @@ _OWN_ARRAYS = {
 }
 
 
-def unnest_command(template: Template, columns: Sequence[Values], report_misses: bool) -> Command | None:
+def unnest_command(statement: Statement, block: Block, report_misses: bool) -> Command | None:
     """None if some value might be stored differently than alone."""
-    types = [_array_type(template, at, values) for at, values in enumerate(columns)]
-    if not all(types):
-        return None
     try:
+        columns = [
+            _arrays_as_text(each) if each.column.element_type else each for each in by_column(statement.columns, block)
+        ]
+        if not all(types := [_array_type(statement, at, values) for at, values in enumerate(columns)]):
+            return None
         arrays = [array_literal(values.all, values.classes) for values in columns]
     except ValueError:
         return None
-    return Command(sql.unnest(template, report_misses), arrays, types)
+    return Command(sql.unnest(statement, report_misses), arrays, tuple(types), None, MANY_WRITES, not statement.inserts)
 
 
-def _array_type(template: Template, at: int, values: Values) -> int:
-    column = values.column
+def _array_type(statement: Statement, at: int, values: Values) -> int:
+    """The type of the parameter that can carry these values, or 0 if none can."""
+    column, is_stored = values.column, statement.rules.get(at) is REPLACE or statement.inserts
+    if column.element_type:
+        # As with any value below, the column's length is applied only where a row matches.
+        return oids.TEXT_ARRAY if is_stored and (statement.inserts or column.modifier == -1) else 0
     if not values.fit_as_text:
-        own = next(iter(values.types)) if template.inserts and len(values.types) == 1 else 0
+        own = next(iter(values.types)) if statement.inserts and len(values.types) == 1 else 0
         return _OWN_ARRAYS.get((own, column.type), 0)
-    if not template.inserts:
-        if at in template.matched:
-            return 0 if values.has_null else column.array_type
-        if template.adds:
-            return column.array_type
-        # An array's elements are read at once, but are cut to the column's length only where a row matches.
-        if column.modifier != -1 and not column.domain_array_type and not values.in_range:
-            return 0
+    if not is_stored:
+        # It is only compared with the column, or combined with it, so neither a domain nor a length applies.
+        return 0 if values.has_null and at in statement.matched else column.array_type
+    # An array's elements are read at once, but are cut to the column's length only where a row matches.
+    if not (statement.inserts or column.modifier == -1 or column.domain_array_type or values.in_range):
+        return 0
     return column.array_type and (column.domain_array_type or column.array_type)
+
+
+def _arrays_as_text(values: Values) -> Values:
+    """Each list of an array column as its text. Raises ValueError if that might be read differently than the list."""
+    column = values.column
+    elements = Values(
+        Column(column.name, column.element_type),
+        [each for value in values.all if type(value) is list for each in value],
+    )
+    # psycopg gives a list the type of one of its elements, and refuses a list of several types.
+    is_uniform = len(elements.classes) <= 1 and elements.classes.isdisjoint((list, Typed))
+    if not (values.classes <= {list, str} and is_uniform and elements.fit_as_text):
+        raise ValueError("these arrays need the reference form")
+    texts = [array_literal(each, elements.classes).decode() if type(each) is list else each for each in values.all]
+    return Values(column, texts)
 
 
 def array_literal(values: Sequence[Any], classes: set[type]) -> bytes:

@@ -2,7 +2,6 @@
 
 import io
 from collections import deque
-from collections.abc import Sequence
 from typing import Any
 
 import psycopg
@@ -10,9 +9,9 @@ from psycopg.copy import FileWriter
 
 from pgsluice.wire.values import Typed
 from pgsluice_writer import oids
-from pgsluice_writer.forms.fit import UNKNOWN, Values, by_column
-from pgsluice_writer.order.row_keys import Row
-from pgsluice_writer.statement.statement import Template
+from pgsluice_writer.block import Block
+from pgsluice_writer.statement.statement import Statement
+from pgsluice_writer.statement.values import UNKNOWN, Values, by_column
 
 # Checking and encoding take several passes, which are far quicker while the rows stay in the processor's cache.
 SLICE_ROWS = 1024
@@ -22,27 +21,31 @@ _DUMPED_BY_OWN_TYPE = frozenset(
 )
 
 
-def can_copy(template: Template) -> bool:
-    """COPY has no ON CONFLICT, overrides GENERATED ALWAYS, and may run triggers ahead of its inserts."""
-    plain = template.verb == "insert" and not template.shape.ignore_conflict and not template.table.has_triggers
-    return plain and not any(column.always_identity or column.generated for column in template.columns)
+def can_copy(statement: Statement) -> bool:
+    """COPY is not INSERT. It has no ON CONFLICT, and may run triggers ahead of its inserts."""
+    if statement.verb != "insert" or statement.shape.ignore_conflict or statement.code.has_triggers:
+        return False
+    given = [column for column in statement.columns if column not in statement.supplied]
+    # It also overrides GENERATED ALWAYS, and does not check the domain of a column that it is not given.
+    overrides = any(column.always_identity or column.generated for column in given)
+    return not (overrides or any(column.is_domain for column in statement.omitted))
 
 
-def copy_data(connection: Any, template: Template, rows: Sequence[Row]) -> memoryview | None:
+def copy_data(connection: Any, statement: Statement, block: Block) -> memoryview | None:
     """None if some value might be stored differently than alone."""
     output = io.BytesIO()
     try:
         with psycopg.Copy(connection.cursor(), binary=True, writer=FileWriter(output)) as copy:
-            for start in range(0, len(rows), SLICE_ROWS):
-                if not _write(copy, template, rows[start : start + SLICE_ROWS]):
+            for start in range(0, len(block), SLICE_ROWS):
+                if not _write(copy, statement, block.slice(start, start + SLICE_ROWS)):
                     return None
     except (psycopg.DataError, ValueError, OverflowError):
         return None
     return output.getbuffer()
 
 
-def _write(copy: psycopg.Copy, template: Template, rows: Sequence[Row]) -> bool:
-    columns = by_column(template.columns, rows)
+def _write(copy: psycopg.Copy, statement: Statement, block: Block) -> bool:
+    columns, rows = by_column(statement.columns, block), block.rows
     if not all(types := [_dumper_type(values) for values in columns]):
         return False
     if any(Typed in values.classes for values in columns):

@@ -9,16 +9,16 @@ from pgsluice.errors import InvalidWrite
 from pgsluice.wire.json_text import to_json
 from pgsluice.wire.values import Typed
 from pgsluice_writer import oids
+from pgsluice_writer.block import Block
 from pgsluice_writer.catalog.model import Column
-from pgsluice_writer.order.row_keys import Row
 
 
-def with_json(columns: Sequence[Column], rows: list[Row]) -> list[Row]:
-    """The rows, with each list for a json column as JSON."""
+def with_json(columns: Sequence[Column], block: Block) -> Block:
+    """The same values, with each list for a json column as JSON."""
     for at, column in enumerate(columns):
-        if column.type in oids.JSONS and any(type(row[at]) in (list, dict) for row in rows):
-            rows = [(*row[:at], as_json(row[at]), *row[at + 1 :]) for row in rows]
-    return rows
+        if column.type in oids.JSONS and not {list, dict}.isdisjoint(map(type, block.column(at))):
+            block = Block([(*row[:at], as_json(row[at]), *row[at + 1 :]) for row in block.rows])
+    return block
 
 
 def as_json(value: Any) -> Any:

@@ -4,82 +4,94 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from pgsluice.wire.names import quote_identifier
-from pgsluice_writer import oids
-from pgsluice_writer.statement.statement import Positions, Template
+from pgsluice_writer.catalog.model import Column
+from pgsluice_writer.forms.returned import returning_sql
+from pgsluice_writer.statement.statement import Positions, Statement
 
 
 @lru_cache(maxsize=8192)
-def single(template: Template, nulls: Positions = (), returning: tuple[str, ...] = ()) -> bytes:
+def single(statement: Statement, nulls: Positions = (), returning: tuple[str, ...] = ()) -> bytes:
     """For one write. The `where` values at `nulls` are None, and bind nothing."""
-    bound = [at for at in range(len(template.columns)) if at not in nulls]
+    bound = [at for at in range(len(statement.columns)) if at not in nulls]
     values = {at: f"${number}" for number, at in enumerate(bound, 1)}
-    if template.inserts:
-        sql = _insert(template, f"values ({', '.join(values.values())})")
+    if statement.inserts:
+        sql = _insert(statement, f"values ({', '.join(values.values())})")
     else:
-        sql = _update_or_delete(template, values, None)
+        sql = _update_or_delete(statement, values, None)
     if returning:
-        sql += " returning " + ", ".join(f"t.{quote_identifier(name)}::text" for name in returning)
+        sql += " returning " + ", ".join(returning_sql(statement.table.columns[name]) for name in returning)
     return sql.encode()
 
 
 @lru_cache(maxsize=8192)
-def unnest(template: Template, report_misses: bool) -> bytes:
-    """For many writes, with an array a column. `report_misses` returns the numbers of those that found no row."""
-    names = [f"c{at}" for at in range(len(template.columns))]
-    # A subquery hides the arrays' length. Knowing it, the planner would often scan a whole table for each
-    # batch, where it takes a third of the time to look the sorted keys up.
-    array = "(select ${})" if template.names_one_row and not template.inserts else "${}"
-    arrays = ", ".join(f"pg_catalog.unnest({array.format(at + 1)})" for at in range(len(names)))
-    if template.inserts:
-        return _insert(template, f"select {arrays}").encode()
-    numbers = f"pg_catalog.generate_subscripts({array.format(1)}, 1)"
-    source = f"(select {arrays}{f', {numbers}' * report_misses}) u({', '.join(names + ['n'] * report_misses)})"
-    sql = _update_or_delete(template, {at: f"u.{name}" for at, name in enumerate(names)}, source)
+def unnest(statement: Statement, report_misses: bool) -> bytes:
+    """For many writes, with an array for each column. `report_misses` returns the numbers of those with no row."""
+    parameters = [f"${number}" for number in range(1, len(statement.columns) + 1)]
+    if statement.finds_one_row and not statement.inserts:
+        # A subquery hides the arrays' length. Knowing it, the planner would often scan a whole table for each
+        # batch, where it takes a third of the time to look the sorted keys up.
+        parameters = [f"(select {parameter})" for parameter in parameters]
+    selected = list(map(_elements, parameters, statement.columns))
+    if statement.inserts:
+        return _insert(statement, f"select {', '.join(selected)}").encode()
+    names = [f"c{at}" for at in range(len(selected))]
+    values, numbers = (
+        dict(enumerate(f"u.{name}" for name in names)),
+        f"pg_catalog.generate_subscripts({parameters[0]}, 1)",
+    )
+    if report_misses:
+        selected, names = [*selected, numbers], [*names, "n"]
+    sql = _update_or_delete(statement, values, f"(select {', '.join(selected)}) u({', '.join(names)})")
     if report_misses:
         sql = f"with hit as ({sql} returning u.n) select {numbers} except select n from hit"
     return sql.encode()
 
 
-def copy(template: Template) -> bytes:
-    return f"copy {template.table.name.sql} ({', '.join(_names(template))}) from stdin (format binary)".encode()
+def copy(statement: Statement) -> bytes:
+    return f"copy {statement.table.name.sql} ({', '.join(_names(statement))}) from stdin (format binary)".encode()
 
 
-def _names(template: Template) -> Sequence[str]:
-    return [quote_identifier(column.name) for column in template.columns]
+def _elements(parameter: str, column: Column) -> str:
+    """`unnest` would flatten an array of arrays, so each of those travels as its text."""
+    return f"pg_catalog.unnest({parameter})" + (f"::{column.type_sql}" if column.element_type else "")
 
 
-def _insert(template: Template, source: str) -> str:
-    names, shape = _names(template), template.shape
+def _names(statement: Statement) -> Sequence[str]:
+    return [quote_identifier(column.name) for column in statement.columns]
+
+
+def _insert(statement: Statement, source: str) -> str:
+    names, shape = _names(statement), statement.shape
+    if any(column.always_identity for column in statement.supplied):
+        source = f"overriding system value {source}"
     rows = f"({', '.join(names)}) {source}" if names else "default values"
-    sql = f"insert into {template.table.name.sql} as t {rows}"
-    if template.verb == "insert":
-        return sql + " on conflict do nothing" * shape.ignore_conflict
-    sql += f" on conflict ({', '.join(map(quote_identifier, template.key))}) do"
-    if not template.changed:
+    sql = f"insert into {statement.table.name.sql} as t {rows}"
+    if statement.verb == "insert":
+        return f"{sql} on conflict do nothing" if shape.ignore_conflict else sql
+    sql += f" on conflict ({', '.join(map(quote_identifier, statement.conflict_target))}) do"
+    if not statement.rules:
         return sql + " nothing"
-    sql += " update set " + _assignments(template, {at: f"excluded.{names[at]}" for at in template.changed})
+    sql += " update set " + _assignments(statement, {at: f"excluded.{names[at]}" for at in statement.rules})
     if shape.if_newer:
         stamp = quote_identifier(shape.if_newer)
         sql += f" where t.{stamp} is null or t.{stamp} < excluded.{stamp}"
     return sql
 
 
-def _update_or_delete(template: Template, values: dict[int, str], source: str | None) -> str:
-    names, table = _names(template), template.table.name.sql
+def _update_or_delete(statement: Statement, values: dict[int, str], source: str | None) -> str:
+    names, table = _names(statement), statement.table.name.sql
     where = " and ".join(
-        f"t.{names[at]} = {values[at]}" if at in values else f"t.{names[at]} is null" for at in template.matched
+        f"t.{names[at]} = {values[at]}" if at in values else f"t.{names[at]} is null" for at in statement.matched
     )
-    if template.verb == "delete":
+    if statement.verb == "delete":
         return f"delete from {table} as t{f' using {source}' if source else ''} where {where}"
     joined = f" from {source}" if source else ""
-    return f"update {table} as t set {_assignments(template, values)}{joined} where {where}"
+    return f"update {table} as t set {_assignments(statement, values)}{joined} where {where}"
 
 
-def _assignments(template: Template, values: dict[int, str]) -> str:
-    names = _names(template)
-    if template.adds:
-        zeros = ["'0'" if column.type in (oids.INTERVAL, oids.MONEY) else "0" for column in template.columns]
-        return ", ".join(
-            f"{names[at]} = coalesce(t.{names[at]}, {zeros[at]}) + {values[at]}" for at in template.changed
-        )
-    return ", ".join(f"{names[at]} = {values[at]}" for at in template.changed)
+def _assignments(statement: Statement, values: dict[int, str]) -> str:
+    names = _names(statement)
+    return ", ".join(
+        f"{names[at]} = {rule.sql(f't.{names[at]}', values[at], statement.columns[at])}"
+        for at, rule in statement.rules.items()
+    )

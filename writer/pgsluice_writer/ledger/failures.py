@@ -8,23 +8,24 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from pgsluice.wire.message import VERSION, Body, Run, Shape, Verdict, join_rows
+from pgsluice.wire.message import VERSION, Body, Result, Run, join_rows
 from pgsluice.wire.names import StreamName
+from pgsluice.wire.shape import Shape
 from pgsluice.wire.values import UNDECODABLE, Reference, Typed, decode_rows
-from pgsluice_writer.batch import Entry, Part
-from pgsluice_writer.decode.body import encoded_rows, rows_of
-from pgsluice_writer.errors import Fault, Refused
+from pgsluice_writer.batch import Message, Part
+from pgsluice_writer.decode.body import blocks_of, encoded_rows, encoded_runs
+from pgsluice_writer.errors import Failed, Failure
 
 # jsonb holds at most 256 MB, and escapes can make text several times longer. `body` always has the whole.
 MAX_PAYLOAD_BYTES = 8 << 20
 # The server's message can quote a value of any size.
 MAX_TEXT_LENGTH = 2000
-MAX_VERDICT_LENGTH = 300
+MAX_RESULT_LENGTH = 300
 
 
-class Failure(NamedTuple):
+class FailedWrite(NamedTuple):
     part: Part
-    fault: Fault
+    failure: Failure
 
 
 class FailedRow(NamedTuple):
@@ -49,65 +50,73 @@ class Describer:
     def __init__(self, utf8: bool) -> None:
         # Text that the database cannot store must not break the record of the write that it broke.
         self._unstorable = re.compile("[\0\ud800-\udfff]" if utf8 else "[^\x01-\x7f]")
-        self._split: tuple[Entry, list[msgspec.Raw]] | None = None
+        self._split: tuple[Message, list[msgspec.Raw]] | None = None
 
-    def row(self, failure: Failure) -> FailedRow:
-        (part, fault), entry = failure, failure.part.entry
+    def row(self, failed: FailedWrite) -> FailedRow:
+        (part, failure), message = failed, failed.part.message
         operation, payload, body = self._content(part)
-        texts = [text and self._clean(text[:MAX_TEXT_LENGTH]) for text in (fault.message, fault.detail, fault.hint)]
+        texts = [
+            text and self._clean(text[:MAX_TEXT_LENGTH]) for text in (failure.message, failure.detail, failure.hint)
+        ]
         return FailedRow(
-            datetime.fromtimestamp(entry.accepted_at, UTC),
-            self._clean(StreamName.parse(entry.channel).destination),
+            datetime.fromtimestamp(message.accepted_at, UTC),
+            self._clean(StreamName.parse(message.channel).destination),
             operation,
-            fault.sqlstate,
+            failure.sqlstate,
             texts[0],
             texts[1],
             texts[2],
             msgspec.json.encode(payload if len(body) <= MAX_PAYLOAD_BYTES else {"bytes": len(body)}).decode(),
-            entry.producer,
-            entry.first + part.start,
-            entry.position,
-            self._clean(entry.channel),
+            message.producer,
+            part.numbers[0],
+            message.position,
+            self._clean(message.channel),
             body,
         )
 
-    def verdicts(self, failures: Iterable[Failure]) -> list[tuple[str, Verdict]]:
-        """Neighbours that failed alike share one."""
-        result: list[tuple[str, Verdict]] = []
-        for part, fault in failures:
-            entry, message = part.entry, self._clean(fault.message[:MAX_VERDICT_LENGTH])
-            first, last = entry.first + part.start, entry.first + part.stop - 1
-            if result and result[-1][0] == entry.producer:
-                before = result[-1][1]
-                if (before.last + 1, before.sqlstate, before.message) == (first, fault.sqlstate, message):
-                    first = result.pop()[1].first
-            result.append((entry.producer, Verdict(first, last, fault.sqlstate, message)))
-        return result
+    def results(self, failures: Iterable[FailedWrite]) -> list[tuple[str, Result]]:
+        """Each comes with its producer. Neighbours that failed alike share one."""
+        results: list[tuple[str, Result]] = []
+        for part, failure in failures:
+            producer, (first, last) = part.message.producer, part.numbers
+            text = self._clean(failure.message[:MAX_RESULT_LENGTH])
+            if results and results[-1][0] == producer:
+                before = results[-1][1]
+                if (before.last + 1, before.sqlstate, before.message) == (first, failure.sqlstate, text):
+                    first = results.pop()[1].first
+            results.append((producer, Result(first, last, failure.sqlstate, text)))
+        return results
 
     def _content(self, part: Part) -> tuple[str, object, bytes]:
-        entry = part.entry
+        """Returns the operation, the payload, and the write as the body of a message."""
+        message, content = part.message, part.message.content
         try:
-            if entry.atomic:
-                writes = zip(entry.runs, rows_of(entry), strict=True)
-                payload = [self._write(shape, row, True) for (shape, _), rows in writes for row in rows]
-                return "transaction", payload, entry.body
-            if entry.runs and part.stop - part.start == 1:
-                shape, rows = entry.runs[0][0], join_rows([bytes(self._encoded_row(entry, part.start))])
+            if content.options.atomic:
+                runs = zip(content.shapes, blocks_of(message), strict=True)
+                return (
+                    "transaction",
+                    [self._write(s, row, True) for s, block in runs for row in block.rows],
+                    message.body,
+                )
+            if content.shapes and part.rows == 1:
+                shape, rows = content.shapes[0], join_rows([bytes(self._encoded_row(message, part.start))])
                 run = Run(msgspec.Raw(msgspec.msgpack.encode(shape)), rows)
-                body = msgspec.msgpack.encode(Body(VERSION, entry.priority, entry.key, False, [run]))
+                body = msgspec.msgpack.encode(Body(VERSION, content.options, [run]))
                 return shape.operation, self._write(shape, decode_rows(rows)[0], False), body
-        except (*UNDECODABLE, IndexError, Refused):
+        except (*UNDECODABLE, IndexError, Failed):
             pass
-        return "unreadable", {"bytes": len(entry.body)}, entry.body
+        return "unreadable", {"bytes": len(message.body)}, message.body
 
-    def _encoded_row(self, entry: Entry, at: int) -> msgspec.Raw:
-        if self._split is None or self._split[0] is not entry:
-            self._split = entry, encoded_rows(entry.runs[0][1])
-        return self._split[1][at]
+    def _encoded_row(self, message: Message, index: int) -> msgspec.Raw:
+        if self._split is None or self._split[0] is not message:
+            self._split = message, encoded_rows(encoded_runs(message)[0])
+        return self._split[1][index]
 
     def _write(self, shape: Shape, row: tuple[Any, ...], labelled: bool) -> dict[str, object]:
         values, count = [self._plain(value) for value in row], len(shape.columns)
         names = [self._clean(name) or f"${at + 1}" for at, name in enumerate(shape.columns + shape.where)]
+        for at, rule in enumerate(shape.rules):
+            values[at] = {rule: values[at]} if rule else values[at]
         pairs = list(zip(names, values, strict=True))
         label = {"operation": shape.operation, "table": self._clean(str(shape.table))} if labelled else {}
         return label | {

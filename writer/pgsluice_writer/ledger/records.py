@@ -1,22 +1,25 @@
 """The statements with which a transaction accounts for its writes. No I/O."""
 
 import hashlib
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import lru_cache
 from operator import attrgetter
 from typing import Any
 
-from pgsluice.wire.message import Verdict
+from pgsluice.wire.message import Result
 from pgsluice_writer.batch import Part
 from pgsluice_writer.catalog.model import Table, fingerprints
-from pgsluice_writer.commit.session import Command
 from pgsluice_writer.forms.arrays import array_literal
+from pgsluice_writer.forms.command import Command
 from pgsluice_writer.forms.reference import Binder
 from pgsluice_writer.ledger.failures import FailedRow
 from pgsluice_writer.ledger.schema import own_sql
-from pgsluice_writer.statement.statement import Template
+from pgsluice_writer.statement.statement import Statement
 
-CATALOG_CHANGED, ALREADY_APPLIED = "SL001", "SL002"
+_HOLD_RECEIPTS = """
+    insert into {schema}.unconfirmed (batch, producer, numbers)
+    select current_setting('application_name'), producer, range_agg(int8range(first, last, '[]'))
+    from unnest($1::text[], $2::int8[], $3::int8[]) part(producer, first, last) group by producer"""
 
 
 @lru_cache(maxsize=16_384)
@@ -27,12 +30,9 @@ def channel_id(channel: str) -> str:
 
 def progress_of(parts: Sequence[Part]) -> dict[tuple[str, str], tuple[int, int]]:
     """The first and last sequence number, by producer and channel."""
-    keys = list(map(attrgetter("entry.producer", "entry.channel"), parts))
-    firsts, lasts = (dict(zip(reversed(keys), reversed(parts), strict=True)), dict(zip(keys, parts, strict=True)))
-    return {
-        key: (firsts[key].entry.first + firsts[key].start, last.entry.first + last.stop - 1)
-        for key, last in lasts.items()
-    }
+    keys = list(map(attrgetter("message.producer", "message.channel"), parts))
+    firsts, lasts = dict(zip(reversed(keys), reversed(parts), strict=True)), dict(zip(keys, parts, strict=True))
+    return {key: (firsts[key].numbers[0], last.numbers[1]) for key, last in lasts.items()}
 
 
 class Ledger:
@@ -40,15 +40,42 @@ class Ledger:
         self.name, self._queue_in_database = name, queue_in_database
 
     def claim(self, parts: Sequence[Part]) -> Command:
-        """Fails with ALREADY_APPLIED unless this transaction is the only one ever to apply `parts`."""
+        """It fails with ALREADY_APPLIED unless this transaction is the only one ever to apply `parts`."""
         if self._queue_in_database:
             claims: dict[tuple[str, int], list[int]] = {}
             for part in parts:
-                claims.setdefault((part.entry.producer, part.entry.first), [part.start, 0])[1] = part.stop
+                claims.setdefault((part.message.producer, part.message.first), [part.start, 0])[1] = part.stop
             rows = [(*message, *span) for message, span in claims.items()]
             return self._with_arrays("select {schema}.claim_messages($1, $2, $3, $4)", rows)
         marks = [(producer, channel_id(channel), *span) for (producer, channel), span in progress_of(parts).items()]
         return self._with_arrays("select {schema}.move_marks($1, $2, $3, $4)", sorted(marks))
+
+    def claim_for_one(self, tag: str, lock_milliseconds: bytes | None) -> Callable[[Part], Command]:
+        """Returns what makes the first statement of a transaction that holds one write: `open_for_one` and `claim`."""
+        opening = tag.encode(), lock_milliseconds
+        claim_part = self._sql("select {schema}.claim_one_part($1, $2, $3, $4, $5, $6, $7)")
+        move_mark = self._sql("select {schema}.move_one_mark($1, $2, $3, $4, $5, $6)")
+
+        def of_a_message(part: Part) -> Command:
+            message = part.message
+            numbers = b"%d" % message.first, b"%d" % part.start, b"%d" % part.stop
+            is_last = b"t" if part.stop == message.rows else b"f"
+            return Command(claim_part, (*opening, message.producer.encode(), *numbers, is_last))
+
+        def of_a_mark(part: Part) -> Command:
+            message, (first, last) = part.message, part.numbers
+            mark = message.producer.encode(), channel_id(message.channel).encode()
+            return Command(move_mark, (*opening, *mark, b"%d" % first, b"%d" % last))
+
+        return of_a_message if self._queue_in_database else of_a_mark
+
+    def open_for_one(self, tag: str, lock_milliseconds: bytes | None) -> Command:
+        return Command(self._sql("select {schema}.open_for_one($1, $2)"), [tag.encode(), lock_milliseconds])
+
+    def hold_receipts(self, parts: Sequence[Part]) -> list[Command]:
+        """Redis learns of a commit only when the batch is acknowledged. The queue inside the database must be told."""
+        rows = [(part.message.producer, *part.numbers) for part in parts]
+        return [self._with_arrays(_HOLD_RECEIPTS, rows)] if self._queue_in_database else []
 
     @property
     def barrier(self) -> Command:
@@ -56,39 +83,43 @@ class Ledger:
         return Command(self._sql("select {schema}.barrier()"))
 
     def check_catalog(self, tables: Iterable[Table]) -> Command:
-        """Fails with CATALOG_CHANGED. It runs after the writes, whose locks keep its answer true."""
+        """It fails with CATALOG_CHANGED. Run after the writes, their locks keep its answer true until the commit."""
         return Command(self._sql("select {schema}.check_catalog($1)"), [fingerprints(tables)])
 
     def find_keys(self, digests: Collection[str]) -> Command:
         sql = "select replace(digest::text, '-', '') from {schema}.idempotency_keys where digest = any($1)"
-        return self._with_arrays(sql, [(digest,) for digest in digests])
+        command = self._with_arrays(sql, [(digest,) for digest in digests])
+        command.wants_reply = True
+        return command
 
     def claim_keys(self, digests: Collection[str]) -> Command:
         sql = "insert into {schema}.idempotency_keys (digest) select unnest($1::uuid[])"
         return self._with_arrays(sql, [(digest,) for digest in sorted(digests)])
 
-    def note_use(self, binder: Binder, templates: Iterable[Template]) -> Iterator[Command]:
-        """Records each privilege and search the first time that a table's writes use it."""
+    def note_use(self, binder: Binder, statements: Iterable[Statement]) -> Iterator[Command]:
+        """Record each privilege and search the first time that a table's writes use it."""
         written = self._sql(
             "insert into {schema}.written values ($2, $1, $3, {schema}.find_relation(null, $2) is not null)"
             " on conflict do nothing"
         )
         searched = self._sql("insert into {schema}.searches values ($1, $2, $3) on conflict do nothing")
-        fresh = {(*each.table.name, use) for each in templates for use in each.uses - each.table.uses_on_record}
+        fresh = {(*each.table.name, use) for each in statements for use in each.uses - each.table.uses_on_record}
         for schema, name, use in sorted(fresh, key=str):
-            is_privilege = isinstance(use, str)
-            yield binder.bind(written if is_privilege else searched, [schema, name, use if is_privilege else list(use)])
+            if isinstance(use, str):
+                yield binder.bind(written, [schema, name, use])
+            else:
+                yield binder.bind(searched, [schema, name, list(use)])
 
     def keep_failed(self, binder: Binder, rows: Iterable[FailedRow]) -> Iterator[Command]:
-        marks = ", ".join(f"${number}" for number in range(1, len(FailedRow._fields) + 1))
-        sql = self._sql(f"insert into {{schema}}.failed ({', '.join(FailedRow._fields)}) values ({marks})")
+        parameters = ", ".join(f"${number}" for number in range(1, len(FailedRow._fields) + 1))
+        sql = self._sql(f"insert into {{schema}}.failed ({', '.join(FailedRow._fields)}) values ({parameters})")
         return (binder.bind(sql, row) for row in rows)
 
-    def keep_verdicts(self, verdicts: Iterable[tuple[str, Verdict]]) -> Command:
+    def keep_results(self, results: Iterable[tuple[str, Result]]) -> Command:
         return self._with_arrays(
             "insert into {schema}.verdicts (producer, first, last, sqlstate, message)"
             " select * from unnest($1::text[], $2::int8[], $3::int8[], $4::text[], $5::text[])",
-            [(producer, each.first, each.last, each.sqlstate, each.message) for producer, each in verdicts],
+            [(producer, each.first, each.last, each.sqlstate, each.message) for producer, each in results],
         )
 
     def _with_arrays(self, sql: str, rows: Sequence[Sequence[Any]]) -> Command:

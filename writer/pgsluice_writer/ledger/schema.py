@@ -16,7 +16,7 @@ from psycopg.errors import InsufficientPrivilege
 from pgsluice.errors import InvalidSetting
 from pgsluice.wire.names import quote_identifier
 from pgsluice.wire.sends import FIRST_ENLISTED
-from pgsluice_writer.catalog.describe import SCHEMA_NOTE
+from pgsluice_writer.catalog.facts import SCHEMA_NOTE
 from pgsluice_writer.resources import read_text
 
 VERSION = 2

@@ -14,6 +14,12 @@ alter table {schema}.verdicts replica identity full;
 -- Format 1 failed several calls that shared a message as unreadable. They can be retried.
 update {schema}.failed set operation = 'call' where operation = 'unreadable' and channel like 'call:%';
 
+-- A producer's row writes now keep their place behind its calls, as well as behind its bulk writes.
+drop index {schema}.queue_producer_id_idx;
+create index on {schema}.queue (producer, id) where channel not like 'row:%';
+
+drop function {schema}.fingerprint;
+
 -- The token of the producer's last send, by which a repeat of that send is known.
 alter table {schema}.producers add token text;
 

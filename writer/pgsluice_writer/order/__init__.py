@@ -1,1 +1,1 @@
-"""Which writes must follow which. No I/O."""
+"""Which writes must follow which, and how the others are regrouped. No I/O. Start with `effects`."""

@@ -1,202 +1,201 @@
-"""Regroups a batch's writes into few statements, keeping the order of every two that conflict. No I/O."""
+"""Regroups a batch's writes into few statements, and keeps the order of every two that could notice each other.
+
+Producers interleave their shapes, and a statement for each run would be no quicker than a statement for each write.
+So each write joins the *earliest* step of its own statement that does not run before anything it must follow. That
+lower bound is the write's *floor*. It comes from three places:
+
+- `must_follow`, which compares whole statements;
+- the last step that touches the same row, where both find their rows by the same key;
+- its own transaction, whose writes keep their order, and whose stand-ins need their source to have run.
+
+Take these five writes to one table, whose key is `id`:
+
+    1. insert id=1      step A, the first insert
+    2. update id=1      step B, the first update. Its floor is A, which has its row
+    3. insert id=2      step A. Nothing later has its row
+    4. delete id=1      step C. Its floor is B
+    5. insert id=1      step D. Its floor is C, and there is no insert step at or after C
+
+They run as four statements: A with writes 1 and 3, and then B, C and D.
+
+Earlier batches may still be open on other workers. A write that meets nothing which they touch goes in an *early*
+step, and runs at once. Any other gets the floor LATE, and so does whatever must follow it. Late steps run once the
+earlier batches have committed. A step may hold one row several times, in order; `rounds` deals with that.
+"""
 
 from bisect import bisect_left
 from collections.abc import Hashable, Iterable, Sequence
-from collections.abc import Set as AbstractSet
 from dataclasses import dataclass, field
 from itertools import compress, groupby, repeat
 from operator import not_
 
 import msgspec
 
-from pgsluice_writer.order.effects import Footprint, Touched, conflicts
-from pgsluice_writer.order.row_keys import Row, name_rows
-from pgsluice_writer.statement.statement import Template
+from pgsluice_writer.block import Block
+from pgsluice_writer.decode.runs import Returned, Run
+from pgsluice_writer.order.effects import Effects, Touched, must_follow
+from pgsluice_writer.order.row_keys import row_keys
+from pgsluice_writer.statement.statement import Statement
 
-# Statements are numbered in the order that they run. Those from here on wait for the batch's turn.
+# Steps are numbered in the order that they run. Those from this number on wait for the batch's turn.
 LATE = 1 << 40
 
-
-class Returned:
-    """The columns that later writes want from one write's row, and their values once it has run."""
-
-    __slots__ = ("columns", "values")
-
-    def __init__(self) -> None:
-        self.columns: tuple[str, ...] = ()
-        self.values: dict[str, object] = {}
+Keys = list[Hashable | None]
 
 
-class Awaited(msgspec.Struct, eq=False):
-    """Stands in a row for a value that an earlier write returns."""
+class Step(msgspec.Struct, eq=False):
+    """Writes of one statement, in order, which nothing else has to come between."""
 
-    source: Returned
-    column: str
-
-
-class Run(msgspec.Struct):
-    """Consecutive writes of one shape."""
-
-    template: Template
-    rows: list[Row]
-    continues: bool = False
-    """It is in one transaction with the run before it, and must not start earlier."""
-    returned: Returned | None = None
-    """Only on a run of one row."""
-    awaits: AbstractSet[Returned] = frozenset()
-
-
-@dataclass(eq=False)
-class Step:
-    """Writes of one shape, in order, which nothing else has to come between."""
-
-    template: Template
-    rows: list[Row] = field(default_factory=list)
-    names: list[Hashable | None] = field(default_factory=list)
-    returned: list[Returned] = field(default_factory=list)
-    """One for each row, or none."""
+    statement: Statement
+    block: Block
+    keys: Keys = []
+    returned: list[Returned] = []
+    """If later writes want values from this step, there is one for each row."""
     awaits: bool = False
+    """Some of its values come from earlier steps."""
 
 
 @dataclass
 class Plan:
     early: list[Step]
-    """Conflict with no earlier uncommitted batch."""
     late: list[Step]
     touched: Touched
 
 
-def plan(runs: Iterable[Run], busy: Sequence[Touched] = ()) -> Plan:
-    planner = _Planner(busy)
+def plan(runs: Iterable[Run], earlier: Sequence[Touched] = ()) -> Plan:
+    planner = _Planner(earlier)
     for run in runs:
         planner.add(run)
     return planner.finish()
 
 
-def in_order(runs: Iterable[Run]) -> list[Step]:
-    """No regrouping at all, for the reference form."""
-    return [Step(run.template, run.rows, [], [run.returned] if run.returned else [], bool(run.awaits)) for run in runs]
+def unplanned(run: Run) -> Step:
+    """The run as a step by itself, for when nothing may be regrouped."""
+    return Step(run.statement, run.block, [], [run.returned] if run.returned else [], bool(run.awaits))
+
+
+@dataclass(eq=False, slots=True)
+class _Group:
+    """Where the writes that have one `Effects` stand."""
+
+    placed_rows: dict[Hashable, int]
+    """The last step that touches each row. Groups with the same row key share this."""
+    busy_rows: list[set[Hashable]]
+    """The rows that each earlier batch touches."""
+    floor: int = 0
+    """The last step with a write that all of this group's writes must follow."""
+    last_step: int = -1
+    followers: list["_Group"] = field(default_factory=list)
+    """The groups whose later writes must follow this one's."""
 
 
 class _Planner:
-    """Puts each write in the earliest step of its shape that does not run before anything it conflicts with."""
-
-    def __init__(self, busy: Sequence[Touched]) -> None:
-        self._busy = busy
+    def __init__(self, earlier: Sequence[Touched]) -> None:
+        self._earlier = earlier
         self._steps: dict[int, Step] = {}
-        self._next = {False: 0, True: LATE}
+        self._next_early, self._next_late = 0, LATE
         self._numbers: dict[Hashable, list[int]] = {}
-        """Each shape's steps, ascending."""
-        self._slots: dict[Template, _Slot] = {}
-        self._by_footprint: dict[Footprint, _Slot] = {}
-        self._rows: dict[Hashable, dict[Hashable, int]] = {}
-        """For each naming, the last step that touches each row."""
+        """The numbers of each statement's steps, ascending."""
+        self._groups: dict[Effects, _Group] = {}
+        self._group_of: dict[Statement, _Group] = {}
+        self._placed_rows: dict[Hashable, dict[Hashable, int]] = {}
         self._sources: dict[Returned, int] = {}
-        self._previous = 0
+        self._transaction_step = 0
+        """The last step that the present transaction has a write in."""
 
     def add(self, run: Run) -> None:
-        template = run.template
-        floor = self._previous if run.continues else 0
+        statement = run.statement
+        floor = self._transaction_step if run.continues else 0
         for source in run.awaits:
             floor = max(floor, self._sources[source] + 1)
-        self._previous = floor
-        names = name_rows(template, run.rows) if template.naming else []
-        if None not in names:
-            self._place(run, template, run.rows, names, floor)
+        self._transaction_step = floor
+        keys = row_keys(statement, run.block) if statement.key_positions else []
+        if None not in keys:
+            self._place(run, statement, run.block, keys, floor)
             return
-        for nameless, group in groupby(zip(run.rows, names, strict=True), lambda pair: pair[1] is None):
-            rows, group_names = map(list, zip(*group, strict=True))
-            if nameless:
-                self._place(run, template.without_names, rows, [], floor)
+        # A row whose key cannot be told may be any row.
+        start = 0
+        for is_unknown, group in groupby(keys, lambda key: key is None):
+            alike = list(group)
+            block, start = run.block.slice(start, start + len(alike)), start + len(alike)
+            if is_unknown:
+                self._place(run, statement.without_row_keys, block, [], floor)
             else:
-                self._place(run, template, rows, group_names, floor)
+                self._place(run, statement, block, alike, floor)
 
-    def _place(self, run: Run, template: Template, rows: list[Row], names: list[Hashable | None], floor: int) -> None:
-        slot = self._slots.get(template) or self._slot(template)
-        floor = max(floor, slot.floor)
-        if not names:
-            self._put(run, template, slot, rows, names, floor)
-            return
-        placed, taken = slot.rows, set[Hashable]()
-        for others in slot.busy_rows:
-            taken |= others.intersection(names)
-        if not taken and (not placed or placed.keys().isdisjoint(names)):
-            self._put(run, template, slot, rows, names, floor)
-            return
-        if template.commutes and len(rows) > 1:
-            # Most rows of a long run meet no other, and can go together.
-            meets = list(map(taken.union(placed.keys() & names).__contains__, names))
-            if not all(meets):
-                free = list(map(not_, meets))
-                self._put(run, template, slot, list(compress(rows, free)), list(compress(names, free)), floor)
-                rows, names = list(compress(rows, meets)), list(compress(names, meets))
-        groups: dict[int, list[int]] = {}
-        for at, name in enumerate(names):
-            row_floor = max(floor, placed.get(name, 0), LATE if name in taken else 0)
-            floor = floor if template.commutes else row_floor
-            groups.setdefault(row_floor, []).append(at)
-        for group_floor, members in sorted(groups.items()):
-            self._put(run, template, slot, [rows[at] for at in members], [names[at] for at in members], group_floor)
+    def finish(self) -> Plan:
+        steps = sorted(self._steps.items())
+        touched = Touched(set(self._groups), {row_key: set(rows) for row_key, rows in self._placed_rows.items()})
+        return Plan([step for at, step in steps if at < LATE], [step for at, step in steps if at >= LATE], touched)
 
-    def _put(
-        self, run: Run, template: Template, slot: "_Slot", rows: list[Row], names: list[Hashable | None], floor: int
-    ) -> None:
-        number = self._number(template, run.returned, floor)
+    def _place(self, run: Run, statement: Statement, block: Block, keys: Keys, floor: int) -> None:
+        group = self._group_of.get(statement) or self._new_group_of(statement)
+        floor, placed, busy = max(floor, group.floor), group.placed_rows, set[Hashable]()
+        for rows in group.busy_rows:
+            busy |= rows.intersection(keys)
+        if not busy and (not placed or placed.keys().isdisjoint(keys)):
+            self._put(run, statement, group, block, keys, floor)
+            return
+        indexes: Iterable[int] = range(len(keys))
+        if statement.commutes and len(keys) > 1:
+            # Most rows of a long run meet no other, and can go together without a look at each.
+            meets = list(map(busy.union(placed.keys() & keys).__contains__, keys))
+            if free := list(compress(indexes, map(not_, meets))):
+                self._put(run, statement, group, block.take(free), list(map(keys.__getitem__, free)), floor)
+            indexes = compress(indexes, meets)
+        by_floor: dict[int, list[int]] = {}
+        for index in indexes:
+            own_floor = max(floor, placed.get(keys[index], 0), LATE if keys[index] in busy else 0)
+            by_floor.setdefault(own_floor, []).append(index)
+            if not statement.commutes:
+                floor = own_floor
+        for own_floor, members in sorted(by_floor.items()):
+            self._put(run, statement, group, block.take(members), [keys[index] for index in members], own_floor)
+
+    def _put(self, run: Run, statement: Statement, group: _Group, block: Block, keys: Keys, floor: int) -> None:
+        number = self._step_at_or_after(floor, statement, run.returned)
         step = self._steps[number]
-        step.rows += rows
-        if names:
-            step.names += names
-            slot.rows.update(zip(names, repeat(number)))
+        step.block.extend(block)
+        if keys:
+            step.keys += keys
+            group.placed_rows.update(zip(keys, repeat(number)))
         if run.returned:
             step.returned.append(run.returned)
             self._sources[run.returned] = number
         if run.awaits:
             step.awaits = True
-        if number > self._previous:
-            self._previous = number
-        if number > slot.last:
-            slot.last = number
-            for follower in slot.followers:
+        if number > self._transaction_step:
+            self._transaction_step = number
+        if number > group.last_step:
+            group.last_step = number
+            for follower in group.followers:
                 follower.floor = max(follower.floor, number)
 
-    def _number(self, template: Template, returned: Returned | None, floor: int) -> int:
-        numbers = self._numbers.setdefault((template, returned.columns) if returned else template, [])
-        at, late = bisect_left(numbers, floor), floor >= LATE
-        if at == len(numbers) or (numbers[at] >= LATE and not late):
-            numbers.insert(at, self._next[late])
-            self._steps[self._next[late]] = Step(template)
-            self._next[late] += 1
-        return numbers[at]
+    def _step_at_or_after(self, floor: int, statement: Statement, returned: Returned | None) -> int:
+        numbers = self._numbers.setdefault((statement, returned.columns) if returned else statement, [])
+        at, is_late = bisect_left(numbers, floor), floor >= LATE
+        if at < len(numbers) and (is_late or numbers[at] < LATE):
+            return numbers[at]
+        if is_late:
+            number, self._next_late = self._next_late, self._next_late + 1
+        else:
+            number, self._next_early = self._next_early, self._next_early + 1
+        numbers.insert(at, number)
+        self._steps[number] = Step(statement, Block([]))
+        return number
 
-    def _slot(self, template: Template) -> "_Slot":
-        footprint = template.footprint
-        if (slot := self._by_footprint.get(footprint)) is None:
-            busy_rows = [batch.rows[footprint.naming] for batch in self._busy if footprint.naming in batch.rows]
-            slot = self._by_footprint[footprint] = _Slot(self._rows.setdefault(footprint.naming, {}), busy_rows)
-            if any(conflicts(older, footprint) for batch in self._busy for older in batch.footprints):
-                slot.floor = LATE
-            for other_footprint, other in self._by_footprint.items():
-                if conflicts(other_footprint, footprint):
-                    slot.floor = max(slot.floor, other.last)
-                    other.followers.append(slot)
-                if other is not slot and conflicts(footprint, other_footprint):
-                    slot.followers.append(other)
-        self._slots[template] = slot
-        return slot
-
-    def finish(self) -> Plan:
-        steps = sorted(self._steps.items())
-        touched = Touched(set(self._by_footprint), {naming: set(rows) for naming, rows in self._rows.items()})
-        return Plan([step for at, step in steps if at < LATE], [step for at, step in steps if at >= LATE], touched)
-
-
-@dataclass(eq=False, slots=True)
-class _Slot:
-    """Where the writes of one footprint stand."""
-
-    rows: dict[Hashable, int]
-    busy_rows: list[set[Hashable]]
-    floor: int = 0
-    """The last step with a write that all of its writes must follow."""
-    last: int = -1
-    followers: list["_Slot"] = field(default_factory=list)
+    def _new_group_of(self, statement: Statement) -> _Group:
+        effects = statement.effects
+        if (group := self._groups.get(effects)) is None:
+            busy_rows = [batch.rows[effects.row_key] for batch in self._earlier if effects.row_key in batch.rows]
+            group = self._groups[effects] = _Group(self._placed_rows.setdefault(effects.row_key, {}), busy_rows)
+            if any(must_follow(older, effects) for batch in self._earlier for older in batch.effects):
+                group.floor = LATE
+            for other_effects, other in self._groups.items():
+                if must_follow(other_effects, effects):
+                    group.floor = max(group.floor, other.last_step)
+                    other.followers.append(group)
+                if other is not group and must_follow(effects, other_effects):
+                    group.followers.append(other)
+        self._group_of[statement] = group
+        return group

@@ -1,114 +1,115 @@
-"""Parts a step into statements in which no key repeats, and merges repeats where nothing can notice. No I/O."""
+"""Parts a step into statements in which no row repeats, and merges repeats where nothing can notice.
 
-import decimal
+One `UPDATE … FROM` applies just one of two writes to a row, and one upsert refuses them. So a step with the rows
+a, b, a, c, a runs as three *rounds*: (a, b, c), (a), (a). A hot row would need thousands, so its writes are merged
+if two things hold. The table must have nothing that could see a step which is skipped: that is
+`Statement.may_merge`. And each column's rule must say how to fold these very values: that is `Rule.can_fold`.
+"""
+
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from datetime import date, datetime
-from itertools import accumulate, compress
+from itertools import compress
 from operator import itemgetter
 from typing import Any, NamedTuple
 from uuid import UUID
 
 from pgsluice.wire.message import batch_limit
-from pgsluice_writer import oids
-from pgsluice_writer.forms.fit import Values, precision_and_scale
-from pgsluice_writer.order.row_keys import Row
-from pgsluice_writer.statement.statement import Template
+from pgsluice_writer.block import Block, Row
+from pgsluice_writer.statement.statement import Statement
+from pgsluice_writer.statement.values import Values
 
 # Two equal values of these types are stored alike, unlike 1.0 and 1.00.
 _EXACT_KEYS = {int, str, UUID, date, datetime, bytes, bool}
 # A few chance repeats cost less as another small statement or two than as a merge.
-MAX_UNMERGED_ROUNDS = 3
-_EXACT_SUMS = decimal.Context(prec=decimal.MAX_PREC)
+MAX_UNMERGED_ROUNDS, MAX_UNMERGED_SHARE = 3, 0.1
 
 
 class Round(NamedTuple):
-    rows: Sequence[Row]
+    block: Block
     weights: Sequence[int] | None = None
-    """How many writes each row stands for, after a merge."""
+    """After a merge, how many writes each row stands for."""
 
 
-def rounds(template: Template, rows: Sequence[Row], names: Sequence[Hashable]) -> Iterator[Round]:
+def rounds(statement: Statement, block: Block, keys: Sequence[Hashable]) -> Iterator[Round]:
     """Each is cut to the parameter limit from the real width, whatever the messages said or the batch holds."""
-    limit = batch_limit(len(template.columns))
-    for whole in _distinct(template, rows, names):
-        for start in range(0, len(whole.rows), limit):
-            yield Round(whole.rows[start : start + limit], whole.weights and whole.weights[start : start + limit])
+    limit = batch_limit(len(statement.shape.columns) + len(statement.shape.where))
+    for whole, weights in _without_repeats(statement, block, keys):
+        for start in range(0, len(whole), limit):
+            yield Round(whole.slice(start, start + limit), weights and weights[start : start + limit])
 
 
-def _distinct(template: Template, rows: Sequence[Row], names: Sequence[Hashable]) -> list[Round]:
-    if template.verb == "insert":
-        return [Round(rows)]  # Rows are inserted in order, and a duplicate is skipped or raises.
-    if not template.commutes:
-        return _cut_at_repeats(rows, names)
-    latest = dict(zip(names, rows, strict=True))
-    if len(latest) == len(rows):
-        return [Round(list(map(latest.__getitem__, _in_order(template, latest))))]
-    repeated: dict[Hashable, list[Row]] = {name: [] for name, count in Counter(names).items() if count > 1}
-    for name, row in compress(zip(names, rows, strict=True), map(repeated.__contains__, names)):
-        repeated[name].append(row)
-    sizes = {name: len(group) for name, group in repeated.items()}
-    is_hot = max(sizes.values()) > MAX_UNMERGED_ROUNDS or len(latest) < len(rows) * 0.9
-    merge = is_hot and template.mergeable and _can_merge(template, list(repeated.values()))
+def _without_repeats(statement: Statement, block: Block, keys: Sequence[Hashable]) -> list[Round]:
+    if statement.verb == "insert":
+        return [Round(block)]  # Rows are inserted in order, and a duplicate is skipped or raises.
+    if not statement.commutes:
+        return _cut_at_repeats(block, keys)
+    row_by_key = dict(zip(keys, block.rows, strict=True))
+    if len(row_by_key) == len(block):
+        return [Round(Block(list(map(row_by_key.__getitem__, _in_index_order(statement, row_by_key)))))]
+    repeats = _rows_of_repeated_keys(block, keys)
+    counts = {key: len(rows) for key, rows in repeats.items()}
+    is_hot = max(counts.values()) > MAX_UNMERGED_ROUNDS or len(row_by_key) < len(block) * (1 - MAX_UNMERGED_SHARE)
+    merges = is_hot and statement.may_merge and _can_fold(statement, list(repeats.values()))
     later: list[list[Row]] = []
-    for name, group in repeated.items():
-        if merge:
-            group = _add_up(template, group) if template.adds else group[-1:]
-        latest[name] = group[0]
-        later += [[] for _ in range(len(group) - 1 - len(later))]
-        for target, row in zip(later, group[1:], strict=False):
-            target.append(row)
-    order = _in_order(template, latest)
-    first = Round(list(map(latest.__getitem__, order)), [sizes.get(name, 1) for name in order] if merge else None)
-    return [first, *(Round(rest, [0] * len(rest) if merge else None) for rest in later)]
+    for key, rows in repeats.items():
+        row_by_key[key], *rest = _folded(statement, rows) if merges else rows
+        later += [[] for _ in range(len(rest) - len(later))]
+        for round_rows, row in zip(later, rest, strict=False):
+            round_rows.append(row)
+    order = _in_index_order(statement, row_by_key)
+    first = Block(list(map(row_by_key.__getitem__, order)))
+    if not merges:
+        return [Round(first), *(Round(Block(rows)) for rows in later)]
+    return [Round(first, [counts.get(key, 1) for key in order]), *(Round(Block(r), [0] * len(r)) for r in later)]
 
 
-def _in_order(template: Template, names: Iterable[Any]) -> Iterable[Hashable]:
-    """Key order visits the index's pages once each. An upsert that draws on a sequence keeps its own order."""
-    return names if template.table.has_triggers or template.draws_defaults else sorted(names)
+def _rows_of_repeated_keys(block: Block, keys: Sequence[Hashable]) -> dict[Hashable, list[Row]]:
+    repeats: dict[Hashable, list[Row]] = {key: [] for key, count in Counter(keys).items() if count > 1}
+    for key, row in compress(zip(keys, block.rows, strict=True), map(repeats.__contains__, keys)):
+        repeats[key].append(row)
+    return repeats
 
 
-def _cut_at_repeats(rows: Sequence[Row], names: Sequence[Hashable]) -> list[Round]:
+def _in_index_order(statement: Statement, keys: Iterable[Any]) -> Iterable[Hashable]:
+    """Key order visits the index's pages once each. A trigger or a default may read a clock that moves meanwhile."""
+    return keys if statement.code.notices_each_write or statement.has_fresh_default else sorted(keys)
+
+
+def _cut_at_repeats(block: Block, keys: Sequence[Hashable]) -> list[Round]:
     result, seen, start = [], set[Hashable](), 0
-    for at, name in enumerate(names):
-        if name in seen:
-            result.append(Round(rows[start:at]))
+    for at, key in enumerate(keys):
+        if key in seen:
+            result.append(Round(block.slice(start, at)))
             seen, start = set(), at
-        seen.add(name)
-    return [*result, Round(rows[start:])]
+        seen.add(key)
+    return [*result, Round(block.slice(start, len(block)))]
 
 
-def _can_merge(template: Template, groups: list[list[Row]]) -> bool:
-    rows = [row for group in groups for row in group]
-    if not all(_EXACT_KEYS.issuperset(map(type, map(itemgetter(at), rows))) for at in template.matched):
+def _can_fold(statement: Statement, groups: list[list[Row]]) -> bool:
+    block = Block([row for group in groups for row in group])
+    if not all(_EXACT_KEYS.issuperset(map(type, block.column(at))) for at in statement.matched):
         return False
-    if len(set(map(itemgetter(*template.matched), rows))) != len(groups):
-        return False  # Different keys share a name.
-    columns = [Values(template.columns[at], list(map(itemgetter(at), rows))) for at in template.changed]
-    return all(values.cannot_fail and (not template.adds or _adds_exactly(values)) for values in columns)
+    if len(set(map(itemgetter(*statement.matched), block.rows))) != len(groups):
+        return False  # Different values share a row key.
+    columns = [(Values(statement.columns[at], block.column(at)), rule) for at, rule in statement.rules.items()]
+    # A write that would fail alone must not vanish into a merge.
+    return all(values.cannot_fail and rule.can_fold(values) for values, rule in columns)
 
 
-def _adds_exactly(values: Values) -> bool:
-    column = values.column
-    if values.has_null or column.type not in (*oids.INTEGERS, oids.NUMERIC):
-        return False
-    if column.type != oids.NUMERIC:
-        return True
-    # With no declared scale, the sum's scale depends on every step, which the stops below would not repeat.
-    _, scale = precision_and_scale(column) or (0, 0)
-    return scale >= 0 and all(type(value) is int or value.as_tuple().exponent >= -scale for value in values.all)
+def _folded(statement: Statement, rows: list[Row]) -> list[Row]:
+    """Fewer writes to the same row, with the same effect. Columns that are only inserted keep the first values."""
+    if statement.inserts and statement.code.stamps and len(rows) > 1:
+        # The first write may insert the row, and the stamp of an update must still follow that.
+        return [rows[0], *_folded_columns(statement, rows[1:])]
+    return _folded_columns(statement, rows)
 
 
-def _add_up(template: Template, group: list[Row]) -> list[Row]:
-    """At most three increments: to the highest total on the way, the lowest, and the last.
-
-    A counter that would have overflowed at any step then overflows here too.
-    """
-    with decimal.localcontext(_EXACT_SUMS):
-        amounts = [list(map(itemgetter(at), group)) for at in template.changed]
-        if all(min(column) >= 0 or max(column) <= 0 for column in amounts):
-            steps = [[sum(column)] for column in amounts]
-        else:
-            totals = [list(accumulate(column)) for column in amounts]
-            steps = [[max(each), min(each) - max(each), each[-1] - min(each)] for each in totals]
-    return [(*step, *group[0][len(amounts) :]) for step in zip(*steps, strict=True)]
+def _folded_columns(statement: Statement, rows: list[Row]) -> list[Row]:
+    block = Block(rows)
+    folded = {at: rule.fold(block.column(at)) for at, rule in statement.rules.items()}
+    count = max(map(len, folded.values()), default=1)
+    for at, values in folded.items():
+        values += [statement.rules[at].no_change_after(values[-1])] * (count - len(values))
+    columns = [folded.get(at) or [value] * count for at, value in enumerate(rows[0])]
+    return list(zip(*columns, strict=True))

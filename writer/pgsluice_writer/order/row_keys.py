@@ -1,46 +1,48 @@
-"""Names rows by their key, so that keys which are equal in the database have equal names. No I/O.
+"""Gives each row a key, such that rows which are equal in the database have equal keys.
 
-Keys that differ may share a name: that only keeps an order which did not matter.
+Rows that differ may share a key: that only keeps an order which did not matter. The reverse would be a fault, so a
+value has a key only where its equality is certain. The text "7" in an integer column is the key 7, but the float
+7.2, which the server would round, has none, and may then be any row.
 """
 
 import re
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from datetime import date, datetime
 from decimal import Decimal
 from functools import lru_cache
-from operator import itemgetter
 from typing import Any
 from uuid import UUID
 
 from pgsluice_writer import oids
+from pgsluice_writer.block import Block
 from pgsluice_writer.catalog.model import Column
-from pgsluice_writer.statement.statement import Template
+from pgsluice_writer.statement.statement import Statement
 
-Row = tuple[Any, ...]
-Speller = tuple[type | None, Callable[[Any], Hashable | None]]
-"""A type whose values are their own names, and what names any other value, or gives None."""
+Normaliser = tuple[type | None, Callable[[Any], Hashable | None]]
+"""A type whose values are their own keys, and a function that gives the key of any other value, or None."""
 
 
-def name_rows(template: Template, rows: Sequence[Row]) -> list[Hashable | None]:
-    """A name for each row, or None where its key cannot be told: NULL, or a value that the server converts."""
+def row_keys(statement: Statement, block: Block) -> list[Hashable | None]:
+    """A key for each row. It is None where it cannot be told: for NULL, or for a value that the server converts."""
     parts = []
-    for getter, (natural, spell) in _spellers(template):
-        values = list(map(getter, rows))
-        parts.append(values if set(map(type, values)) == {natural} else list(map(spell, values)))
+    for at, (natural, normalise_key) in _normalisers(statement):
+        values = block.column(at)
+        parts.append(values if set(map(type, values)) == {natural} else list(map(normalise_key, values)))
     if len(parts) == 1:
         return parts[0]
-    return [None if None in name else name for name in zip(*parts, strict=True)] if parts else [None] * len(rows)
+    return [None if None in key else key for key in zip(*parts, strict=True)] if parts else [None] * len(block)
 
 
 @lru_cache(maxsize=4096)
-def _spellers(template: Template) -> list[tuple[Callable[[Row], Any], Speller]]:
-    spellers = [(at, _speller(template.columns[at])) for at in template.naming or ()]
-    if not any(speller for _, speller in spellers):
+def _normalisers(statement: Statement) -> list[tuple[int, Normaliser]]:
+    found = [(at, _normaliser(statement.columns[at])) for at in statement.key_positions or ()]
+    if not any(normaliser for _, normaliser in found):
         return []
-    return [(itemgetter(at), speller or (None, _any_but_null)) for at, speller in spellers]
+    # A column with an equality of its own tells no two rows apart, but the key's other columns still can.
+    return [(at, normaliser or (None, _any_but_null)) for at, normaliser in found]
 
 
-def _speller(column: Column) -> Speller | None:
+def _normaliser(column: Column) -> Normaliser | None:
     """None for a type with an equality of its own, such as citext."""
     rounds = column.modifier != -1
     if column.type in oids.INTEGERS:
@@ -58,7 +60,7 @@ def _speller(column: Column) -> Speller | None:
     return _BY_TYPE.get(column.type)
 
 
-def _only(kind: type) -> Speller:
+def _only(kind: type) -> Normaliser:
     return kind, lambda value: value if type(value) is kind else None
 
 
@@ -86,7 +88,7 @@ def _uuid(value: object) -> Hashable | None:
     return value.int if type(value) is UUID else None
 
 
-_BY_TYPE: dict[int, Speller] = {
+_BY_TYPE: dict[int, Normaliser] = {
     oids.UUID: (None, _uuid),
     oids.BOOL: _only(bool),
     oids.BYTEA: _only(bytes),

@@ -1,55 +1,60 @@
-"""A shape, bound to its table: what each value of a row is for, and which rows it can touch. No I/O."""
+"""What every write of one shape does to one table, and how such writes may be run.
 
-import difflib
-from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
-from typing import Literal
+A `Statement` answers three questions, from the catalog alone and without seeing any value.
 
-from pgsluice.wire.message import Shape
-from pgsluice_writer.catalog.model import Column, Table, UniqueIndex
-from pgsluice_writer.errors import Fault
-from pgsluice_writer.order.effects import Footprint, conflicts
+1. What can its writes notice of each other? That is `effects`, which `order.effects` compares.
+2. How closely may they be packed? That is `packing`: many in a statement, a statement each, or a transaction each.
+3. May repeated writes to one row be merged? That is `may_merge`.
 
-Verb = Literal["insert", "upsert", "update", "delete"]
+For example, take `update orders set status = $1 where id = $2` on a table with a unique `code`. Its row key is `id`,
+and it changes no unique column, so writes to different ids commute and go in one `UPDATE … FROM unnest`. If it set
+`code` instead, write 2 might take the code that write 1 frees. They would then keep their order, a statement each.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from pgsluice.wire.shape import Shape
+from pgsluice_writer.catalog.closure import Closure, Packing
+from pgsluice_writer.catalog.model import Column, Table, UniqueIndex, Verb
+from pgsluice_writer.errors import Failure
+from pgsluice_writer.order.effects import Effects, must_follow
+from pgsluice_writer.statement.rules import Rule
+
 Positions = tuple[int, ...]
+"""Indexes into a row's values."""
 
 MAX_INDEX_COLUMNS = 32
-_VERBS: dict[str, Verb] = {
-    "insert": "insert",
-    "upsert": "upsert",
-    "update": "update",
-    "increment": "update",
-    "delete": "delete",
-}
 _PRIVILEGES = {
     "insert": frozenset({"insert"}),
     "upsert": frozenset({"insert", "update", "select"}),
     "update": frozenset({"update", "select"}),
     "delete": frozenset({"delete", "select"}),
+    "call": frozenset[str](),
 }
 
 
 @dataclass(frozen=True, eq=False)
-class Template:
+class Statement:
     shape: Shape
     table: Table
     verb: Verb
-    """The SQL statement's. An increment is an update or an upsert that adds."""
+    """The verb of its SQL. An increment is an update or an upsert whose rules all add."""
     columns: tuple[Column, ...] = ()
-    """One for each value in a row."""
+    """There is one for each value in a row."""
     matched: Positions = ()
-    """What the WHERE compares, or what an upsert conflicts on."""
-    changed: Positions = ()
-    """What the SET assigns."""
-    key: tuple[str, ...] = ()
-    """An upsert's conflict target, which may include columns that the row leaves out."""
-    refusal: Fault | None = None
-    nameless: bool = False
-    """For rows whose key cannot be told from their values."""
-
-    @property
-    def adds(self) -> bool:
-        return self.shape.operation == "increment"
+    """The values that the WHERE compares, or that an upsert conflicts on."""
+    rules: Mapping[int, Rule] = field(default_factory=dict)
+    """For each value that the SET uses, how it is combined with the old one."""
+    conflict_target: tuple[str, ...] = ()
+    """For an upsert. It may include columns that the row leaves out."""
+    failure: Failure | None = None
+    """Set if every write of this shape must fail."""
+    supplied: tuple[Column, ...] = ()
+    """The last of `columns`, if the service supplies their defaults itself."""
+    has_row_keys: bool = True
+    """False in the variant for rows whose key cannot be told from their values."""
 
     @property
     def inserts(self) -> bool:
@@ -57,171 +62,211 @@ class Template:
 
     @property
     def privileges(self) -> frozenset[str]:
-        return _PRIVILEGES[self.verb if self.changed or self.verb != "upsert" else "insert"]
+        does_nothing_on_conflict = self.verb == "upsert" and not self.rules
+        return _PRIVILEGES["insert" if does_nothing_on_conflict else self.verb]
 
     @cached_property
     def uses(self) -> frozenset[str | tuple[str, ...]]:
         """What the ledger notes of it: its privileges, and the columns that it searches by, which may lack an index."""
         compared = sorted(self.columns[at].name for at in self.matched)
-        is_keyed = any(index.regular and set(compared).issuperset(index.columns) for index in self.table.unique)
-        return self.privileges | (set() if self.inserts or is_keyed else {tuple(compared[:MAX_INDEX_COLUMNS])})
+        is_keyed = any(index.is_plain and set(compared).issuperset(index.columns) for index in self.table.unique)
+        searches = set() if self.inserts or is_keyed or not compared else {tuple(compared[:MAX_INDEX_COLUMNS])}
+        return self.privileges | searches
 
     @cached_property
-    def without_names(self) -> "Template":
-        return replace(self, nameless=True)
+    def omitted(self) -> list[Column]:
+        """The columns whose defaults an insert uses, including those that the service supplies."""
+        given = {*self.shape.columns, *self.shape.where}
+        return [column for column in self.table.columns.values() if self.inserts and column.name not in given]
 
     @cached_property
-    def naming(self) -> Positions | None:
-        """The values that tell its rows from others. Empty for rows that are all new; None if nothing does."""
-        table, positions = self.table, {column.name: at for at, column in enumerate(self.columns)}
-        if self.refusal or self.nameless or table.opaque:
+    def code(self) -> Closure:
+        """All the code that a write can run. A time that the service can supply runs none."""
+        if self.failure:
+            return Closure()
+        defaults = [column.default_code for column in self.omitted if not column.supplied_time]
+        return Closure.union(self._code_beside_defaults + defaults)
+
+    # Ids and times.
+
+    @cached_property
+    def suppliable_ids(self) -> tuple[Column, ...]:
+        # To supply an id that is GENERATED ALWAYS, the statement overrides that for every column.
+        overrides_users_value = any(each.always_identity for each in self.columns if each not in self.supplied)
+        return () if overrides_users_value else tuple(column for column in self.omitted if column.sequence)
+
+    @cached_property
+    def suppliable_times(self) -> tuple[Column, ...]:
+        return tuple(column for column in self.omitted if column.supplied_time)
+
+    @cached_property
+    def draws_other_values(self) -> bool:
+        """Whether the server would still draw rising values for it, even if the service supplied all that it can."""
+        drawing = [column for column in self.omitted if column.default_code.draws and not column.supplied_time]
+        return len(drawing) > len(self.suppliable_ids) or any(each.draws for each in self._code_beside_defaults)
+
+    @cached_property
+    def with_times(self) -> "Statement":
+        return self._supplying(self.suppliable_times)
+
+    @cached_property
+    def with_ids_and_times(self) -> "Statement":
+        return self._supplying(self.suppliable_ids + self.suppliable_times)
+
+    @cached_property
+    def has_fresh_default(self) -> bool:
+        return any(column.is_fresh and column not in self.supplied for column in self.omitted)
+
+    # What its writes can notice of each other.
+
+    @cached_property
+    def without_row_keys(self) -> "Statement":
+        return replace(self, has_row_keys=False)
+
+    @cached_property
+    def key_positions(self) -> Positions | None:
+        """The values that tell its rows from others. It is empty if every row is new, and None if nothing tells."""
+        if self.failure or not self.has_row_keys or self.verb == "call" or self._may_touch_other_rows:
             return None
-        if self.verb != "insert":
-            positions = {self.columns[at].name: at for at in self.matched}
+        given = range(len(self.columns) - len(self.supplied)) if self.verb == "insert" else self.matched
+        positions = {self.columns[at].name: at for at in given}
         usable = positions.keys() - self._altered
-        for index in table.unique:
-            is_target = self.verb != "upsert" or set(index.columns) == set(self.key)
-            if index.regular and is_target and usable.issuperset(index.columns):
+        for index in self.table.unique:
+            is_target = self.verb != "upsert" or set(index.columns) == set(self.conflict_target)
+            if index.is_plain and is_target and usable.issuperset(index.columns):
                 return tuple(positions[name] for name in index.columns)
         if self.verb == "insert":
             return ()
-        return None if self.verb == "upsert" else tuple(positions[name] for name in sorted(usable)) or None
+        if self.verb == "upsert" or not usable:
+            return None
+        return tuple(positions[name] for name in sorted(usable))
 
     @cached_property
-    def names_one_row(self) -> bool:
-        named = {self.columns[at].name for at in self.naming or ()}
-        return any(index.regular and named.issuperset(index.columns) for index in self.table.unique)
+    def finds_one_row(self) -> bool:
+        return any(index.is_plain and set(self._key_columns).issuperset(index.columns) for index in self.table.unique)
 
     @cached_property
-    def removes(self) -> bool:
+    def removes_keys(self) -> bool:
         """Whether it may take away a key that other rows refer to."""
-        if self.table.opaque or self.verb == "delete":
-            return bool(self.table.reach.descendants)
+        if self.verb == "delete" or self.table.is_indirect:
+            return bool(self.table.descendants)
         return self.verb != "insert" and not self._altered.isdisjoint(self.table.referenced)
 
     @cached_property
-    def footprint(self) -> Footprint:
-        table, reach, nothing = self.table, self.table.reach, frozenset[object]()
-        named = None if self.naming is None else tuple(self.columns[at].name for at in self.naming)
-        refers = self.inserts or not self._altered.isdisjoint(table.referencing)
-        return Footprint(
-            tables=reach.tables,
-            naming=None if named is None else (table.name, named),
-            crowds=any(self._competes_in(index, named or ()) for index in table.unique),
-            needs=reach.ancestors if refers else nothing,
-            supplies=self.inserts,
-            sweeps=reach.descendants if self.removes else nothing,
-            barrier=table.opaque or (self.removes and (table.cascades_unseen or not table.deletes_commute)),
+    def effects(self) -> Effects:
+        table, code, nothing = self.table, self.code, frozenset[object]()
+        creates = self.inserts or table.is_indirect
+        refers = creates or not self._altered.isdisjoint(table.referencing)
+        has_supplied_ids = set(self.supplied).issuperset(self.suppliable_ids)
+        return Effects(
+            tables=table.families,
+            row_key=None if self.key_positions is None else (table.name, self._key_columns),
+            contends_on_unique=any(map(self._contends_in, table.unique)),
+            draws_in_order=self.draws_other_values or not has_supplied_ids,
+            creates_keys=table.families if creates else nothing,
+            needs_keys=table.ancestors if refers else nothing,
+            cascades_to=table.descendants if self.removes_keys else nothing,
+            code_reads=code.reads,
+            code_writes=code.writes,
+            unbounded=code.unbounded,
         )
 
     @cached_property
     def commutes(self) -> bool:
         """Whether its writes to different rows may run in any order."""
-        return not conflicts(self.footprint, self.footprint)
+        return must_follow(self.effects, self.effects) is None
+
+    # How they may be run.
 
     @cached_property
-    def one_by_one(self) -> bool:
-        """Whether a statement of several rows could end differently than one statement for each."""
-        if self.refusal or self.table.one_by_one or not self.columns:
-            return True
-        if self.verb == "insert":
-            return False
-        if self.naming is None or (self.removes and not (self.verb == "delete" and self.table.deletes_commute)):
-            return True
-        # UPDATE ... FROM takes rows in any order, and a unique index is checked after each. A deferrable one is
-        # checked only when the statement ends, by when a later row may have made way.
-        if self.verb == "upsert":
-            return any(index.deferrable for index in self.table.unique)
-        return any(not self._altered.isdisjoint(index.columns) for index in self.table.unique)
+    def packing(self) -> tuple[Packing, str]:
+        """How closely its writes may be packed, and why not more closely."""
+        if self.code.packing < Packing.TRANSACTION_EACH and self._stamp_could_pass_for_a_duplicate:
+            return Packing.TRANSACTION_EACH, "a trigger stamps a column of the key with the transaction's time"
+        if self.code.packing > Packing.SET_STATEMENT:
+            return self.code.packing, self.code.reason
+        if reason := self._why_rows_cannot_share_a_statement():
+            return Packing.STATEMENT_EACH, reason
+        return Packing.SET_STATEMENT, ""
 
     @cached_property
-    def mergeable(self) -> bool:
+    def shares_statements(self) -> bool:
+        return self.packing[0] == Packing.SET_STATEMENT
+
+    def needs_own_transaction(self, default_is_strict: bool) -> bool:
+        """Shared transactions are READ COMMITTED. Where the database's default is stricter, code could tell."""
+        if default_is_strict and self.code.packing > Packing.SET_STATEMENT:
+            return True
+        return self.packing[0] == Packing.TRANSACTION_EACH
+
+    @cached_property
+    def may_merge(self) -> bool:
         """Whether nothing in the table can notice a value that a later write of this shape replaces."""
-        if self.verb not in ("update", "upsert") or self.one_by_one or not self.commutes or self.shape.if_newer:
+        if self.verb not in ("update", "upsert") or not (self.shares_statements and self.commutes):
             return False
         compared = {self.columns[at].name for at in self.matched}
-        return not self.table.has_triggers and self._altered.isdisjoint(self.table.guarded | compared)
+        is_watched = self.code.notices_each_write or not self._altered.isdisjoint(self.table.watched | compared)
+        return not (is_watched or self.shape.if_newer)
+
+    def _why_rows_cannot_share_a_statement(self) -> str | None:
+        if self.failure or not self.columns:
+            return "it has no values to put in an array"
+        if self.verb == "insert":
+            return None
+        if self.key_positions is None:
+            return "no key tells which rows its writes touch"
+        if self.removes_keys and not (self.verb == "delete" and self.table.deletes_commute):
+            return "one write's cascade could change what another finds"
+        if self.verb == "upsert":
+            # A deferrable index is checked only when the statement ends, by when a later row may have made way.
+            is_deferrable = any(index.deferrable for index in self.table.unique)
+            return "a unique index is deferrable" if is_deferrable else None
+        # UPDATE … FROM takes rows in any order, and a unique index is checked after each.
+        changes_unique = any(not self._altered.isdisjoint(index.columns) for index in self.table.unique)
+        return "it changes a column of a unique index" if changes_unique else None
+
+    def _also_runs(self, verb: Verb) -> bool:
+        """A row that moves to another partition is deleted from one and inserted into the other."""
+        if self.verb == "upsert":
+            return verb in ("insert", "update")
+        return self.verb == "update" and not self._altered.isdisjoint(self.table.partition_columns)
 
     @cached_property
-    def draws_defaults(self) -> bool:
-        return self.inserts and any(column.default == "fresh" for column in self._omitted)
+    def _code_beside_defaults(self) -> list[Closure]:
+        own = [code for verb, code in self.table.code.items() if verb == self.verb or self._also_runs(verb)]
+        return [*own, self.table.cascade_code] if self.removes_keys else own
+
+    @property
+    def _may_touch_other_rows(self) -> bool:
+        code = self.code
+        return self.table.is_indirect or code.unbounded or not self.table.families.isdisjoint(code.reads | code.writes)
 
     @cached_property
-    def solo(self) -> bool:
-        """It needs a transaction of its own: code can tell, or a collision in time would pass for a duplicate."""
-        skips = [each for each in self._keyed_by_clock if self.shape.ignore_conflict or set(each) == set(self.key)]
-        return self.table.solo or bool(skips)
+    def _stamp_could_pass_for_a_duplicate(self) -> bool:
+        """Alone, two such rows would differ in their time. Any other collision fails, and is tried again alone."""
+        if not self.inserts:
+            return False
+        stamped = [index for index in self.table.unique if not self.code.stamps.isdisjoint(index.columns)]
+        return any(self.shape.ignore_conflict or set(each.columns) == set(self.conflict_target) for each in stamped)
 
     @cached_property
-    def sees_its_transaction(self) -> bool:
-        """Whether it might fail in a batch, and pass in a transaction of its own."""
-        verbs = {"insert", "update"} if self.verb == "upsert" else {self.verb}
-        return bool(self.footprint.barrier or self._keyed_by_clock or verbs & self.table.triggered_by)
-
-    @cached_property
-    def _keyed_by_clock(self) -> list[tuple[str, ...]]:
-        """Unique columns in which rows that would differ by their own transactions' time could collide."""
-        timed = self.table.stamped.union(column.name for column in self._omitted if column.default == "clock")
-        fresh = {column.name for column in self._omitted if column.default == "fresh"}
-        unique = [index.columns for index in self.table.unique] if self.inserts else []
-        return [columns for columns in unique if fresh.isdisjoint(columns) and not timed.isdisjoint(columns)]
+    def _key_columns(self) -> tuple[str, ...]:
+        return tuple(self.columns[at].name for at in self.key_positions or ())
 
     @cached_property
     def _altered(self) -> frozenset[str]:
+        """The columns that it sets in a row which exists, and those that may end with another value than was sent."""
         computed = frozenset() if self.verb == "delete" else self.table.computed
-        return computed.union(self.columns[at].name for at in self.changed)
+        return computed.union(self.columns[at].name for at in self.rules)
 
-    @cached_property
-    def _omitted(self) -> list[Column]:
-        given = {column.name for column in self.columns}
-        return [column for column in self.table.columns.values() if column.name not in given]
-
-    def _competes_in(self, index: UniqueIndex, named: tuple[str, ...]) -> bool:
-        """Whether two rows with different names could want, or free, the same entry."""
-        if index.regular and named and set(index.columns).issuperset(named):
+    def _contends_in(self, index: UniqueIndex) -> bool:
+        """Whether two rows with different row keys could want, or free, the same entry in the index."""
+        if index.is_plain and self._key_columns and set(index.columns).issuperset(self._key_columns):
             return False
-        if not self._altered.isdisjoint(index.columns):
+        if self.verb == "delete" or not self._altered.isdisjoint(index.columns):
             return True
-        fresh = any(column.default == "fresh" and column.name in index.columns for column in self._omitted)
-        return self.verb == "delete" or (self.inserts and not (index.regular and fresh))
+        is_always_new = index.is_plain and any(each.is_fresh and each.name in index.columns for each in self.omitted)
+        return self.inserts and not is_always_new
 
-
-@lru_cache(maxsize=8192)
-def bind(shape: Shape, table: Table) -> Template:
-    names, count = shape.columns + shape.where, len(shape.columns)
-    verb = "upsert" if shape.create else _VERBS[shape.operation]
-    keyed = verb == "upsert" or (verb == "update" and not shape.where)
-    key = (shape.where or shape.key or table.primary_key) if keyed else ()
-    if refusal := _refusal(shape, table, keyed, key):
-        return Template(shape, table, verb, refusal=refusal)
-    matched = [at for at, name in enumerate(names) if (at >= count if shape.where else name in key)]
-    changed = [] if verb == "insert" else [at for at in range(count) if at not in matched]
-    return Template(
-        shape, table, verb, tuple(table.columns[name] for name in names), tuple(matched), tuple(changed), key
-    )
-
-
-def _refusal(shape: Shape, table: Table, keyed: bool, key: tuple[str, ...]) -> Fault | None:
-    """What is wrong with every row of this shape, with the SQLSTATE that the server would give."""
-    name = shape.table
-    if not table.exists:
-        return Fault("42P01", f'there is no table "{name}"{suggest(table.similar)}')
-    if table.forbidden:
-        return Fault("42501", f"{name} belongs to PostgreSQL or to pgsluice, and producers may not write it")
-    for column in (*shape.columns, *shape.where, *shape.key, *filter(None, [shape.if_newer])):
-        if column not in table.columns:
-            spellings = {known.lower(): known for known in table.columns}
-            close = difflib.get_close_matches(column.lower(), spellings, 1)
-            return Fault("42703", f'{name} has no column "{column}"{suggest(spellings[close[0]] if close else None)}')
-    if keyed and not key:
-        return Fault("42P10", f"{name} has no primary key: pass key=")
-    if keyed and shape.operation == "update":
-        if missing := [column for column in key if column not in shape.columns]:
-            return Fault("42703", f'the row for {name} lacks its key column "{missing[0]}"')
-        if set(key).issuperset(shape.columns):
-            return Fault("42601", f"the row for {name} has only its key, and nothing to update")
-    return None
-
-
-def suggest(name: str | None) -> str:
-    return f' (did you mean "{name}"?)' if name else ""
+    def _supplying(self, columns: tuple[Column, ...]) -> "Statement":
+        return replace(self, columns=self.columns + columns, supplied=columns) if columns else self

@@ -15,13 +15,15 @@ import psycopg
 from pgsluice.errors import InvalidSetting
 from pgsluice.queues.postgres.options import connection_options
 from pgsluice.queues.redis.link import DEFAULT_QUEUE_BYTES
-from pgsluice.wire.message import Verdict
+from pgsluice.wire.message import Result
 from pgsluice_coordinator.database import Database
 from pgsluice_coordinator.losses import Loss, record_loss
 from pgsluice_coordinator.queues import Leadership, Overview, Settled, Survey
-from pgsluice_coordinator.schedule.backlog import Chunk, Read, StreamState
-from pgsluice_writer.batch import Entry
+from pgsluice_coordinator.schedule.backlog import Read, StreamState
+from pgsluice_coordinator.schedule.window import Chunk
+from pgsluice_writer.batch import Message, Part
 from pgsluice_writer.connection import Connection, connect
+from pgsluice_writer.decode.body import ContentReader
 from pgsluice_writer.errors import Setback
 
 # Each takes the database a few tens of milliseconds.
@@ -50,14 +52,18 @@ _NAMED = f"""
         order by position desc limit 1) tail"""
 _OVERVIEW = f"select channel, {_STATE} from {{schema}}.queue group by 1"
 _READ = f"""
-    select number, producer, first, rows, width, body, position, extract(epoch from accepted_at)::float8,
-        channel, size, ''::bytea, done
+    select number, position, producer, first, rows, body, extract(epoch from accepted_at)::float8, size, done
     from unnest(%s::text[], %s::int8[], %s::int8[], %s::int8[]) with ordinality wanted(name, after, last, most, number),
     lateral (
         select *, sum(size) over (order by position) - size as before from {{schema}}.queue
         where {_IN_STREAM} and position > after and position <= last order by position limit {READ_MESSAGES}) message
     where before < most"""
 
+_CHANNELS_BEFORE = """
+    select array(
+        select distinct channel from {schema}.queue q
+        where q.producer = call.producer and q.position < call.position and stream = channel)
+    from unnest(%s::text[], %s::int8[]) with ordinality call(producer, position, number) order by number"""
 _SET_ASLEEP = "select setval('{schema}.asleep', %s), set_config('synchronous_commit', 'off', true)"
 # If a crash undoes this, a barrier removes the rows again.
 _CONFIRM = """delete from {schema}.unconfirmed using set_config('synchronous_commit', 'off', true)
@@ -130,25 +136,24 @@ class PostgresSource:
 
     async def read(self, reads: Sequence[Read]) -> list[Chunk]:
         columns = zip(*((read.stream, read.after, read.last, read.most_bytes) for read in reads), strict=True)
-        found: list[list[Entry]] = [[] for _ in reads]
-        for number, *fields in await self._fetch(_READ, *map(list, columns)):
-            found[number - 1].append(Entry(*fields))
-        for entries in found:
-            entries.sort(key=lambda entry: entry.position)
-        return [
-            Chunk(entries, entries[-1].position if entries else read.last)
-            for read, entries in zip(reads, found, strict=True)
-        ]
+        found: list[list[Any]] = [[] for _ in reads]
+        for row in await self._fetch(_READ, *map(list, columns)):
+            found[row[0] - 1].append(row)
+        return list(map(_chunk, reads, found))
 
-    async def recall(self, entries: Sequence[Entry]) -> list[tuple[str, Verdict]]:
-        return []
+    async def recall(self, parts: list[Part]) -> tuple[list[Part], list[tuple[str, Result]]]:
+        return parts, []  # What was applied is no longer in the queue.
 
-    async def acknowledge(self, batches: Sequence[Settled]) -> list[str]:
-        confirmed = await self._fetch(_CONFIRM, [batch.tag for batch in batches], [])
+    async def channels_before(self, calls: Sequence[Message]) -> list[frozenset[str]]:
+        rows = await self._fetch(_CHANNELS_BEFORE, [call.producer for call in calls], [call.position for call in calls])
+        return [frozenset(channels) for (channels,) in rows]
+
+    async def acknowledge(self, settled: Sequence[Settled]) -> list[str]:
+        confirmed = await self._fetch(_CONFIRM, [batch.tag for batch, _ in settled], [])
         self._orphans.difference_update(each for (each,) in confirmed)
         if self._leadership:
-            mark, lasts = self._leadership.high_water, (parts[-1] for each in batches for parts in each.parts.values())
-            mark.position = max(mark.position, *(part.entry.position for part in lasts))
+            mark = self._leadership.high_water
+            mark.position = max(mark.position, *(batch.parts[-1].message.position for batch, _ in settled))
         return []
 
     async def store_high_water(self) -> None:
@@ -210,3 +215,12 @@ class PostgresSource:
             found = await installation.fetch(other, "select to_regclass('{schema}.installation') is not null")
             if found != [(True,)] or await installation.fetch(other, identity) != await self._fetch(identity):
                 raise InvalidSetting("a PostgreSQL queue must be in the database that it writes: use one URL for both")
+
+
+def _chunk(read: Read, rows: list[Any]) -> Chunk:
+    channel, parts = read.stream.partition("@")[0], []
+    content_of = ContentReader(channel).content_of
+    for _, position, producer, first, count, body, accepted_at, size, done in sorted(rows):
+        message = Message(producer, first, count, body, content_of(body, count), channel, position, accepted_at, size)
+        parts.append(Part(message, done, count))
+    return Chunk(parts, parts[-1].message.position if parts else read.last)

@@ -39,10 +39,13 @@ end
 for _, mark in ipairs(marks) do
   local producer, channel, applied = unpack(mark)
   local producer_key = PREFIX .. 'producer:' .. producer
-  local known = redis.call('HMGET', producer_key, channel, 'done:' .. channel)
+  local known = redis.call('HMGET', producer_key, channel, 'done:' .. channel, 'open_calls')
   if known[1] and applied >= tonumber(known[1]) then
     redis.call('HDEL', producer_key, channel, 'done:' .. channel)
     if string.sub(channel, 1, 5) == 'bulk:' then redis.call('HINCRBY', producer_key, 'open_bulk', -1) end
+    if string.sub(channel, 1, 5) == 'call:' and known[3] then
+      redis.call('HINCRBY', producer_key, 'open_calls', -1)
+    end
     -- A producer is forgotten only once nothing of it is pending.
     if redis.call('HINCRBY', producer_key, 'open', -1) == 0 then
       redis.call('EXPIRE', producer_key, lifetime)

@@ -1,28 +1,28 @@
-"""Translates between what Redis stores and what the coordinator works with. No I/O."""
+"""Translates between what Redis stores and what the leader works with. No I/O."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 
-from pgsluice.wire.message import Verdict
+from pgsluice.wire.message import Result
 from pgsluice.wire.values import UNDECODABLE
 from pgsluice_coordinator.queues import Settled
 from pgsluice_coordinator.schedule.backlog import StreamState
-from pgsluice_writer.batch import Entry, Part
-from pgsluice_writer.decode.body import is_producer
+from pgsluice_writer.batch import Batch, Content, Message, Part
+from pgsluice_writer.decode.body import ContentReader, is_producer
 from pgsluice_writer.ledger.records import channel_id, progress_of
 
-# As in append.lua.
+# These two are as in append.lua.
 FENCE_BYTES = 256 << 10
 ENTRY_OVERHEAD_BYTES = 64
 # A position is the time in microseconds, or just after the last position if that is later.
 POSITIONS_A_SECOND = 1_000_000
-# Keeps sequence numbers exact in Lua.
+# Lua's numbers are exact up to here.
 MAX_SEQUENCE = 1 << 53
 STRAY = "stray:"
 
-_decode_entry = msgspec.msgpack.Decoder(Entry).decode
+_decode_entry = msgspec.msgpack.Decoder(tuple[str, int, int, int, bytes]).decode
 _decode_state = msgspec.msgpack.Decoder(list[int]).decode
 
 
@@ -32,29 +32,31 @@ def stream_state(name: bytes, last: int, packed: bytes | None) -> StreamState:
     return StreamState(name.decode("latin-1"), rows, added - removed, head, last, width, head / POSITIONS_A_SECOND)
 
 
-def entries_of(channel: str, reply: list[Any]) -> list[Entry]:
-    entries, producers = [], set()
-    for entry_id, fields in reply:
+def parts_of(channel: str, entries: list[Any]) -> list[Part]:
+    """`entries` is the reply to XRANGE."""
+    parts, producers, content_of = [], set(), ContentReader(channel).content_of
+    for entry_id, fields in entries:
         try:
-            entry = _decode_entry(packed := fields[1])
-            if entry.producer not in producers and not is_producer(entry.producer):
-                raise ValueError
-            if not (0 < entry.first < MAX_SEQUENCE and 0 < entry.rows < len(packed)):
-                raise ValueError
-            producers.add(entry.producer)
-            entry.size, entry.done = len(packed) + ENTRY_OVERHEAD_BYTES, 0
+            producer, first, rows, _, body = _decode_entry(packed := fields[1])
+            if not ((producer in producers or is_producer(producer)) and 0 < first < MAX_SEQUENCE):
+                raise ValueError("no producer could have this name or number")
+            if not 0 < rows < len(packed):
+                raise ValueError("it cannot hold so many rows")
+            producers.add(producer)
+            content, size = content_of(body, rows), len(packed) + ENTRY_OVERHEAD_BYTES
         except UNDECODABLE:
-            # It is kept in the failed table, once, under a mark of its own.
-            entry = Entry(STRAY + entry_id.decode(), 1, 1, 1, b"\xc1" + b"\n".join(fields))
-        entry.id, entry.channel = entry_id, channel
-        entry.position = position = int(entry_id.partition(b"-")[0])
-        entry.accepted_at = position / POSITIONS_A_SECOND
-        entries.append(entry)
-    return entries
+            # Something other than our script added it. It is kept in the failed table, under a mark of its own.
+            producer, first, rows, body = STRAY + entry_id.decode(), 1, 1, b"\xc1" + b"\n".join(fields)
+            content, size = Content(), 0
+        position = int(entry_id.partition(b"-")[0])
+        accepted_at = position / POSITIONS_A_SECOND
+        message = Message(producer, first, rows, body, content, channel, position, accepted_at, size, entry_id)
+        parts.append(Part(message, 0, rows))
+    return parts
 
 
 def end_of_read(fences: list[bytes], most_bytes: int, last: int) -> int:
-    """The position to read up to. `fences` alternates bytes added so far, and the position by which they were."""
+    """The position to read up to. `fences` alternates the bytes added so far, and the position by which they were."""
     marks = [(int(added), int(float(position))) for added, position in zip(fences[::2], fences[1::2], strict=True)]
     within = [position for added, position in marks if added - marks[0][0] + FENCE_BYTES <= most_bytes]
     if len(within) == len(marks) and len(marks) <= most_bytes // FENCE_BYTES:
@@ -62,44 +64,52 @@ def end_of_read(fences: list[bytes], most_bytes: int, last: int) -> int:
     return min(last, within[-1] if within else marks[0][1])
 
 
-def acknowledgement(batches: Sequence[Settled]) -> bytes:
-    """The argument of acknowledge.lua."""
+def acknowledgement(settled: Sequence[Settled]) -> bytes:
+    """The first argument of acknowledge.lua."""
     by_stream: dict[str, list[Part]] = {}
-    verdicts: dict[str, list[Verdict]] = {}
+    results: dict[str, list[Result]] = {}
     marks: dict[tuple[str, str], int] = {}
-    for batch in batches:
-        for stream, parts in batch.parts.items():
+    for batch, outcome in settled:
+        for stream, parts in batch.by_stream.items():
             by_stream.setdefault(stream, []).extend(parts)
             for key, (_, last) in progress_of(parts).items():
                 marks[key] = max(last, marks.get(key, 0))
-        for producer, verdict in batch.verdicts:
-            verdicts.setdefault(producer, []).append(verdict)
+        for producer, result in outcome.results:
+            results.setdefault(producer, []).append(result)
     streams = [_stream_acknowledgement(stream, parts) for stream, parts in by_stream.items()]
     return msgspec.msgpack.encode(
-        [streams, [(producer, _text(channel), last) for (producer, channel), last in marks.items()], verdicts]
+        [streams, [(producer, _text(channel), last) for (producer, channel), last in marks.items()], results]
     )
 
 
-def last_commit(batch: Settled) -> tuple[str, str, int] | None:
-    """A mark that the batch moved, as its producer, the id of its channel, and its value."""
-    for parts in batch.parts.values():
-        if (part := parts[-1]).start < part.stop:
-            return part.entry.producer, channel_id(part.entry.channel), part.entry.first + part.stop - 1
-    return None
+def last_commit(batch: Batch) -> tuple[str, str, int] | None:
+    """A mark that the batch moved: its producer, the id of its channel, and its value."""
+    part = next((part for part in reversed(batch.parts) if part.rows), None)
+    return None if part is None else (part.message.producer, channel_id(part.message.channel), part.numbers[1])
+
+
+def channels_before(call: Message, record: list[bytes]) -> frozenset[str]:
+    """The row channels in which a producer has earlier writes pending. `record` is its hash, as HGETALL gives it."""
+    done = {
+        name[5:].decode("latin-1"): at
+        for name, at in zip(record[::2], record[1::2], strict=True)
+        if name[:9] == b"done:row:"
+    }
+    return frozenset(channel for channel, at in done.items() if int(at) < call.first - 1)
 
 
 def _stream_acknowledgement(stream: str, parts: list[Part]) -> tuple[object, ...]:
     rows = size = 0
     for part in parts:
-        entry = part.entry
-        if part.stop == entry.rows and entry.size:
-            rows, size = rows + entry.rows, size + entry.size
-    last = parts[-1].entry
+        message = part.message
+        if part.stop == message.rows and message.size:
+            rows, size = rows + message.rows, size + message.size
+    first, last = parts[0].message, parts[-1].message
     partial = parts[-1].stop if parts[-1].stop < last.rows else 0
     producer = last.producer if last.size else ""
-    return (_text(stream), parts[0].entry.id.decode(), last.id.decode(), producer, last.first, rows, size, partial)
+    return _text(stream), first.id.decode(), last.id.decode(), producer, last.first, rows, size, partial
 
 
 def _text(name: str) -> msgspec.Raw:
-    """As a MessagePack string of the original bytes, since Redis's decoder knows no binary type."""
+    """The name as a MessagePack string of its original bytes, since Redis's decoder knows no binary type."""
     return msgspec.Raw(b"\xdb" + len(name).to_bytes(4) + name.encode("latin-1"))

@@ -12,7 +12,7 @@ import msgspec
 from pgsluice.queues.redis.address import RedisAddress
 from pgsluice.queues.redis.connection import Command, Script
 from pgsluice.queues.redis.link import default_queue_bytes
-from pgsluice.wire.message import RECEIPT_SECONDS, Verdict
+from pgsluice.wire.message import RECEIPT_SECONDS, Result
 from pgsluice_coordinator.database import Database
 from pgsluice_coordinator.losses import Loss
 from pgsluice_coordinator.queues import Leadership, Overview, Settled, Survey
@@ -20,8 +20,9 @@ from pgsluice_coordinator.queues.redis import entries as stored
 from pgsluice_coordinator.queues.redis.client import RedisClient
 from pgsluice_coordinator.queues.redis.history import Commit
 from pgsluice_coordinator.queues.redis.tenancy import SET_FIELD, Tenancy
-from pgsluice_coordinator.schedule.backlog import Chunk, Read, StreamState
-from pgsluice_writer.batch import Entry
+from pgsluice_coordinator.schedule.backlog import Read, StreamState
+from pgsluice_coordinator.schedule.window import Chunk
+from pgsluice_writer.batch import Message, Part
 from pgsluice_writer.errors import Cause, Setback
 from pgsluice_writer.ledger.records import channel_id
 
@@ -39,7 +40,7 @@ REMEMBERED_COMMITS = 8
 
 _MARKS = """select producer, replace(channel::text, '-', ''), last from {schema}.marks
             join unnest(%s::text[], %s::uuid[]) wanted(producer, channel) using (producer, channel)"""
-_VERDICTS = """select v.producer, v.first, v.last, sqlstate, message
+_RESULTS = """select distinct v.producer, v.first, v.last, sqlstate, message
                from unnest(%s::text[], %s::int8[], %s::int8[]) span(producer, low, high)
                join {schema}.verdicts v on v.producer = span.producer and v.last between low and high"""
 
@@ -103,31 +104,33 @@ class RedisSource:
             [("XRANGE", self._redis.key("stream", read.stream), read.after + 1, ends[read]) for read in reads]
         )
         return [
-            Chunk(stored.entries_of(read.stream.partition("@")[0], reply), ends[read], may_repeat=True)
+            Chunk(stored.parts_of(read.stream.partition("@")[0], reply), ends[read], may_repeat=True)
             for read, reply in zip(reads, replies, strict=True)
         ]
 
-    async def recall(self, entries: Sequence[Entry]) -> list[tuple[str, Verdict]]:
-        if not entries:
-            return []
-        newest_first = sorted(entries, key=attrgetter("first"), reverse=True)
-        wanted = {(entry.producer, channel_id(entry.channel)): entry.first for entry in newest_first}
-        found = await self._database.fetch(_MARKS, *map(list, zip(*wanted, strict=True)))
-        marks = {(producer, channel): last for producer, channel, last in found if last >= wanted[producer, channel]}
+    async def recall(self, parts: list[Part]) -> tuple[list[Part], list[tuple[str, Result]]]:
+        newest_first = sorted((part.message for part in parts), key=attrgetter("first"), reverse=True)
+        oldest = {(message.producer, channel_id(message.channel)): message.first for message in newest_first}
+        found = await self._database.fetch(_MARKS, *map(list, zip(*oldest, strict=True))) if parts else []
+        marks = {(producer, channel): last for producer, channel, last in found if last >= oldest[producer, channel]}
         if not marks:
-            return []
-        spans: dict[str, tuple[int, int]] = {}
-        for entry in entries:
-            if (mark := marks.get((entry.producer, channel_id(entry.channel)), 0)) >= entry.first:
-                entry.done = min(entry.rows, mark - entry.first + 1)
-                low, high = spans.get(entry.producer, (entry.first, 0))
-                spans[entry.producer] = min(low, entry.first), max(high, mark)
-        rows = await self._database.fetch(_VERDICTS, list(spans), *map(list, zip(*spans.values(), strict=True)))
-        return [(producer, Verdict(*verdict)) for producer, *verdict in rows]
+            return parts, []
+        remaining = []
+        for part in parts:
+            message = part.message
+            applied = marks.get((message.producer, channel_id(message.channel)), 0) - message.first + 1
+            remaining.append(Part(message, min(max(applied, 0), message.rows), message.rows))
+        spans = [(producer, oldest[producer, channel], last) for (producer, channel), last in marks.items()]
+        rows = await self._database.fetch(_RESULTS, *map(list, zip(*spans, strict=True)))
+        return remaining, [(producer, Result(*result)) for producer, *result in rows]
 
-    async def acknowledge(self, batches: Sequence[Settled]) -> list[str]:
-        self._commits.extend(filter(None, map(stored.last_commit, batches)))
-        arguments = stored.acknowledgement(batches), RECEIPT_SECONDS, msgspec.msgpack.encode(list(self._commits))
+    async def channels_before(self, calls: Sequence[Message]) -> list[frozenset[str]]:
+        records = await self._redis.execute([("HGETALL", self._redis.key("producer", call.producer)) for call in calls])
+        return list(map(stored.channels_before, calls, records))
+
+    async def acknowledge(self, settled: Sequence[Settled]) -> list[str]:
+        self._commits.extend(filter(None, (stored.last_commit(batch) for batch, _ in settled)))
+        arguments = stored.acknowledgement(settled), RECEIPT_SECONDS, msgspec.msgpack.encode(list(self._commits))
         if (strays := await self._redis.run(ACKNOWLEDGE, *arguments, repeatable=False)) is None:
             raise Setback(Cause.OVERTAKEN, "something else has changed the queue")
         return [name.decode("latin-1") for name in strays]

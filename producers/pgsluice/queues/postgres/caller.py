@@ -10,7 +10,7 @@ from pgsluice.errors import InvalidSetting, OutcomeUnknown
 from pgsluice.queues.postgres.connection import first_line
 from pgsluice.queues.postgres.link import arrays_of, refusal_for
 from pgsluice.queues.runtime import Runtime
-from pgsluice.wire.message import Message
+from pgsluice.wire.message import Envelope
 from pgsluice.wire.names import quote_identifier
 
 # PostgreSQL's lock_timeout is a 32-bit count of milliseconds.
@@ -39,7 +39,7 @@ class CallersConnection:
     def in_transaction(self) -> bool:
         return self._connection.info.transaction_status in (TransactionStatus.INTRANS, TransactionStatus.INERROR)
 
-    async def enlist(self, producer: str, messages: list[Message], weigh: bool, lock_seconds: float) -> Enlistment:
+    async def enlist(self, producer: str, messages: list[Envelope], weigh: bool, lock_seconds: float) -> Enlistment:
         kind: Any = psycopg.Cursor if self._runtime.blocking else psycopg.AsyncCursor
         cursor, result = kind(self._connection, row_factory=tuple_row), self._runtime.result
         sql = f"""select * from {quote_identifier(self._name)}.enlist(

@@ -8,7 +8,7 @@ from pgsluice.queues import Unusable, no_room_for
 from pgsluice.queues.deadline import Deadline
 from pgsluice.queues.postgres.connection import ErrorReply, NoReply, PostgresConnection
 from pgsluice.queues.postgres.room import Allowances, size_of
-from pgsluice.wire.message import Message, Verdict
+from pgsluice.wire.message import Envelope, Result
 from pgsluice.wire.names import quote_identifier
 from pgsluice.wire.sends import ACCEPTED, Answer, Diverged, Progress, Refused, Send, Span, Unanswered
 
@@ -20,7 +20,7 @@ class EnlistedProgress(NamedTuple):
 
     until: str
     pending: bool
-    verdict: Verdict | None
+    result: Result | None
 
 
 class PostgresLink:
@@ -47,17 +47,17 @@ class PostgresLink:
 
     async def progress(self, span: Span, deadline: Deadline) -> Progress:
         values = [span.producer, span.channel, span.first, span.last, span.transaction_id]
-        sent, pending, forgotten, status, *verdict = await self._ask(deadline, b"progress($1, $2, $3, $4, $5)", values)
-        return Progress(sent, pending, forgotten, _verdict(verdict), status)
+        sent, pending, forgotten, status, *result = await self._ask(deadline, b"progress($1, $2, $3, $4, $5)", values)
+        return Progress(sent, pending, forgotten, _result(result), status)
 
     async def enlisted_progress(
         self, producer: str, since: str | None, until: str | None, deadline: Deadline
     ) -> EnlistedProgress:
         """With no `since` it starts at the beginning, and with no `until` it ends now."""
-        now, pending, *verdict = await self._ask(deadline, b"enlisted_progress($1, $2, $3)", [producer, since, until])
-        return EnlistedProgress(now, pending, _verdict(verdict))
+        now, pending, *result = await self._ask(deadline, b"enlisted_progress($1, $2, $3)", [producer, since, until])
+        return EnlistedProgress(now, pending, _result(result))
 
-    async def weigh(self, messages: list[Message], deadline: Deadline) -> tuple[Any, ...]:
+    async def weigh(self, messages: list[Envelope], deadline: Deadline) -> tuple[Any, ...]:
         """Returns the channel that has no room for the messages, if any, and the room that they would leave."""
         values = [[message.channel for message in messages], sum(map(size_of, messages))]
         return await self._ask(deadline, b"weigh($1, $2)", values)
@@ -74,7 +74,7 @@ class PostgresLink:
             raise QueueUnavailable(f"PostgreSQL did not answer: {error}") from None
 
 
-def arrays_of(messages: list[Message]) -> list[list[Any]]:
+def arrays_of(messages: list[Envelope]) -> list[list[Any]]:
     """The last five arguments of the functions that append."""
     return list(map(list, zip(*((m.channel, m.first, m.rows, m.width, m.body) for m in messages), strict=True)))
 
@@ -93,5 +93,5 @@ def refusal_for(sqlstate: str | None, message: str, name: str) -> QueueUnavailab
     return QueueUnavailable(f"PostgreSQL refused the request: {message}")
 
 
-def _verdict(columns: list[Any]) -> Verdict | None:
-    return None if columns[0] is None else Verdict(*columns)
+def _result(columns: list[Any]) -> Result | None:
+    return None if columns[0] is None else Result(*columns)

@@ -2,7 +2,7 @@
 
 import time
 
-from pgsluice.wire.message import Message
+from pgsluice.wire.message import Envelope
 
 # Weighing the queue reads a sample of it, so a producer does that only this often, or after using this
 # share of the room that it saw.
@@ -19,7 +19,7 @@ class Allowances:
         self._bytes: dict[str, int] = {}
         self._weighed_at = 0.0
 
-    def spend(self, messages: list[Message]) -> bool:
+    def spend(self, messages: list[Envelope]) -> bool:
         """True if the queue must be weighed before it takes these."""
         if (now := time.monotonic()) - self._weighed_at > WEIGH_SECONDS:
             self._bytes, self._weighed_at = {}, now
@@ -28,11 +28,11 @@ class Allowances:
             left[message.channel] = left.get(message.channel, 0) - size_of(message)
         return any(left[message.channel] < 0 for message in messages)
 
-    def refill(self, messages: list[Message], room: int | None) -> None:
+    def refill(self, messages: list[Envelope], room: int | None) -> None:
         """`room` is None if the queue was not weighed."""
         if room is not None:
             self._bytes.update({message.channel: room // ROOM_SHARE for message in messages})
 
 
-def size_of(message: Message) -> int:
+def size_of(message: Envelope) -> int:
     return len(message.body) + ROW_OVERHEAD_BYTES

@@ -10,8 +10,9 @@ local producer, producer_key, previous = ARGV[1], PREFIX .. 'producer:' .. ARGV[
 local token = #ARGV % 5 == 1 and ARGV[#ARGV - 1] or nil
 local FENCE_BYTES, ENTRY_OVERHEAD_BYTES = 262144, 64
 
-local known = call('HMGET', producer_key, 'sent', 'open', 'open_bulk', ARGV[5], 'token')
+local known = call('HMGET', producer_key, 'sent', 'open', 'open_bulk', ARGV[5], 'token', 'open_calls')
 local sent, open, open_bulk = tonumber(known[1]) or 0, tonumber(known[2]) or 0, tonumber(known[3]) or 0
+local open_calls = tonumber(known[6]) or 0
 if token and token == known[5] or not token and tonumber(ARGV[6]) <= sent then
   -- A resend. The write gives a WAIT that follows something to wait for.
   call('HINCRBY', producer_key, 'resends', 1)
@@ -23,9 +24,9 @@ if token and not known[1] and ARGV[#ARGV] == '1' and (previous > 0 or ARGV[3] ==
   return {token, 'forgotten'}
 end
 
--- A row write behind its producer's bulk work gets a stream of its own, where it delays nobody else.
+-- A row write behind its producer's bulk writes or calls gets a stream of its own, where it delays nobody else.
 local function stream_for(channel)
-  return (open_bulk == 0 and string.sub(channel, 1, 4) == 'row:') and channel or channel .. '@' .. producer
+  return (open_bulk + open_calls == 0 and string.sub(channel, 1, 4) == 'row:') and channel or channel .. '@' .. producer
 end
 
 local totals = call('HMGET', QUEUE, 'stream:' .. stream_for(ARGV[5]), 'bytes:' .. ARGV[5],
@@ -59,6 +60,7 @@ for i = 5, #ARGV - 4, 5 do
       channels[name] = channel
       if not (was_open and (i == 5 and known[4] or i > 5 and call('HGET', producer_key, name))) then
         open, open_bulk = open + 1, open_bulk + (kind == 'bulk' and 1 or 0)
+        open_calls = open_calls + (kind == 'call' and 1 or 0)
         put(producer_fields, 'done:' .. name, int(first - 1))
       end
     end
@@ -103,6 +105,7 @@ end
 if open ~= tonumber(known[2]) then
   put(producer_fields, 'open', int(open))
   put(producer_fields, 'open_bulk', int(open_bulk))
+  if open_calls > 0 then put(producer_fields, 'open_calls', int(open_calls)) end
 end
 if known[1] and not was_open then
   call('PERSIST', producer_key)

@@ -11,7 +11,7 @@ from pgsluice.queues.redis.address import RedisAddress
 from pgsluice.queues.redis.connection import ErrorReply, RedisConnection, RedisFailure, Script
 from pgsluice.queues.redis.dangers import find_dangers, too_old
 from pgsluice.queues.redis.primary import Info
-from pgsluice.wire.message import Verdict
+from pgsluice.wire.message import Result
 from pgsluice.wire.sends import ACCEPTED, Answer, Diverged, Forgotten, Progress, Refused, Send, Span, Unanswered
 
 APPEND = Script(__package__, "append.lua")
@@ -51,12 +51,12 @@ class RedisLink:
 
     async def progress(self, span: Span, deadline: Deadline) -> Progress:
         try:
-            sent, pending, forgotten, verdict = await self._redis.run(
+            sent, pending, forgotten, result = await self._redis.run(
                 deadline, PROGRESS, span.producer, span.channel or "", span.first, span.last
             )
         except RedisFailure as error:
             raise QueueUnavailable(f"Redis did not answer: {error}") from None
-        return Progress(sent, bool(pending), forgotten, verdict and msgspec.msgpack.decode(verdict, type=Verdict))
+        return Progress(sent, bool(pending), forgotten, result and msgspec.msgpack.decode(result, type=Result))
 
     def close(self) -> None:
         self._redis.close()

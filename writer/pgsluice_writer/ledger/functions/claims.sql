@@ -65,3 +65,41 @@ create or replace function {schema}.note_forgotten_writes(lost_by text) returns 
         select from {schema}.losses
         where server = lost_by and acknowledged_at is null and noticed_at > now() - interval '10 minutes')
 $$;
+
+-- Opens one of many transactions that hold a single write each. They do not wait for the disk: a barrier follows.
+-- A null `lock_milliseconds` leaves the database's own lock timeout in force.
+create or replace function {schema}.open_for_one(tag text, lock_milliseconds text) returns boolean language sql as $$
+    select set_config('application_name', tag, true) || set_config('synchronous_commit', 'off', true)
+        || case when lock_milliseconds is null then '' else set_config('lock_timeout', lock_milliseconds, true) end
+        is not null
+$$;
+
+-- `move_marks` for such a transaction.
+create or replace function {schema}.move_one_mark(
+    tag text, lock_milliseconds text, sender text, in_channel uuid, low bigint, high bigint)
+returns void language plpgsql as $$
+declare
+    is_open boolean := {schema}.open_for_one(tag, lock_milliseconds);
+begin
+    update {schema}.marks set last = high, moved_at = now() where producer = sender and channel = in_channel and last < low;
+    if not found then
+        perform {schema}.move_marks(array[sender], array[in_channel], array[low], array[high]);
+    end if;
+end $$;
+
+-- `claim_messages` for such a transaction. `hold_receipts` has been called for all of its neighbours at once.
+create or replace function {schema}.claim_one_part(
+    tag text, lock_milliseconds text, sender text, message bigint, start integer, stop integer, is_last boolean)
+returns void language plpgsql as $$
+declare
+    is_open boolean := {schema}.open_for_one(tag, lock_milliseconds);
+begin
+    if is_last then
+        delete from {schema}.queue where producer = sender and first = message and done = start;
+    else
+        update {schema}.queue set done = stop where producer = sender and first = message and done = start;
+    end if;
+    if not found then
+        raise 'these writes were already applied' using errcode = 'SL002';
+    end if;
+end $$;

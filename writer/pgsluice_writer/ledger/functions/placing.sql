@@ -1,7 +1,7 @@
 -- How the service reads the queue inside the database.
 
 -- Gives the oldest visible messages their positions, unless another process has done so since `expected`.
--- A row write behind its producer's bulk work gets a stream of its own, where it delays nobody else.
+-- A row write behind its producer's bulk writes or calls gets a stream of its own, where it delays nobody else.
 create or replace function {schema}.place_messages(expected bigint, most integer)
 returns table (stream text, rows bigint, bytes bigint, head bigint, last bigint, width integer, accepted float8)
 language plpgsql set enable_seqscan = off set enable_bitmapscan = off set enable_hashjoin = off set enable_mergejoin = off
@@ -25,7 +25,8 @@ begin
         moved as (
             update {schema}.queue q set position = expected + number, stream = case
                 when q.channel like 'row:%' and coalesce(q.id < (
-                    select min(b.id) from {schema}.queue b where b.producer = q.producer and b.channel like 'bulk:%'), true)
+                    select min(b.id) from {schema}.queue b
+                    where b.producer = q.producer and b.channel not like 'row:%'), true)
                 then q.channel else q.channel || '@' || q.producer end
             from next where q.ctid = next.ctid
             returning q.stream, q.rows, q.size, q.position, q.width, q.accepted_at),

@@ -16,11 +16,11 @@ MIN_ATTEMPT_SECONDS = 0.1
 ONLY_ATTEMPT_SECONDS = 1.0
 
 
-class Patience:
-    __slots__ = ("_end", "_runtime", "_start", "timeout")
+class Timeout:
+    __slots__ = ("_end", "_runtime", "_start", "seconds")
 
     def __init__(self, runtime: Runtime, timeout: float | None) -> None:
-        self._runtime, self.timeout, self._start = runtime, timeout, monotonic()
+        self._runtime, self.seconds, self._start = runtime, timeout, monotonic()
         self._end = math.inf if timeout is None else self._start + timeout
 
     @property
@@ -34,7 +34,7 @@ class Patience:
 
     def deadline(self) -> Deadline:
         """For an attempt that starts now."""
-        least = ONLY_ATTEMPT_SECONDS if self.timeout == 0 else MIN_ATTEMPT_SECONDS
+        least = ONLY_ATTEMPT_SECONDS if self.seconds == 0 else MIN_ATTEMPT_SECONDS
         return Deadline(self._runtime, max(self._end, monotonic() + least))
 
     async def pause(self) -> None:

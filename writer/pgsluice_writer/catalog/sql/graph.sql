@@ -18,6 +18,5 @@ select json_build_object(
             array(select attname from pg_attribute where attrelid = confrelid and attnum = any(confkey)))
         from pg_constraint
         where contype = 'f' and conparentid = 0),
-    'triggered', array(select distinct tgrelid::int8 from pg_trigger where not tgisinternal),
-    'deferring', array(select distinct tgrelid::int8 from pg_trigger where not tgisinternal and tgdeferrable)
+    'triggered', array(select distinct tgrelid::int8 from pg_trigger where not tgisinternal)
 )::text

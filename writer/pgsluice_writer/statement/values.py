@@ -11,10 +11,11 @@ from uuid import UUID
 
 from pgsluice.wire.values import Typed
 from pgsluice_writer import oids
+from pgsluice_writer.block import Block
 from pgsluice_writer.catalog.model import Column
 
 UNKNOWN, OTHER = 0, -1
-"""The types of a str, which the server reads as the column's own text form, and of what has no one type."""
+"""UNKNOWN is the type of a str, which the server reads as the column's own text form. OTHER has no one type."""
 
 _NATURAL = {
     str: UNKNOWN,
@@ -125,5 +126,5 @@ def precision_and_scale(column: Column) -> tuple[int, int] | None:
     return packed >> 16, ((packed & 0x7FF) ^ 1024) - 1024
 
 
-def by_column(columns: Sequence[Column], rows: Sequence[Sequence[Any]]) -> list[Values]:
-    return [Values(column, values) for column, values in zip(columns, zip(*rows, strict=True), strict=True)]
+def by_column(columns: Sequence[Column], block: Block) -> list[Values]:
+    return [Values(column, values) for column, values in zip(columns, block.columns(), strict=True)]

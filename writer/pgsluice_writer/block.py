@@ -1,0 +1,41 @@
+"""The values of many writes of one shape. No I/O."""
+
+from collections.abc import Iterable, Sequence
+from operator import itemgetter
+from typing import Any
+
+Row = tuple[Any, ...]
+
+
+class Block:
+    """A table of values, with a row for each write. Planning and the statement forms see values only through this.
+
+    It holds decoded rows. Code that works column by column should ask for `column` or `columns`, and leave `rows`
+    to the reference form.
+    """
+
+    __slots__ = ("rows",)
+
+    def __init__(self, rows: list[Row]) -> None:
+        self.rows = rows
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def column(self, at: int) -> list[Any]:
+        return list(map(itemgetter(at), self.rows))
+
+    def columns(self) -> Iterable[Sequence[Any]]:
+        return zip(*self.rows, strict=True)
+
+    def take(self, indexes: Iterable[int]) -> "Block":
+        return Block(list(map(self.rows.__getitem__, indexes)))
+
+    def slice(self, start: int, stop: int) -> "Block":
+        return self if start == 0 and stop >= len(self.rows) else Block(self.rows[start:stop])
+
+    def with_columns(self, extra: Sequence[Iterable[Any]]) -> "Block":
+        return Block(list(map(tuple.__add__, self.rows, zip(*extra, strict=False))))
+
+    def extend(self, other: "Block") -> None:
+        self.rows += other.rows

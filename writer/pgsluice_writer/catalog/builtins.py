@@ -1,0 +1,68 @@
+"""The short lists of compiled functions that are known to be harmless. One that is IMMUTABLE needs no entry. No I/O."""
+
+import re
+from enum import Enum, auto
+
+from pgsluice_writer.catalog.facts import FIRST_USER_OID, Routine
+
+# These give the time at which the transaction, or the statement, began.
+CLOCK_FUNCTIONS = frozenset({"now", "transaction_timestamp", "statement_timestamp", "age"})
+CLOCK_KEYWORDS = frozenset({"current_timestamp", "localtimestamp", "current_time", "localtime"})
+NEVER_REPEAT = frozenset({"nextval", "gen_random_uuid", "uuid_generate_v1", "uuid_generate_v4", "uuidv4", "uuidv7"})
+
+
+class Kind(Enum):
+    HARMLESS = auto()
+    """It depends only on its arguments, on chance, and on settings that no batched write can change."""
+    DRAWS = auto()
+    """Its results rise, so the order of its calls shows."""
+    CLOCK = auto()
+    READS_SETTING = auto()
+    SEES_TRANSACTION = auto()
+    """It can tell one transaction from another, but reaches no table."""
+    LEAVES_STATE = auto()
+    """It reaches no table, but may change the session."""
+    UNKNOWN = auto()
+
+
+_HARMLESS = re.compile(
+    r"""random\w*|gen_random_uuid|uuidv[47]|pg_sleep\w*
+    | (date|time|timetz|timestamp|timestamptz|interval)(_\w+|tz)?|datetime\w*|extract|timezone|overlaps
+    | make_(timestamptz|interval)|to_(char|date|number|timestamp)|generate_series|in_range
+    | concat|concat_ws|format|quote_\w+|anytextcat|textanycat|length|convert\w*|array_to_string|array_(in|out)|text
+    | to_jsonb?|(row|array)_to_json|jsonb?_\w+|numeric|money|cash_\w+|enum_\w+|xml(?!\w*schema)\w*
+    | (json_|jsonb_)?to_tsvector|\w*to_tsquery|ts_(headline|match\w+)|get_current_ts_config
+    | current_(user|schemas?|database)|session_user|getpgusername|pg_typeof|pg_trigger_depth|pg_has_role
+    | suppress_redundant_updates_trigger|tsvector_update_trigger(_column)?""",
+    re.VERBOSE,
+)
+_HARMLESS_IN_EXTENSIONS = re.compile(r"gen_random_(uuid|bytes)|gen_salt|uuid_generate_v\w+|unaccent")
+_DRAWS = frozenset({"nextval", "clock_timestamp", "timeofday"})
+_SEES_TRANSACTION = re.compile(
+    r"txid_\w+|pg_current_(xact_id\w*|snapshot|wal\w+)|pg_notify|pg_(try_)?advisory_xact\w+|current_query|currval|lastval"
+)
+_LEAVES_STATE = re.compile(r"set_config|setseed|pg_(try_)?advisory_\w+")
+
+
+def kind_of(routine: Routine) -> Kind:
+    """For a function that came with the server, or that an extension has in C."""
+    name = routine.name
+    if routine.oid >= FIRST_USER_OID:
+        if name == "moddatetime":
+            return Kind.CLOCK
+        return Kind.HARMLESS if _HARMLESS_IN_EXTENSIONS.fullmatch(name) else Kind.UNKNOWN
+    if name in CLOCK_FUNCTIONS:
+        return Kind.CLOCK
+    if name in _DRAWS:
+        return Kind.DRAWS
+    if name == "current_setting":
+        return Kind.READS_SETTING
+    if _HARMLESS.fullmatch(name):
+        return Kind.HARMLESS
+    if _SEES_TRANSACTION.fullmatch(name):
+        return Kind.SEES_TRANSACTION
+    if _LEAVES_STATE.fullmatch(name):
+        return Kind.LEAVES_STATE
+    # A stable function changes nothing. Only the XML exports read a table.
+    is_bounded = routine.volatility == "s" and "_to_xml" not in name
+    return Kind.SEES_TRANSACTION if is_bounded else Kind.UNKNOWN

@@ -1,0 +1,72 @@
+"""A closure is all the code that a write can run, and what that code can do. No I/O.
+
+A write runs more than its own statement: triggers, defaults, checks, policies, rules and cascades, and then the
+functions, views, types and tables that those name, and so on. `walk` follows all of it. Nothing is batched unless
+every piece is shown to be harmless, just as PostgreSQL takes a function for unsafe in parallel until it is marked.
+
+| The closure | Its writes get | Example |
+| --- | --- | --- |
+| Has no code, or only computes its own row | Set statements | `new.updated_at := now()` |
+| Cannot tell one transaction from another | A statement each | A trigger that updates a total |
+| Anything else | A transaction each | An audit row with `now()`, NOTIFY, or an exception handler |
+
+The last row is right by construction, so a mistake in recognising code only makes a table slow.
+"""
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from enum import IntEnum
+
+
+class Packing(IntEnum):
+    SET_STATEMENT = 1
+    STATEMENT_EACH = 2
+    TRANSACTION_EACH = 3
+
+
+@dataclass(frozen=True)
+class Closure:
+    packing: Packing = Packing.SET_STATEMENT
+    reason: str = ""
+    """Why its writes cannot be packed more closely, naming the trigger, default or function."""
+    reads: frozenset[Hashable] = frozenset()
+    writes: frozenset[Hashable] = frozenset()
+    unbounded: bool = False
+    """Some of it cannot be read, so it may reach any table."""
+    draws: bool = False
+    """It draws values that rise as they are drawn, as `nextval` does."""
+    stamps: frozenset[str] = frozenset()
+    """The columns of its own row that a trigger sets from the transaction's time."""
+    has_triggers: bool = False
+    notices_each_write: bool = False
+    """A trigger does more than stamp its row, so it must fire for every write."""
+    catches_errors: bool = False
+    """It may have an exception handler, which would swallow a lock timeout of ours."""
+    catches_cancel: bool = False
+    """A handler names `query_canceled`, which is the only way to catch a cancel."""
+    leaves_state: bool = False
+    """It may leave a setting, a temporary table or an advisory lock in the session."""
+
+    @property
+    def may_be_cancelled(self) -> bool:
+        """Whether a long wait for a lock is ended by a cancel, since a lock timeout would not do."""
+        return self.catches_errors and not self.catches_cancel
+
+    @classmethod
+    def union(cls, closures: Iterable["Closure"]) -> "Closure":
+        many = [cls(), *closures]
+        strictest = max(many, key=lambda each: (each.packing, each.unbounded))
+        return cls(
+            packing=strictest.packing,
+            reason=strictest.reason,
+            reads=frozenset().union(*(each.reads for each in many)),
+            writes=frozenset().union(*(each.writes for each in many)),
+            unbounded=any(each.unbounded for each in many),
+            draws=any(each.draws for each in many),
+            stamps=frozenset().union(*(each.stamps for each in many)),
+            has_triggers=any(each.has_triggers for each in many),
+            notices_each_write=any(each.notices_each_write for each in many),
+            catches_errors=any(each.catches_errors for each in many),
+            catches_cancel=any(each.catches_cancel for each in many),
+            leaves_state=any(each.leaves_state for each in many),
+        )

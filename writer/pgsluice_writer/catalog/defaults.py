@@ -1,0 +1,61 @@
+"""What a column's default runs, and whether the service can supply its value instead. No I/O."""
+
+import re
+from typing import Literal
+
+from msgspec.structs import replace
+
+from pgsluice_writer import oids
+from pgsluice_writer.catalog.builtins import NEVER_REPEAT
+from pgsluice_writer.catalog.closure import Closure
+from pgsluice_writer.catalog.facts import FIRST_USER_OID, Attribute, Facts, Relation
+from pgsluice_writer.catalog.model import Basis, Column
+from pgsluice_writer.catalog.trees import read_tree
+from pgsluice_writer.catalog.walk import closure_of
+
+_INTEGER_CASTS = {"int2", "int4", "int8"}
+_TIME_CASTS = {"timestamp", "timestamptz"}
+_NOW = {"now", "transaction_timestamp", "statement_timestamp"}
+_ONLY_CALLS = {"FUNCEXPR", "CONST", "SQLVALUEFUNCTION", "COERCETODOMAIN", "RELABELTYPE"}
+# A text constant is stored as its bytes, after four that give its length.
+_UTC = re.compile(r":constvalue 7 \[ (?:-?\d+ ){4}(?:117 116 99|85 84 67) \]")
+# These are CURRENT_TIMESTAMP and LOCALTIMESTAMP, with the precision that each was given.
+_TIMESTAMP_KEYWORD = re.compile(r"\{SQLVALUEFUNCTION :op [3478] :type \d+ :typmod (-?\d+)")
+
+
+def with_default(attribute: Attribute, relation: Relation, facts: Facts, basis: Basis) -> Column:
+    column, text = attribute.column, attribute.default
+    # Through a view or a rule, a supplied value might not end where the default would have.
+    may_supply = attribute.may_insert and relation.kind in "rp" and not relation.has_rules
+    sequence = (attribute.sequence or 0) if may_supply and column.type in oids.INTEGERS else 0
+    if attribute.is_identity:
+        return replace(column, default_code=Closure(draws=True), is_fresh=True, sequence=sequence)
+    if text is None or column.generated:
+        return column
+    where, is_a_date = f"the default of {relation.name}.{column.name}", column.type == oids.DATE
+    code = closure_of(facts, basis, lambda walk: walk.expression(text, where, may_read_clock=is_a_date))
+    tree = read_tree(text)
+    routines = list(filter(None, map(facts.routine, tree.routines)))
+    names = {routine.name for routine in routines}
+    is_simple = tree.nodes <= _ONLY_CALLS and all(routine.oid < FIRST_USER_OID for routine in routines)
+    may_choose = any(node.startswith(("CASE", "SQLVALUE")) for node in tree.nodes)
+    return replace(
+        column,
+        default_code=code,
+        is_fresh=not may_choose and NEVER_REPEAT >= names - _INTEGER_CASTS > set(),
+        sequence=sequence if is_simple and names - _INTEGER_CASTS == {"nextval"} else 0,
+        supplied_time=_time_of(text, names, column) if is_simple and may_supply else None,
+    )
+
+
+def _time_of(text: str, names: set[str], column: Column) -> Literal["now", "utc"] | None:
+    keyword = _TIMESTAMP_KEYWORD.search(text)
+    if column.type not in (oids.TIMESTAMP, oids.TIMESTAMPTZ) or not (keyword or names & _NOW):
+        return None
+    if keyword and int(keyword[1]) not in (-1, 6, column.modifier):
+        return None  # It rounds the time more than the column does.
+    others = names - _NOW
+    if others == {"timezone"} and column.type == oids.TIMESTAMP and _UTC.search(text) and ":op 7" not in text:
+        return "utc"
+    # A cast with a constant rounds. The column's own precision is not part of the stored tree.
+    return "now" if others <= _TIME_CASTS and "{CONST" not in text else None

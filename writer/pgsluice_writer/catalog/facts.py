@@ -1,0 +1,166 @@
+"""The catalog's answers, as the SQL files beside this one give them. Nothing here is a conclusion. No I/O."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+import msgspec
+
+from pgsluice.wire.names import Name
+from pgsluice_writer.catalog.graph import Graph
+from pgsluice_writer.catalog.model import Column
+
+# Objects that came with the server have lower OIDs.
+FIRST_USER_OID = 16384
+SCHEMA_NOTE = "Managed by pgsluice."
+"""Marks every installation's schema, so that producers can reach none of them."""
+
+Reaches = Mapping[str, tuple[str, ...]]
+"""For functions whose code cannot be read, the tables that the configuration says they use."""
+
+
+class Attribute(msgspec.Struct):
+    column: Column
+    default: str | None = None
+    """The stored tree of its default, or of its domain's."""
+    is_identity: bool = False
+    sequence: int | None = None
+    """The one sequence that its default names, if the service may draw from it."""
+    may_insert: bool = True
+
+
+class Index(msgspec.Struct):
+    unique: bool
+    primary: bool
+    deferrable: bool
+    has_expressions: bool
+    is_plain: bool
+    columns: tuple[str, ...]
+
+
+class Trigger(msgspec.Struct):
+    name: str
+    routine: int
+    events: list[Literal["insert", "update", "delete"]]
+    is_before_row: bool
+    deferrable: bool = False
+    condition: str | None = None
+    """The stored tree of its WHEN clause."""
+
+
+class Expression(msgspec.Struct):
+    kind: Literal["check", "policy", "view", "rule", "default"]
+    name: str
+    tree: str
+
+
+class Relation(msgspec.Struct):
+    """Its indexes, triggers and expressions include those of its partitions, its heirs and the tables below a view."""
+
+    oid: int
+    schema: str
+    name: str
+    kind: str = "r"
+    schema_note: str | None = None
+    is_utf8: bool = True
+    has_rules: bool = False
+    has_active_policies: bool = False
+    has_foreign_member: bool = False
+    has_deferrable_constraint: bool = False
+    attributes: list[Attribute] = []
+    member_types: list[int] = []
+    indexes: list[Index] = []
+    checked: list[str] = []
+    partition_columns: list[str] = []
+    triggers: list[Trigger] = []
+    expressions: list[Expression] = []
+
+
+class Routine(msgspec.Struct):
+    oid: int
+    name: str
+    language: str
+    source: str = ""
+    schema: str = "public"
+    volatility: Literal["i", "s", "v"] = "v"
+    is_trigger: bool = False
+    sets_search_path: bool = False
+    trees: list[str] = []
+    """The stored trees of its arguments' defaults, and of a body in standard SQL."""
+    calls: list[int] = []
+    """For an aggregate, the functions that it is made of."""
+    types: list[int] = []
+
+
+class Type(msgspec.Struct):
+    oid: int
+    name: str
+    inner_types: list[int] = []
+    """A domain's base type, an array's element, a range's subtype, or a composite's fields."""
+    checks: list[str] = []
+
+
+class Meaning(msgspec.Struct):
+    """One thing that a word in a function's source may name."""
+
+    word: str
+    kind: Literal["relation", "function", "row function", "type"]
+    oid: int
+    schema: str = "public"
+    is_visible: bool = True
+
+
+class HiddenCall(msgspec.Struct):
+    """A user's cast or operator whose function is not immutable. The server can call it without its being named."""
+
+    routine: int
+    types: list[int]
+    operator: str | None = None
+
+
+@dataclass
+class Facts:
+    """What has been fetched so far. A walk notes in `wanted` what it lacked, and is then made again."""
+
+    graph: Graph
+    hidden_calls: list[HiddenCall] = field(default_factory=list)
+    reaches: Mapping[Name, list[Name]] = field(default_factory=dict)
+    relations: dict[int, Relation | None] = field(default_factory=dict)
+    routines: dict[int, Routine | None] = field(default_factory=dict)
+    types: dict[int, Type | None] = field(default_factory=dict)
+    meanings: dict[str, list[Meaning]] = field(default_factory=dict)
+    wanted: "Wanted" = field(default_factory=lambda: Wanted())
+
+    def relation(self, oid: int) -> Relation | None:
+        if oid not in self.relations:
+            self.wanted.relations.add(oid)
+        return self.relations.get(oid)
+
+    def routine(self, oid: int) -> Routine | None:
+        if oid not in self.routines:
+            self.wanted.routines.add(oid)
+        return self.routines.get(oid)
+
+    def type(self, oid: int) -> Type | None:
+        if oid not in self.types:
+            self.wanted.types.add(oid)
+        return self.types.get(oid)
+
+    def meanings_of(self, word: str) -> list[Meaning]:
+        if word not in self.meanings:
+            self.wanted.words.add(word)
+        return self.meanings.get(word, [])
+
+
+class Wanted(msgspec.Struct):
+    relations: set[int] = set()
+    routines: set[int] = set()
+    types: set[int] = set()
+    words: set[str] = set()
+
+    def __len__(self) -> int:
+        return len(self.relations) + len(self.routines) + len(self.types) + len(self.words)
+
+
+def is_forbidden(schema: str, note: str | None) -> bool:
+    return schema.startswith("pg_") or schema == "information_schema" or note == SCHEMA_NOTE

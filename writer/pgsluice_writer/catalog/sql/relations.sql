@@ -1,0 +1,120 @@
+-- One facts.Relation for each {oid, members} in the parameter.
+select json_build_object(
+    'oid', c.oid::int8,
+    'schema', n.nspname,
+    'name', c.relname,
+    'kind', c.relkind,
+    'schema_note', obj_description(n.oid, 'pg_namespace'),
+    'is_utf8', current_setting('server_encoding') = 'UTF8',
+    'has_rules', c.relhasrules,
+    'has_active_policies', row_security_active(c.oid),
+    'has_foreign_member', exists(select from pg_class where oid = any(wanted.members) and relkind = 'f'),
+    'has_deferrable_constraint', exists(select from pg_constraint where conrelid = any(wanted.members) and condeferrable),
+    'attributes', array(
+        select json_build_object(
+            'column', json_build_object(
+                'name', a.attname,
+                'type', base.oid::int8,
+                'array_type', case when base.typtype <> 'c' and base.typdelim = ',' then base.typarray::int8 else 0 end,
+                'is_domain', t.typtype = 'd',
+                'domain_array_type', case when t.typtype = 'd' then t.typarray::int8 else 0 end,
+                'element_type', case when t.typcategory = 'A' and t.typtype <> 'd' and t.typdelim = ','
+                    then t.typelem::int8 else 0 end,
+                'type_sql', format_type(base.oid, -1),
+                'modifier', base.modifier,
+                'is_enum', base.typtype = 'e',
+                'has_binary_form', base.typcategory not in ('S', 'E') and base.typsend::oid <> 0 and not exists(
+                    select from pg_type element where element.oid = base.typelem and element.typsend::oid = 0),
+                'deterministic', coalesce((select collisdeterministic from pg_collation where oid = a.attcollation), true),
+                'not_null', exists(
+                    select from pg_attribute where attrelid = any(wanted.members) and attname = a.attname and attnotnull),
+                'generated', a.attgenerated <> '',
+                'always_identity', a.attidentity = 'a',
+                'indexed', exists(
+                    select from pg_index join pg_attribute on attrelid = indrelid and attnum = any(indkey)
+                    where indrelid = any(wanted.members) and attname = a.attname)),
+            'default', coalesce(d.adbin, t.typdefaultbin)::text,
+            'is_identity', a.attidentity <> '',
+            'may_insert', has_column_privilege(c.oid, a.attnum, 'insert') is true,
+            'sequence', case when a.attidentity <> '' or d.oid is not null then (
+                select min(seqrelid::int8) from pg_sequence
+                where seqrelid = any(array(
+                    select refobjid from pg_depend
+                    where classid = 'pg_attrdef'::regclass and objid = d.oid and refclassid = 'pg_class'::regclass
+                    union all
+                    select objid from pg_depend
+                    where refclassid = 'pg_class'::regclass and refobjid = c.oid and refobjsubid = a.attnum
+                        and classid = 'pg_class'::regclass and deptype = 'i'))
+                having count(*) = 1 and bool_and(has_sequence_privilege(seqrelid, 'usage, update'))) end)
+        from pg_attribute a
+        join pg_type t on t.oid = a.atttypid
+        left join pg_attrdef d on d.adrelid = c.oid and d.adnum = a.attnum
+        cross join lateral (
+            with recursive chain(oid, modifier) as (
+                select a.atttypid, a.atttypmod
+                union all
+                select typbasetype, greatest(modifier, typtypmod) from chain join pg_type using (oid) where typtype = 'd')
+            select oid, modifier, typtype, typdelim, typarray, typcategory, typsend, typelem
+            from chain join pg_type using (oid) where typtype <> 'd') base
+        where a.attrelid = c.oid and a.attnum > 0 and not a.attisdropped
+        order by a.attnum),
+    'member_types', array(
+        select distinct atttypid::int8 from pg_attribute where attrelid = any(wanted.members) and attnum > 0),
+    'indexes', array(
+        select json_build_object(
+            'unique', i.indisunique or i.indisexclusion,
+            'primary', i.indisprimary and i.indrelid = c.oid,
+            'deferrable', not i.indimmediate,
+            'has_expressions', i.indexprs is not null or i.indpred is not null,
+            'is_plain', i.indrelid = c.oid and i.indisvalid and not i.indisexclusion
+                and i.indexprs is null and i.indpred is null
+                and not exists(select from pg_opclass where oid = any(i.indclass) and not opcdefault)
+                and not exists(select from pg_collation where oid = any(i.indcollation) and not collisdeterministic),
+            'columns', array(
+                select attname from pg_attribute
+                where attrelid = i.indrelid and attnum > 0 and not attisdropped
+                    and (attnum = any(i.indkey[0:i.indnkeyatts - 1])
+                        or concat(i.indexprs, i.indpred) ~ (':varattno (0|' || attnum || ') '))
+                order by attname))
+        from pg_index i
+        join pg_class index_class on index_class.oid = i.indexrelid
+        where i.indrelid = any(wanted.members) and (i.indrelid = c.oid or not index_class.relispartition)
+        order by i.indisprimary desc, i.indexrelid),
+    'checked', array(
+        select distinct attname from pg_constraint
+        join pg_attribute on attrelid = conrelid and (attnum = any(conkey) or 0 = any(conkey))
+        where conrelid = any(wanted.members) and contype = 'c'),
+    'partition_columns', array(
+        select distinct attname from pg_partitioned_table
+        join pg_attribute on attrelid = partrelid and (attnum = any(partattrs) or 0 = any(partattrs))
+        where partrelid = any(wanted.members) or c.relispartition),
+    'triggers', array(
+        select distinct jsonb_build_object(
+            'name', tgname, 'routine', tgfoid::int8, 'is_before_row', tgtype & 67 = 3, 'deferrable', tgdeferrable,
+            'condition', tgqual::text,
+            -- Code that names a table may truncate it, which is taken for a kind of delete.
+            'events', array(
+                select event from (values (4, 'insert'), (16, 'update'), (8 | 32, 'delete')) x(bits, event)
+                where tgtype & bits <> 0))
+        from pg_trigger where tgrelid = any(wanted.members) and not tgisinternal and tgenabled <> 'D'),
+    'expressions', array(
+        select json_build_object('kind', kind, 'name', min(name), 'tree', tree) from (
+            select 'check', conname::text, conbin::text from pg_constraint
+            where conrelid = any(wanted.members) and contype = 'c'
+            union all
+            select 'policy', polname, unnest(array[polqual::text, polwithcheck::text])
+            from pg_policy join pg_class on pg_class.oid = polrelid where polrelid = any(wanted.members) and relrowsecurity
+            union all
+            select case ev_type when '1' then 'view' else 'rule' end, relname, ev_qual::text || ' ' || ev_action::text
+            from pg_rewrite join pg_class on pg_class.oid = ev_class where ev_class = any(wanted.members)
+            union all
+            -- A write through a view or a rule uses the defaults of the tables below it.
+            select 'default', 'of ' || attname, coalesce(adbin, typdefaultbin)::text from pg_attribute
+            join pg_type on pg_type.oid = atttypid
+            left join pg_attrdef on adrelid = attrelid and adnum = attnum
+            where c.relhasrules and attrelid = any(wanted.members) and attrelid <> c.oid and attnum > 0
+        ) x(kind, name, tree) where tree is not null group by kind, tree)
+)::text
+from jsonb_to_recordset($1) wanted(oid oid, members oid[])
+join pg_class c on c.oid = wanted.oid
+join pg_namespace n on n.oid = c.relnamespace

@@ -1,0 +1,18 @@
+-- One facts.Routine for each OID in the parameter.
+select json_build_object(
+    'oid', p.oid::int8, 'name', p.proname, 'schema', n.nspname, 'language', l.lanname, 'volatility', p.provolatile,
+    'source', case when p.oid >= 16384 and l.lanname in ('sql', 'plpgsql') then p.prosrc else '' end,
+    'is_trigger', p.prorettype = 'trigger'::regtype,
+    'sets_search_path', exists(select from unnest(p.proconfig) setting where setting like 'search_path=%'),
+    'trees', array(
+        select tree from unnest(array[p.proargdefaults::text, p.prosqlbody::text]) tree
+        where tree is not null and p.oid >= 16384),
+    'calls', array(
+        select part::oid::int8 from pg_aggregate, unnest(array[aggtransfn, aggfinalfn, aggcombinefn]) part
+        where aggfnoid = p.oid and part::oid <> 0 and p.oid >= 16384),
+    'types', array(select type::int8 from unnest(p.proargtypes::oid[] || p.prorettype) type where type >= 16384)
+)::text
+from pg_proc p
+join pg_language l on l.oid = p.prolang
+join pg_namespace n on n.oid = p.pronamespace
+where p.oid = any($1::int8[]::oid[])

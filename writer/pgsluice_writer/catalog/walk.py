@@ -1,0 +1,323 @@
+"""Finds a closure, by following everything that a write can run to everything that it in turn can run. No I/O.
+
+For example, an insert into `sales` fires the trigger `charge`. Its source names the view `catalogue`, whose tree
+calls `price_of`, whose source names the table `prices`. So the closure reads `prices`, and a sale must follow an
+earlier change of price. None of those pieces can tell one transaction from another, so sales get a statement each.
+"""
+
+from collections import deque
+from collections.abc import Callable, Collection, Hashable
+from functools import partial
+
+from pgsluice.wire.names import Name
+from pgsluice_writer.catalog.builtins import Kind, kind_of
+from pgsluice_writer.catalog.closure import Closure, Packing
+from pgsluice_writer.catalog.facts import FIRST_USER_OID, Facts, Meaning, Relation, Routine, Trigger
+from pgsluice_writer.catalog.model import Basis
+from pgsluice_writer.catalog.source import Reading, read_source
+from pgsluice_writer.catalog.trees import read_tree
+
+EVENTS = ("insert", "update", "delete")
+_READABLE = ("sql", "plpgsql")
+
+
+def closure_of(facts: Facts, basis: Basis, start: Callable[["Walk"], None]) -> Closure:
+    """`start` tells a walk where to begin. What the closure rests on is added to `basis`."""
+    walk = Walk(facts, basis, searches_every_schema=False).run(start)
+    if walk.may_change_search_path:
+        walk = Walk(facts, basis, searches_every_schema=True).run(start)
+    return Closure.union(walk.findings)
+
+
+class Walk:
+    def __init__(self, facts: Facts, basis: Basis, searches_every_schema: bool) -> None:
+        self._facts, self._basis, self._searches_every_schema = facts, basis, searches_every_schema
+        self._seen: set[Hashable] = set()
+        self._pending: deque[Callable[[], None]] = deque()
+        self.findings: list[Closure] = []
+        self.may_change_search_path = False
+
+    def run(self, start: Callable[["Walk"], None]) -> "Walk":
+        start(self)
+        while self._pending:
+            self._pending.popleft()()
+        return self
+
+    # Where a walk can begin.
+
+    def own_write(self, relation: Relation, event: str) -> None:
+        """A producer's own write. Only here may a trigger prove to compute nothing but its row."""
+        is_rewritten = relation.has_rules or relation.kind == "v"
+        if (
+            is_rewritten
+            or relation.has_active_policies
+            or self._facts.graph.has_plain_heirs(relation.oid, relation.kind)
+        ):
+            self._need(Packing.STATEMENT_EACH, f"{relation.name} is a view, or has rules, policies or heirs")
+        for trigger in relation.triggers:
+            if is_rewritten:
+                self._trigger(trigger)
+            elif event in trigger.events:
+                self._own_trigger(trigger, relation)
+        self._expressions(relation, with_policies=relation.has_active_policies or is_rewritten, is_own=True)
+
+    def cascades_from(self, relation: int) -> None:
+        """The cascade's own changes are among a statement's effects. This finds the code that they run."""
+        for child in self._facts.graph.swept_by(relation):
+            self._once(("cascade", child), partial(self._code_of_changing, child, ("update", "delete")))
+
+    def call(self, routine: int) -> None:
+        self._once(("routine", routine), lambda: self._routine(routine))
+
+    def expression(self, text: str, where: str, may_read_clock: bool = False) -> None:
+        tree = read_tree(text)
+        if tree.reads_system_column:
+            self._need(Packing.TRANSACTION_EACH, f"{where} reads a system column")
+        if tree.reads_clock and not may_read_clock:
+            self._need(Packing.TRANSACTION_EACH, f"{where} reads the transaction's time")
+        if "NEXTVALUEEXPR" in tree.nodes:
+            self.findings.append(Closure(draws=True))
+        for oid in tree.routines:
+            routine = self._facts.routine(oid)
+            if routine and not (may_read_clock and _is_compiled(routine) and kind_of(routine) == Kind.CLOCK):
+                self.call(oid)
+        for oid in tree.relations:
+            self._use(oid, tree.changes_rows, where)
+        self._types(tree.types)
+
+    # Relations.
+
+    def _use(self, oid: int, writes: bool, by: str) -> None:
+        if oid < FIRST_USER_OID:
+            self._need(Packing.TRANSACTION_EACH, f"{by} reads the server's own catalog or statistics")
+        else:
+            self._once((oid, writes), lambda: self._write(oid, by) if writes else self._read(oid, by))
+
+    def _read(self, oid: int, by: str) -> None:
+        if relation := self._relation(oid):
+            reason, families = f"{by} uses {relation.name}", self._facts.graph.families([oid])
+            self.findings.append(Closure(Packing.STATEMENT_EACH, reason, reads=families))
+            self._note_foreign(relation)
+            for each in relation.expressions:
+                if each.kind in ("view", "policy"):
+                    self.expression(each.tree, f"the {each.kind} {each.name}")
+            self._types(relation.member_types)
+
+    def _write(self, oid: int, by: str) -> None:
+        if relation := self._relation(oid):
+            graph = self._facts.graph
+            families = graph.families([oid])
+            reads, writes = graph.ancestors(families), families | graph.descendants(families)
+            self.findings.append(Closure(Packing.STATEMENT_EACH, f"{by} uses {relation.name}", reads, writes))
+            self._code_of_changing(oid, EVENTS)
+            self.cascades_from(oid)
+
+    def _code_of_changing(self, oid: int, events: Collection[str]) -> None:
+        if (relation := self._relation(oid)) is None:
+            return
+        for trigger in relation.triggers:
+            if any(event in events for event in trigger.events):
+                self._trigger(trigger)
+        self._expressions(relation, with_policies="insert" in events, is_own=False)
+        if "insert" in events or self._facts.graph.is_set_to_default(oid):
+            for attribute in relation.attributes:
+                self.findings.append(Closure(draws=attribute.is_identity))
+                if attribute.default:
+                    self.expression(attribute.default, f"the default of {relation.name}.{attribute.column.name}")
+
+    def _expressions(self, relation: Relation, with_policies: bool, is_own: bool) -> None:
+        self._note_foreign(relation)
+        for each in relation.expressions:
+            if each.kind != "policy" or with_policies:
+                # A check stores nothing, so it is as right with a batch's time as with any other.
+                self.expression(each.tree, f"the {each.kind} {each.name}", may_read_clock=each.kind == "check")
+        if is_own and relation.has_rules:
+            self.findings.append(Closure(draws=True))  # A table below it may have an identity column.
+        self._types(relation.member_types)
+
+    def _note_foreign(self, relation: Relation) -> None:
+        if relation.has_foreign_member:
+            self._need(Packing.TRANSACTION_EACH, f"{relation.name} is a foreign table, or is made of one")
+
+    def _relation(self, oid: int) -> Relation | None:
+        self._basis.relations |= self._facts.graph.members(oid)
+        return self._facts.relation(oid)
+
+    # Triggers.
+
+    def _own_trigger(self, trigger: Trigger, relation: Relation) -> None:
+        routine = self._facts.routine(trigger.routine)
+        if routine is None or not trigger.is_before_row:
+            self._trigger(trigger)
+            return
+        self._basis.routines.add(routine.oid)
+        stamps, does_more = _stamps_of(routine, relation)
+        is_conditional = trigger.condition is not None
+        self.findings.append(Closure(stamps=stamps, has_triggers=True, notices_each_write=does_more or is_conditional))
+        if trigger.condition:
+            self.expression(trigger.condition, f"the trigger {trigger.name}")
+        if not (stamps and _is_compiled(routine)):
+            self._routine(routine.oid, may_read_clock=bool(stamps))
+
+    def _trigger(self, trigger: Trigger) -> None:
+        name = f"the trigger {trigger.name}"
+        self.findings.append(Closure(has_triggers=True, notices_each_write=True))
+        if trigger.deferrable:
+            self._need(Packing.TRANSACTION_EACH, f"{name} can be deferred to the end of the transaction")
+        else:
+            self._need(Packing.STATEMENT_EACH, f"{name} could see the other rows of a statement")
+        if trigger.condition:
+            self.expression(trigger.condition, name)
+        self.call(trigger.routine)
+
+    # Functions.
+
+    def _routine(self, oid: int, may_read_clock: bool = False) -> None:
+        if oid >= FIRST_USER_OID:
+            self._basis.routines.add(oid)
+        if (routine := self._facts.routine(oid)) is None:
+            return
+        for part in routine.calls:
+            self.call(part)
+        if routine.volatility == "i" and not routine.is_trigger:
+            return  # A function that is declared IMMUTABLE is believed.
+        where = f"the function {routine.name}"
+        self.may_change_search_path |= routine.sets_search_path
+        self._types(routine.types)
+        for tree in routine.trees:
+            self.expression(tree, where)
+        if _is_compiled(routine):
+            self._compiled(routine, where)
+        elif routine.language in _READABLE:
+            self._source(routine, read_source(routine.source, routine.language), may_read_clock)
+        else:
+            self._unreadable(routine, f"{where} is written in {routine.language}")
+
+    def _compiled(self, routine: Routine, where: str) -> None:
+        match kind_of(routine):
+            case Kind.DRAWS:
+                self.findings.append(Closure(draws=True))
+            case Kind.READS_SETTING:
+                self._need(Packing.STATEMENT_EACH, f"{where} reads a setting")
+            case Kind.CLOCK:
+                self._need(Packing.TRANSACTION_EACH, f"{where} reads the transaction's time")
+            case Kind.SEES_TRANSACTION:
+                self._need(Packing.TRANSACTION_EACH, f"{where} may depend on the transaction")
+            case Kind.LEAVES_STATE:
+                self.may_change_search_path = True
+                self.findings.append(
+                    Closure(Packing.TRANSACTION_EACH, f"{where} changes the session", leaves_state=True)
+                )
+            case Kind.UNKNOWN:
+                self._unreadable(routine, f"{where} is not known to be harmless")
+
+    def _source(self, routine: Routine, reading: Reading, may_read_clock: bool) -> None:
+        where = f"the function {routine.name}"
+        if reading.is_unbounded:
+            self._unreadable(routine, f"{where} uses {reading.unlisted}")
+        elif reading.unlisted:
+            self.may_change_search_path |= reading.leaves_state
+            catches, leaves = reading.catches_errors, reading.leaves_state
+            reason = f"{where} uses {reading.unlisted}"
+            self.findings.append(Closure(Packing.TRANSACTION_EACH, reason, catches_errors=catches, leaves_state=leaves))
+        self.findings.append(Closure(catches_cancel="query_canceled" in reading.words))
+        if reading.reads_clock and not may_read_clock:
+            self._need(Packing.TRANSACTION_EACH, f"{where} reads the transaction's time")
+        if reading.changes_rows:
+            self._need(Packing.STATEMENT_EACH, f"{where} changes rows")
+        for word in sorted(reading.words | reading.fields):
+            for meaning in self._meanings(word):
+                if self._searches_every_schema or meaning.is_visible or meaning.schema in reading.words:
+                    self._named(meaning, reading, where)
+        for hidden in self._facts.hidden_calls:
+            # Between two built-in types, any expression might use a cast.
+            is_between_built_ins = hidden.operator is None and max(hidden.types) < FIRST_USER_OID
+            if is_between_built_ins or any(hidden.operator in each for each in reading.operators if hidden.operator):
+                self.call(hidden.routine)
+
+    def _named(self, meaning: Meaning, reading: Reading, by: str) -> None:
+        word = meaning.word
+        if meaning.kind == "type":
+            self._types([meaning.oid])
+        elif meaning.kind == "relation" and (word in reading.maybe_written or word in reading.maybe_read):
+            self._use(meaning.oid, word in reading.maybe_written, by)
+        elif meaning.kind != "relation" and (word in reading.calls or meaning.kind == "row function"):
+            routine = self._facts.routine(meaning.oid)
+            # The reading has judged the clock already, since it knows where the time goes.
+            if routine and not (meaning.oid < FIRST_USER_OID and kind_of(routine) == Kind.CLOCK):
+                self.call(meaning.oid)
+
+    def _unreadable(self, routine: Routine, reason: str) -> None:
+        """It may do anything to the session. It may also reach any table, unless the configuration lists them."""
+        reaches = self._facts.reaches
+        listed = reaches.get(Name(routine.schema, routine.name), reaches.get(Name(None, routine.name)))
+        self.findings.append(
+            Closure(Packing.TRANSACTION_EACH, reason, unbounded=listed is None, catches_errors=True, leaves_state=True)
+        )
+        for name in listed or ():
+            for meaning in self._meanings(name.name):
+                if meaning.kind == "relation" and name.schema in (None, meaning.schema):
+                    self._use(meaning.oid, True, f"the function {routine.name}")
+
+    def _meanings(self, word: str) -> list[Meaning]:
+        self._basis.words.add(word)
+        return self._facts.meanings_of(word)
+
+    # Types.
+
+    def _types(self, oids: Collection[int]) -> None:
+        for oid in oids:
+            self._once(("type", oid), partial(self._type, oid))
+
+    def _type(self, oid: int) -> None:
+        for hidden in self._facts.hidden_calls:
+            is_rare = oid >= FIRST_USER_OID or max(hidden.types) < FIRST_USER_OID
+            if is_rare and oid in hidden.types and (hidden.operator is None or hidden.operator in ("=", "+", "<")):
+                self.call(hidden.routine)
+        if oid >= FIRST_USER_OID:
+            self._basis.types.add(oid)
+            if found := self._facts.type(oid):
+                self._types(found.inner_types)
+                for tree in found.checks:
+                    self.expression(tree, f"the domain {found.name}", may_read_clock=True)
+
+    def _need(self, packing: Packing, reason: str) -> None:
+        self.findings.append(Closure(packing, reason))
+
+    def _once(self, key: Hashable, visit: Callable[[], None]) -> None:
+        if key not in self._seen:
+            self._seen.add(key)
+            self._pending.append(visit)
+
+
+def assigned_by(routine: Routine, relation: Relation) -> set[str]:
+    """The columns that a routine may set, as a BEFORE row trigger."""
+    columns = [attribute.column for attribute in relation.attributes]
+    if _is_compiled(routine) and routine.name in _COMPILED_TRIGGERS:
+        return {column.name for column in columns if column.type in _COMPILED_TRIGGERS[routine.name]}
+    assigned = read_source(routine.source, routine.language).assigned if routine.language == "plpgsql" else None
+    return {column.name for column in columns if assigned is None or column.name in assigned}
+
+
+# Well-known triggers in C, each with the OIDs of the types of the columns that it may set.
+_COMPILED_TRIGGERS: dict[str, Collection[int]] = {
+    "moddatetime": (1114, 1184),
+    "tsvector_update_trigger": (3614,),
+    "tsvector_update_trigger_column": (3614,),
+    "suppress_redundant_updates_trigger": (),
+}
+
+
+def _stamps_of(routine: Routine, relation: Relation) -> tuple[frozenset[str], bool]:
+    """The columns that a BEFORE row trigger stamps with the time, and whether it does anything else."""
+    if _is_compiled(routine) and routine.name == "moddatetime":
+        return frozenset(assigned_by(routine, relation)), False
+    if routine.language != "plpgsql":
+        return frozenset(), True
+    reading = read_source(routine.source, routine.language)
+    return frozenset(reading.stamps), reading.does_more_than_stamp
+
+
+def _is_compiled(routine: Routine) -> bool:
+    # Some of the server's own functions are written in SQL. They are judged by their names too.
+    return routine.oid < FIRST_USER_OID or routine.language in ("c", "internal")

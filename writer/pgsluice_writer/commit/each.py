@@ -1,0 +1,140 @@
+"""Gives each write a transaction of its own, which is exact whatever code the write runs, and keeps that quick.
+
+Run alone, a write waits for a round trip and for the disk. Here a *stretch* of writes goes down one pipeline:
+
+    begin
+    move the mark over write 1;  write 1;  commit and chain
+    move the mark over write 2;  write 2;  commit and chain
+    barrier;  commit
+
+Each transaction has the database's own isolation level, and only the barrier waits for the disk and the standby. A
+crash loses some tail of the stretch, rows and marks together, and those writes are applied again. Nobody is told
+anything before the barrier has committed.
+
+After an error the server skips all the rest of the pipeline, so no mark can jump over a write that has not been
+settled. The command that failed names its write, and an error at COMMIT does too. The next stretch starts by recording
+that failure. It must reach the same backend, or a crash could have taken the unconfirmed commits in between; behind
+PgBouncer the failed transaction keeps the backend ours, and `Transactions.begin` checks.
+"""
+
+import time
+from collections.abc import Iterable, Iterator, Sequence
+
+from pgsluice_writer.catalog.closure import Closure
+from pgsluice_writer.commit.execute import Execution
+from pgsluice_writer.commit.transaction import Transactions
+from pgsluice_writer.decode.runs import Unit
+from pgsluice_writer.errors import Cause, Failed, Setback
+from pgsluice_writer.forms.command import Command, Reply
+from pgsluice_writer.ledger.failures import FailedWrite
+
+# After a failure the rest of a stretch is sent in vain, so the next is short, and they then double.
+SHORT_STRETCH, LONG_STRETCH = 16, 512
+
+_COMMIT, _BEGIN, _COMMIT_AND_CHAIN = Command(b"commit"), Command(b"begin"), Command(b"commit and chain")
+
+
+async def commit_each(transactions: Transactions, units: Sequence[Unit], taken: set[str]) -> None:
+    """`taken` has the digests of the idempotency keys that are used up. Those that commit here are added."""
+    start, length, began_at = 0, LONG_STRETCH, time.monotonic()
+    while start < len(units):
+        most_seconds = transactions.batch.most_seconds
+        if most_seconds is not None and time.monotonic() - began_at > most_seconds:
+            raise Setback(Cause.RESOURCES, "the batch ran far longer than expected")
+        stretch = units[start : start + length]
+        settled = await _Stretch(transactions, stretch, taken).commit(checks_catalog=start == 0)
+        start += settled
+        length = min(LONG_STRETCH, 2 * length) if settled == len(stretch) else max(SHORT_STRETCH, settled)
+
+
+class _Stretch:
+    """It stands between an `Execution` and the session, and puts each write's commands in their transaction."""
+
+    def __init__(self, transactions: Transactions, units: Sequence[Unit], taken: set[str]) -> None:
+        self._transactions, self._units, self._taken = transactions, units, taken
+        self._repeats = _repeats(units, taken)
+        self._statements = {run.statement for unit in units if not unit.failure for run in unit.runs}
+        self._code = Closure.union(statement.code for statement in self._statements)
+        self._claim = transactions.claim_for_one(self._code)
+        self._open: int | None = None
+        """The index of the unit whose transaction is open."""
+        self._next = 0
+        """The index of the first unit for which nothing has been sent."""
+
+    async def commit(self, checks_catalog: bool) -> int:
+        """Returns how many units are settled. If that is not all, the next one has been given its failure."""
+        transactions, units = self._transactions, self._units
+        execution, settled = Execution(self, transactions.binder), len(units)
+        await transactions.begin_stretch([unit.part for unit in units], self._code, checks_catalog)
+        try:
+            with transactions.timing_work():
+                execution.add_own([_COMMIT, _BEGIN])
+                await execution.add_in_order(each for each in enumerate(units) if not self._is_settled(each[0]))
+                execution.add_own(self._ending())
+                await execution.finish()
+        except Failed as failed:
+            assert failed.write is not None  # Any other error has become a setback.
+            settled, units[failed.write].failure = failed.write, failed.failure
+            # A value that cannot be sent is found before its transaction is opened.
+            settled = min(settled, self._next if self._open is None else self._open)
+        confirmed = self._statements if settled == len(units) else None
+        transactions.end_stretch(self._failures(range(settled)), execution.tally, confirmed)
+        self._note_keys(settled)
+        return settled
+
+    async def run(self, commands: Iterable[Command], replies: list[Reply]) -> None:
+        await self._transactions.session.run(self._in_transactions(commands), replies, by_name=True)
+
+    def _in_transactions(self, commands: Iterable[Command]) -> Iterator[Command]:
+        for command in commands:
+            if (write := command.write) != self._open and write is not None:
+                yield from self._up_to(write)
+                self._open, self._next, unit = write, write + 1, self._units[write]
+                yield self._claim(unit.part)
+                if unit.digest:
+                    yield self._transactions.ledger.claim_keys([unit.digest])
+            yield command
+
+    def _up_to(self, index: int) -> Iterator[Command]:
+        """Commit the open transaction, and record the units before `index` that are settled without being run."""
+        if self._open is not None:
+            yield Command(_COMMIT_AND_CHAIN.sql, write=self._open)
+            self._open = None
+            if self._code.leaves_state:
+                # The next write may roll back, and must not bring the state back with it.
+                yield from self._transactions.reset_session()
+                yield _COMMIT_AND_CHAIN
+        if skipped := range(self._next, index):
+            parts = [self._units[at].part for at in skipped]
+            yield from self._transactions.records_without_waiting(parts, self._failures(skipped))
+            yield _COMMIT_AND_CHAIN
+            self._next = index
+
+    def _ending(self) -> Iterator[Command]:
+        yield from self._up_to(len(self._units))
+        yield from self._transactions.barrier(self._statements)
+
+    def _is_settled(self, index: int) -> bool:
+        return index in self._repeats or self._units[index].failure is not None
+
+    def _failures(self, indexes: range) -> list[FailedWrite]:
+        units = (self._units[at] for at in indexes if at not in self._repeats)
+        return [FailedWrite(unit.part, unit.failure) for unit in units if unit.failure]
+
+    def _note_keys(self, settled: int) -> None:
+        for index, unit in enumerate(self._units[:settled]):
+            if index in self._repeats:
+                self._transactions.outcome.deduplicated += unit.part.rows
+            elif unit.digest and not unit.failure:
+                self._taken.add(unit.digest)
+
+
+def _repeats(units: Sequence[Unit], taken: set[str]) -> set[int]:
+    """The indexes of the units whose key is used up, supposing that each earlier one commits. If not, we stop there."""
+    repeats, claimed = set(), set()
+    for index, unit in enumerate(units):
+        if unit.digest in taken or unit.digest in claimed:
+            repeats.add(index)
+        elif unit.digest and not unit.failure:
+            claimed.add(unit.digest)
+    return repeats
