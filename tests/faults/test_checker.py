@@ -1,4 +1,4 @@
-"""The checker must see each way of breaking a promise, and excuse only what Redis lost."""
+"""The checker must see each way of breaking a promise, and excuse only what a server lost and the service reported."""
 
 from collections import Counter
 
@@ -11,8 +11,11 @@ from faults.harness.history import (
     Answer,
     Found,
     Kind,
+    Loss,
+    LossReport,
     Outcome,
     Send,
+    Server,
     Span,
     Write,
 )
@@ -20,19 +23,28 @@ from faults.harness.history import (
 ACCEPTED, REFUSED, UNKNOWN = Outcome
 GOOD, BAD = Write(Kind.INSERT, 0, 0), Write(Kind.INSERT, 0, BAD_INSERT_EVERY - 1)
 SENT = Span(10, 11)
-BEFORE, DURING, AFTER = Span(8, 9), Span(10.5, 12), Span(12, 13)
+BEFORE = Loss(Server.QUEUE, Span(8, 9), round=1)
+DURING = Loss(Server.QUEUE, Span(10.5, 12), round=2)
+AFTER = Loss(Server.QUEUE, Span(12, 13), round=3)
+IN_DATABASE = DURING._replace(server=Server.DATABASE)
 
 
-def sent(write, outcome=ACCEPTED, answer=Answer.NOT_ASKED, answered_at=11.5):
+def sent(write, outcome=ACCEPTED, answer=Answer.NOT_ASKED, answered_at=11.5, enlisted=False):
     numbers = range(write.number, write.number + 1)
-    return Send(write.kind, write.producer, numbers, outcome, SENT, answer, answered_at)
+    return Send(write.kind, write.producer, numbers, outcome, SENT, answer, answered_at, enlisted)
 
 
 def applied(*writes, **others):
     return Found(applied=Counter(writes), **others)
 
 
+def report_of(loss):
+    return LossReport(loss.server, "it came back with less", loss.round)
+
+
 def rules(sends, found, **options):
+    """Every loss is reported, unless the test says otherwise."""
+    options.setdefault("reports", [report_of(loss) for loss in options.get("losses", ())])
     return set(check(sends, found, **options).broken_rules)
 
 
@@ -121,7 +133,7 @@ def test_a_receipt_tells_what_happened(write, answer, expected):
 
 
 def test_a_loss_excuses_only_the_writes_sent_during_it():
-    verdict = check([sent(GOOD, answer=Answer.FAILED)], Found(), losses=[DURING])
+    verdict = check([sent(GOOD, answer=Answer.FAILED)], Found(), losses=[DURING], reports=[report_of(DURING)])
     assert (verdict.violations, verdict.excused) == ([], 1)
     assert rules([sent(GOOD)], Found(), losses=[BEFORE, AFTER]) == {"lost"}
 
@@ -138,3 +150,52 @@ def test_a_loss_excuses_an_unknown_answer_only_while_it_was_awaited():
 
     assert judged(14) == set()
     assert judged(11.5) == {"unanswered receipt"}
+
+
+@pytest.mark.parametrize("loss", [DURING, IN_DATABASE])
+def test_a_loss_that_took_an_accepted_write_must_be_reported(loss):
+    assert rules([sent(GOOD)], Found(), losses=[loss], reports=[]) == {"unreported loss"}
+    assert rules([sent(GOOD)], Found(), losses=[loss], reports=[report_of(loss)] * 2) == set()
+
+
+def test_a_fault_that_took_no_accepted_write_may_be_reported_or_not():
+    for reports in ([], [report_of(DURING)]):
+        assert rules([sent(GOOD)], applied(GOOD), losses=[DURING], reports=reports) == set()
+        assert rules([sent(GOOD, UNKNOWN)], Found(), losses=[DURING], reports=reports) == set()
+
+
+def test_the_report_of_one_loss_does_not_stand_for_another():
+    losses = [BEFORE, DURING, AFTER]
+    reports = [report_of(BEFORE), report_of(AFTER)]
+    assert rules([sent(GOOD)], Found(), losses=losses, reports=reports) == {"unreported loss"}
+
+
+def test_a_report_needs_a_fault_of_the_same_server_in_the_same_round():
+    assert rules([], Found(), reports=[report_of(DURING)]) == {"false report of a loss"}
+    assert rules([], Found(), losses=[BEFORE], reports=[report_of(DURING)]) == {"false report of a loss"}
+    both = {"unreported loss", "false report of a loss"}
+    assert rules([sent(GOOD)], Found(), losses=[DURING], reports=[report_of(IN_DATABASE)]) == both
+
+
+@pytest.mark.parametrize(
+    ("write", "outcome", "expected"),
+    [(GOOD, ACCEPTED, set()), (GOOD, REFUSED, {"false receipt"}), (BAD, ACCEPTED, {"false receipt"})],
+)
+def test_a_database_that_went_back_excuses_a_receipt_that_was_once_true(write, outcome, expected):
+    assert rules([sent(write, outcome, Answer.COMMITTED)], Found(), losses=[IN_DATABASE]) == expected
+
+
+@pytest.mark.parametrize(
+    ("witnessed", "times", "answer", "expected"),
+    [
+        ({GOOD}, 1, Answer.COMMITTED, set()),
+        ({GOOD}, 0, Answer.NOT_ASKED, {"lost"}),
+        ({GOOD}, 1, Answer.FAILED, {"false receipt"}),
+        (set(), 0, Answer.FAILED, set()),
+        (set(), 1, Answer.NOT_ASKED, {"refused, yet written"}),
+        (set(), 0, Answer.COMMITTED, {"false receipt"}),
+    ],
+)
+def test_a_write_shares_the_fate_of_a_transaction_that_was_cut_off(witnessed, times, answer, expected):
+    send = sent(GOOD, UNKNOWN, answer, enlisted=True)
+    assert rules([send], applied(*[GOOD] * times, witnessed=witnessed)) == expected

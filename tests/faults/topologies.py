@@ -7,6 +7,7 @@ import tempfile
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import psycopg
 import redis
 
 from pgsluice_ops.servers import PrivatePostgres, PrivateRedis, postgres_program
@@ -43,6 +44,30 @@ def postgres_copy(primary, *backup_options):
             yield copy
         finally:
             copy.crash()
+
+
+@contextmanager
+def synchronous_standby(primary):
+    """A streaming standby. It has all the earlier commits of `primary`, whose later commits wait for it."""
+    with postgres_copy(primary, "--write-recovery-conf") as standby:
+        standby.start()
+        with psycopg.connect(primary.url, autocommit=True) as connection:
+
+            def holds(condition, *values):
+                return connection.execute(f"select from pg_stat_replication where {condition}", values).rowcount
+
+            connection.execute("alter system set synchronous_standby_names = '*'")
+            connection.execute("select pg_reload_conf()")
+            eventually(lambda: holds("sync_state = 'sync'"), "the standby is synchronous")
+            connection.execute("checkpoint")  # Commits wait only once the checkpointer has read the setting.
+            [position] = connection.execute("select pg_current_wal_flush_lsn()::text").fetchone()
+            eventually(lambda: holds("flush_lsn >= %s::pg_lsn", position), "the standby catches up")
+        yield standby
+
+
+def promote(standby):
+    with psycopg.connect(standby.url, autocommit=True) as connection:
+        assert connection.execute("select pg_promote()").fetchone() == (True,)
 
 
 @contextmanager

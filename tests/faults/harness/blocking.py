@@ -1,7 +1,7 @@
 """An AsyncProducer behind Producer's interface, so that one workload drives both."""
 
 import inspect
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from anyio.from_thread import start_blocking_portal
 
@@ -9,12 +9,12 @@ from pgsluice import AsyncProducer
 
 
 @contextmanager
-def blocking_producer(url, **options):
-    with (
-        start_blocking_portal() as portal,
-        portal.wrap_async_context_manager(AsyncProducer(url, **options)) as producer,
-    ):
-        yield _Blocking(portal, producer)
+def on_event_loops(count, url, **options):
+    """Yields `count` views of one AsyncProducer. Each runs its calls on an event loop of its own."""
+    with ExitStack() as cleanup:
+        portals = [cleanup.enter_context(start_blocking_portal()) for _ in range(count)]
+        producer = cleanup.enter_context(portals[0].wrap_async_context_manager(AsyncProducer(url, **options)))
+        yield [_Blocking(portal, producer) for portal in portals]
 
 
 class _Blocking:

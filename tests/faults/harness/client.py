@@ -1,4 +1,4 @@
-"""One producer at work: a thread that sends at a steady pace, and one that asks after the receipts."""
+"""One client at work: it sends from its menu at a steady pace, and a thread asks after the receipts."""
 
 import itertools
 import queue
@@ -9,43 +9,36 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
 
-from faults.harness import workload
-from faults.harness.history import Answer, Kind, Outcome, Send, Span, Write
-from pgsluice import OutcomeUnknown, QueueFull, QueueUnavailable, WaitTimeout, WriteFailed
+from faults.harness import menus, workload
+from faults.harness.history import Answer, Send, Span, Write
+from pgsluice import OutcomeUnknown, QueueUnavailable, WaitTimeout, WriteFailed
 
-# One round of calls: the kind, the way to send it, and the most writes in a call.
-MENU = [
-    *[(kind, "one", 1) for kind in Kind],
-    (Kind.INSERT, "buffered", 100),
-    (Kind.INCREMENT, "buffered", 40),
-    (Kind.UPDATE, "buffered", 10),
-    (Kind.UPSERT, "buffered", 100),
-    (Kind.INSERT, "many", 300),
-    (Kind.UPDATE, "many", 10),
-    (Kind.UPSERT, "many", 100),
-]
-WRITES_PER_CALL = sum((1 + most) / 2 for _, _, most in MENU) / len(MENU)
 # After an outage a client makes up for lost time, at no more than this many times its pace.
 CATCH_UP = 2
+# With this many receipts unanswered a client slows down, so that a busy machine does not fall ever further behind.
+MANY_AWAITED, SLOW_DOWN = 20, 4
 # Short, so that one receipt that never comes does not keep the others from being asked.
 ASK_SECONDS = 0.2
 
 
 class Client:
-    def __init__(self, number, producer, connect, random, writes_per_second):
+    """It sends from a thread of its own after `start_sending`, or from the caller's thread during `send_for`."""
+
+    def __init__(self, number, caller, menu, connect, writes_per_second):
         self.number, self.sends = number, []
-        self._producer, self._connect, self._random = producer, connect, random
-        self._seconds_per_call = WRITES_PER_CALL / writes_per_second
+        self.endings = Counter()  # How many calls there were, by their way and by the outcomes of their writes.
+        self._caller, self._menu, self._connect = caller, menu, connect
+        self._items = itertools.chain.from_iterable(caller.random.sample(menu, len(menu)) for _ in itertools.count())
+        self._seconds_per_call = menus.writes_per_call(menu) / writes_per_second
         self._next_number = Counter()
         self._receipts = queue.SimpleQueue()
         self._stop_sending, self._stop_asking = threading.Event(), threading.Event()
-        self._connection = None
+        self._connection = self._sender = None
         self.awaited = {}  # The sends whose receipts have not answered, by id.
-        self.calling_since = time.monotonic()
+        self.calling_since = float("inf")
 
     def __enter__(self):
         self._threads = ThreadPoolExecutor(2)
-        self._sender = self._threads.submit(self._keep_sending)
         self._asker = self._threads.submit(self._keep_asking)
         return self
 
@@ -56,63 +49,66 @@ class Client:
         if self._connection:
             self._connection.close()
 
+    def start_sending(self):
+        self.calling_since = time.monotonic()
+        self._sender = self._threads.submit(self._keep_sending)
+
     def stop_sending(self):
         self._stop_sending.set()
         self._sender.result()
+
+    def send_for(self, seconds):
+        due = started = time.monotonic()
+        while time.monotonic() < started + seconds:
+            self._send(next(self._items))
+            due += self._seconds_per_call
+            pause = max(due - time.monotonic(), self._seconds_per_call / CATCH_UP)
+            if len(self.awaited) > MANY_AWAITED:
+                pause = self._seconds_per_call * SLOW_DOWN
+            if self._stop_sending.wait(pause):
+                break
         self.calling_since = float("inf")
 
     def raise_if_broken(self):
         """The library may raise only the errors that it documents."""
         for thread in (self._sender, self._asker):
-            if thread.done():
+            if thread and thread.done():
                 thread.result()
 
     def has_tried_everything(self):
-        return len(self.sends) > len(MENU)
+        self.raise_if_broken()
+        return self.endings.total() >= len(self._menu)
+
+    def sends_since(self, moment):
+        return itertools.takewhile(lambda send: send.span.start > moment, reversed(self.sends))
+
+    def has_committed_since(self, moment):
+        """Writes made with `using()` do not count, because they cannot find that the queue has forgotten others."""
+        self.raise_if_broken()
+        return any(send.answer == Answer.COMMITTED and not send.enlisted for send in self.sends_since(moment))
 
     def _keep_sending(self):
-        due = time.monotonic()
-        rounds = (self._random.sample(MENU, len(MENU)) for _ in itertools.count())
-        for kind, way, most in itertools.chain.from_iterable(rounds):
-            first = self._next_number[kind]
-            self._next_number[kind] += self._random.randint(1, most)
-            self._send(kind, way, range(first, self._next_number[kind]))
-            due += self._seconds_per_call
-            if self._stop_sending.wait(max(due - time.monotonic(), self._seconds_per_call / CATCH_UP)):
-                return
+        for item in itertools.islice(self._items, len(self._menu)):  # No fault strikes until each has been tried.
+            self._send(item)
+        self.send_for(float("inf"))
 
-    def _send(self, kind, way, numbers):
+    def _send(self, item):
+        kind, first = item.kind, self._next_number[item.kind]
+        self._next_number[kind] += self._caller.random.randint(1, item.most_writes)
+        writes = [Write(kind, self.number, number) for number in range(first, self._next_number[kind])]
         started = self.calling_since = time.monotonic()
-        receipt, covered, rest = None, 0, None
-        try:
-            receipt, covered = self._call(way, [Write(kind, self.number, number) for number in numbers])
-            accepted = len(numbers)
-        except (QueueFull, QueueUnavailable, OutcomeUnknown) as error:
-            accepted = 0 if way == "one" else error.accepted
-            rest = Outcome.UNKNOWN if isinstance(error, OutcomeUnknown) else Outcome.REFUSED
+        parts = [part for part in item.way(self._caller, writes) if part.writes]
         span = Span(started, time.monotonic())
-
-        def record(part, outcome):
-            if part:
-                self.sends.append(Send(kind, self.number, part, outcome, span))
-
-        record(numbers[: accepted - covered], Outcome.ACCEPTED)
-        record(numbers[accepted:], rest)
-        record(numbers[accepted - covered : accepted], Outcome.ACCEPTED)
-        if receipt is not None:
-            send = self.sends[-1]
-            send.answer, self.awaited[id(send)] = Answer.PENDING, send
-            self._receipts.put((send, receipt))
-
-    def _call(self, way, writes):
-        """Returns a receipt, and how many of the last writes it stands for."""
-        if way == "many":
-            return workload.send_many(self._producer, writes), len(writes)
-        if way == "one":
-            return workload.send_one(self._producer, writes[0]), 1
-        with self._producer.buffered() as buffer:
-            receipts = [workload.send_one(buffer, write) for write in writes]
-        return receipts[-1], 1
+        for part in parts:
+            numbers = range(part.writes[0].number, part.writes[-1].number + 1)
+            send = Send(kind, self.number, numbers, part.outcome, span, enlisted=part.enlisted)
+            self.sends.append(send)
+            if part.receipt is not None:
+                send.answer, self.awaited[id(send)] = Answer.PENDING, send
+                self._receipts.put((send, part.receipt))
+        way = f"{item.way.__module__.rpartition('.')[2]}.{item.way.__name__}"
+        outcomes = " and ".join(sorted({part.outcome for part in parts}))
+        self.endings[f"{way}: {outcomes}{' after an unknown outcome' if parts[0].was_unknown else ''}"] += 1
 
     def _keep_asking(self):
         while not self._stop_asking.is_set():

@@ -4,6 +4,7 @@ from contextlib import closing, contextmanager, suppress
 
 import psycopg
 
+from faults.harness.proxy import Moment
 from faults.harness.world import RECOVERY_SECONDS, ROLE
 from support import eventually
 
@@ -27,6 +28,18 @@ def database_crash(world):
     world.postgres.crash()
     yield
     world.postgres.start()
+
+
+@contextmanager
+def crash_under_using(world):
+    """The database crashes at the COMMIT of an application's transaction: once before it, and once before the reply."""
+    for moment in (Moment.BEFORE_COMMIT, Moment.BEFORE_REPLY):
+        with world.application_link.trap.catch(moment) as connection:
+            world.postgres.crash()
+            connection.cut()
+        world.postgres.start()
+    world.await_fresh_commits()  # The next fault of a mix needs a service that is connected.
+    yield
 
 
 @contextmanager

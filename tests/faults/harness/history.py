@@ -39,8 +39,18 @@ class Answer(StrEnum):
     CANNOT_TELL = "cannot tell"
 
 
+class Server(StrEnum):
+    """As the table of losses names them. A queue inside the database counts as the database."""
+
+    QUEUE = "queue"
+    DATABASE = "database"
+
+
 class Write(NamedTuple):
-    """Each producer numbers its writes of each kind from 0, in the order that it sends them."""
+    """Each client numbers its writes of each kind from 0, in the order that it sends them.
+
+    `producer` is the client's number. Several clients may share one producer object.
+    """
 
     kind: Kind
     producer: int
@@ -68,6 +78,22 @@ class Span(NamedTuple):
         return self.start <= other.end and other.start <= self.end
 
 
+class Loss(NamedTuple):
+    """In this round of faults, a server was made to forget some of the writes that were sent during `span`."""
+
+    server: Server
+    span: Span
+    round: int
+
+
+class LossReport(NamedTuple):
+    """A row that appeared in `pgsluice.losses` during this round of faults."""
+
+    server: Server
+    description: str
+    round: int
+
+
 @dataclass
 class Send:
     """Consecutive writes of one producer call that shared one outcome and one receipt."""
@@ -79,6 +105,7 @@ class Send:
     span: Span
     answer: Answer = Answer.NOT_ASKED
     answered_at: float = float("inf")
+    enlisted: bool = False  # It was sent with `using()`, and so has a witness if its transaction committed.
 
     @property
     def writes(self):
@@ -96,3 +123,4 @@ class Found:
     transaction_rows: dict[Write, list[int]] = field(default_factory=dict)
     failed: Counter[Write] = field(default_factory=Counter)
     other_failures: list[str] = field(default_factory=list)
+    witnessed: set[Write] = field(default_factory=set)

@@ -3,7 +3,7 @@
 import signal
 from contextlib import ExitStack, contextmanager
 
-from faults.harness.proxy import Moment
+from faults.harness.proxy import KEY_MARKER, Moment
 from faults.harness.world import Service
 from support import eventually
 
@@ -80,6 +80,16 @@ def lost_append_reply(world):
         connection.cut()
         if world.random.random() < 0.5:
             world.linger()
+    yield
+
+
+@contextmanager
+def lost_keyed_reply(world):
+    """A write with an idempotency key is accepted, and its producer gives up before it hears so."""
+    link = world.producer_link
+    with link.trap.catch(Moment.BEFORE_REPLY, carrying=KEY_MARKER) as connection, link.stalled():
+        connection.cut()
+        world.linger()
     yield
 
 

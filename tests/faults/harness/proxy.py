@@ -1,6 +1,7 @@
 """A loopback TCP proxy that can catch a connection at a chosen moment, stall, or go silent."""
 
 import ctypes
+import re
 import socket
 import struct
 import sys
@@ -10,8 +11,14 @@ from enum import Enum, auto
 
 # Text that the workload puts in its rows, so that traffic which carries writes can be told from the rest.
 MARKER = "~write~"
+# The same, for idempotency keys.
+KEY_MARKER = "~key~"
 POSTGRES_COMMITTED = b"C\0\0\0\x0bCOMMIT\0"
 POSTGRES_IDLE = b"Z\0\0\0\x05I"
+# A COMMIT is a simple query, or is parsed under a name. That name may be empty, and later requests may bind it again.
+COMMIT_QUERY = re.compile(rb"Q\0\0\0.(?i:commit);?\0", re.DOTALL)
+COMMIT_PARSE = re.compile(rb"P\0\0\0.([^\0]*)\0(?i:commit);?\0", re.DOTALL)
+BIND = re.compile(rb"B\0\0\0.\0([^\0]+)\0", re.DOTALL)
 CATCH_SECONDS = 60
 SO_ATTACH_FILTER, SO_DETACH_FILTER, BPF_RETURN = 26, 27, 0x06
 
@@ -27,13 +34,13 @@ class Trap:
 
     def __init__(self):
         self._lock = threading.Lock()
-        self._moment = None
+        self._moment, self._carrying = None, MARKER
 
     @contextmanager
-    def catch(self, moment, meanwhile=lambda: None):
-        """Yield the next connection to reach `moment`. Its bytes wait there until the block ends."""
+    def catch(self, moment, meanwhile=lambda: None, carrying=MARKER):
+        """Yield the next connection to reach `moment` while `carrying` that text. It is held until the block ends."""
         self._sprung, self._released = threading.Event(), threading.Event()
-        self._moment = moment
+        self._carrying, self._moment = carrying, moment
         try:
             meanwhile()
             assert self._sprung.wait(CATCH_SECONDS), f"no connection reached {moment.name}"
@@ -44,7 +51,7 @@ class Trap:
 
     def reach(self, moment, connection):
         with self._lock:
-            if moment != self._moment:
+            if moment != self._moment or self._carrying.encode() not in connection.last_writes:
                 return
             self._moment, self._caught, released = None, connection, self._released
             self._sprung.set()
@@ -55,6 +62,9 @@ class Connection:
     def __init__(self, proxy, client, server):
         self.proxy, self._client, self._server = proxy, client, server
         self._carries_writes = self._silent = self._abandoned = False
+        self._commit_names = set()
+        self.last_writes = b""  # The last request that carried writes.
+        self.server_side_port = server.getsockname()[1]  # PostgreSQL shows it as `client_port`.
 
     def start(self):
         for end in (self._client, self._server):
@@ -97,9 +107,16 @@ class Connection:
     def _on_request(self, data):
         if MARKER.encode() in data:
             self._carries_writes = True
+            self.last_writes = data
             self.proxy.trap.reach(Moment.BEFORE_WRITES, self)
-        if self._carries_writes and b"\0commit\0" in data.lower():
+        if self.proxy.protocol == "postgres" and self._note_commit(data) and self._carries_writes:
             self.proxy.trap.reach(Moment.BEFORE_COMMIT, self)
+
+    def _note_commit(self, request):
+        """Whether the request holds a COMMIT. It remembers the names under which one is prepared."""
+        parsed = COMMIT_PARSE.findall(request)
+        self._commit_names.update(parsed)
+        return bool(parsed or COMMIT_QUERY.search(request) or self._commit_names.intersection(BIND.findall(request)))
 
     def _on_reply(self, data):
         if not self._carries_writes:
@@ -115,7 +132,10 @@ class Connection:
 
 
 class Proxy:
-    """Forwards its own `port` to `target_port`, which may change. `protocol` is "redis" or "postgres"."""
+    """Forwards its own `port` to `target_port`, which may change. `protocol` is "redis" or "postgres".
+
+    While `target_port` is None it hangs up on new clients.
+    """
 
     def __init__(self, protocol, target_port, trap=None):
         self.protocol, self.target_port, self.trap = protocol, target_port, trap or Trap()
@@ -158,8 +178,11 @@ class Proxy:
                 self._connect(self._listener.accept()[0])
 
     def _connect(self, client):
+        if (port := self.target_port) is None:
+            client.close()
+            return
         try:
-            server = socket.create_connection(("127.0.0.1", self.target_port))
+            server = socket.create_connection(("127.0.0.1", port))
         except OSError:
             client.close()
             return

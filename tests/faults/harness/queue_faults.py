@@ -1,11 +1,11 @@
 """Faults of the queue. Each lasts for its `with` block."""
 
 import shutil
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 from faults import planting
+from faults.harness.history import Server
 from faults.topologies import redis_replica, wait_for_replica, wait_for_rewrite
-from support import eventually
 
 
 @contextmanager
@@ -24,7 +24,7 @@ def full_redis(world):
 
 @contextmanager
 def flushed_redis(world):
-    with world.losing_writes(), _backlog(world):
+    with world.losing_writes(Server.QUEUE), world.backlog():
         world.redis.client.flushall()
     yield
 
@@ -36,11 +36,11 @@ def restored_redis(world):
     files, copy = redis.home / "appendonlydir", redis.home / "copy"
     redis.client.bgrewriteaof()
     wait_for_rewrite(redis)
-    with world.losing_writes():
-        with _backlog(world):
+    with world.losing_writes(Server.QUEUE):
+        with world.backlog():
             shutil.copytree(files, copy)
         world.settle()
-        with _backlog(world):
+        with world.backlog():
             redis.crash()
     shutil.rmtree(files)
     copy.rename(files)
@@ -53,12 +53,12 @@ def redis_failover(world):
     """A replica takes over, though it stopped following a moment before the primary died."""
     primary = world.redis
     replica = world.cleanup.enter_context(redis_replica(primary, "--auto-aof-rewrite-percentage", "0"))
-    with world.losing_writes():
-        with _backlog(world):
+    with world.losing_writes(Server.QUEUE):
+        with world.backlog():
             wait_for_replica(primary, replica)
             replica.client.replicaof("no", "one")
         world.settle()
-        with _backlog(world):
+        with world.backlog():
             primary.crash()
     replica.options = primary.options  # Or it would be a replica again after a restart.
     world.redis = replica
@@ -85,15 +85,3 @@ def newer_message(world):
     yield
     assert planting.count_queued(world.sql, world.redis, "future") == 1
     planting.remove_queued(world.sql, world.redis, "future")
-
-
-@contextmanager
-def _backlog(world):
-    """Let writes pile up in Redis, either unread, or read and not committed."""
-    links = world.random.choice(["queue_link", "database_link"])
-    with ExitStack() as stalls:
-        for service in world.services:
-            stalls.enter_context(getattr(service, links).stalled())
-        sent = len(world.sends)
-        eventually(lambda: len(world.sends) > sent + 12, "writes pile up")
-        yield

@@ -15,8 +15,10 @@ from support import eventually
 class Report:
     seconds: float
     faults: Counter
+    calls: Counter
     writes: Counter
     receipts: Counter
+    reports: Counter
     verdict: Verdict
 
     def __str__(self):
@@ -25,9 +27,11 @@ class Report:
             [
                 f"seconds: {self.seconds:.0f}",
                 *_tally("faults", self.faults),
+                *_tally("calls", self.calls),
                 *_tally("writes", self.writes),
                 *_tally("receipts", self.receipts),
-                f"accepted writes that Redis was made to lose: {self.verdict.excused}",
+                f"accepted writes that a server was made to lose: {self.verdict.excused}",
+                *_tally("losses reported", self.reports),
                 *_tally("violations", self.verdict.broken_rules),
                 *(f"    {rule}: {subject}" for rule, subject in violations[:20]),
                 f"verdict: {'FAILED' if violations else 'nothing lost, duplicated or reordered'}",
@@ -37,8 +41,9 @@ class Report:
 
 def run(world, rounds, announce=print):
     started, faults = time.monotonic(), Counter()
-    eventually(lambda: all(client.has_tried_everything() for client in world.clients), "producers start")
+    eventually(lambda: all(client.has_tried_everything() for client in world.steady_clients), "producers start")
     world.settle()
+    world.end_round()
     for mix in rounds:
         names = [fault.__name__ for fault in mix]
         announce(f"{time.monotonic() - started:6.1f} s  {' + '.join(names)}")
@@ -49,8 +54,11 @@ def run(world, rounds, announce=print):
     writes = Counter()
     for send in sends:
         writes[send.outcome] += len(send.numbers)
-    verdict = check(sends, workload.read_back(world.sql), losses=world.losses, garbage=world.garbage)
-    return Report(seconds, faults, writes, Counter(send.answer for send in sends), verdict)
+    found = workload.read_back(world.sql)
+    verdict = check(sends, found, losses=world.losses, reports=world.reports, garbage=world.garbage)
+    calls = sum((client.endings for client in world.clients), Counter())
+    reports = Counter(report.description for report in world.reports)
+    return Report(seconds, faults, calls, writes, Counter(send.answer for send in sends), reports, verdict)
 
 
 def _strike(world, mix):
@@ -60,12 +68,13 @@ def _strike(world, mix):
             faults.enter_context(fault(world))
         world.linger()
     world.settle()
+    world.end_round()
     for service in world.services:
         assert service.process.poll() is None, f"a service exited with {service.process.returncode}"
 
 
 def _finish(world):
-    for client in world.clients:
+    for client in world.steady_clients:
         client.stop_sending()
     world.settle()
     for service in world.services:
@@ -74,6 +83,7 @@ def _finish(world):
     direct = {"PGSLUICE_QUEUE_URL": world.redis.url} if world.redis else {}
     world.stack.env.update(direct)
     world.stack.drain()
+    world.end_round()
     # Time to ask once more after each receipt that is still silent.
     time.sleep(ASK_SECONDS * max(len(client.awaited) for client in world.clients))
     for client in world.clients:

@@ -1,5 +1,6 @@
 """Which faults strike, and which together. Pure: the seed decides."""
 
+from faults.harness import database_failovers, slot_moves
 from faults.harness import database_faults as database
 from faults.harness import process_faults as process
 from faults.harness import queue_faults as queue
@@ -13,8 +14,13 @@ BLOWS = [
     process.lost_commit_reply,
     process.late_commit,
     process.lost_append_reply,
+    process.lost_keyed_reply,
     process.late_append,
     database.deadlock,
+    database.crash_under_using,
+    database_failovers.lost_standby,
+    database_failovers.restored_database,
+    slot_moves.redis_slot_move,
     queue.flushed_redis,
     queue.restored_redis,
     queue.redis_failover,
@@ -34,18 +40,22 @@ CONDITIONS = [
     queue.newer_message,
 ]
 CRASHES = [database.database_crash, queue.redis_crash]
+# The short pass has no time for these.
+LONG_MODE_ONLY = [database_failovers.restored_database]
 
 
-def groups(queue_kind):
+def groups(queue_kind, leave_out=()):
+    """A fault that names Redis needs that queue, and one that names `using()` needs the other."""
+    foreign = "using" if queue_kind == "redis" else "redis"
     return [
-        [fault for fault in group if queue_kind == "redis" or "redis" not in fault.__name__]
+        [fault for fault in group if foreign not in fault.__name__ and fault not in leave_out]
         for group in (BLOWS, CONDITIONS, CRASHES)
     ]
 
 
-def every_fault_once(queue_kind, random):
+def every_fault_once(queue_kind, random, leave_out=()):
     """The fewest rounds that hold every fault."""
-    shuffled = [random.sample(group, len(group)) for group in groups(queue_kind)]
+    shuffled = [random.sample(group, len(group)) for group in groups(queue_kind, leave_out)]
     rounds = [[group[n] for group in shuffled if n < len(group)] for n in range(max(map(len, shuffled)))]
     return random.sample(rounds, len(rounds))
 

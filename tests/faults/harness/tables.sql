@@ -31,3 +31,6 @@ create table calls (producer int, number int, tag text);
 create index on calls (producer, number);
 create function record_call(producer int, number int, tag text) returns void language sql
     as 'insert into calls values (producer, number, tag)';
+
+-- The application's own rows. Each is stored in the transaction, or savepoint, in which `using()` appends its write.
+create table witnesses (kind text, producer int, number int);

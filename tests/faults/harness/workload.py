@@ -7,9 +7,9 @@ from pathlib import Path
 from faults.harness.history import ROWS_PER_TRANSACTION, UPDATED_KEYS, Found, Kind, Write
 from faults.harness.proxy import MARKER
 
-PRODUCERS = 4
-# Producers share each counter. Their 20 octal digits fit in a bigint.
-DIGITS_PER_PRODUCER = 5
+CLIENTS = 7
+# Clients share each counter. Their 21 octal digits fit in a bigint.
+DIGITS_PER_CLIENT = 3
 TAG = re.compile(rf"{MARKER}(\w+):(\d+):(\d+)")
 TABLE_OF = {
     Kind.INSERT: "log",
@@ -20,26 +20,30 @@ TABLE_OF = {
 TABLES = f"""
     {Path(__file__).with_name("tables.sql").read_text()}
     insert into registers
-    select * from generate_series(0, {PRODUCERS - 1}) producer, generate_series(0, {UPDATED_KEYS - 1}) key;
+    select * from generate_series(0, {CLIENTS - 1}) producer, generate_series(0, {UPDATED_KEYS - 1}) key;
 """
 
 
-def send_one(db, write):
-    """`db` is a producer or a buffer. Returns the receipt."""
+def send_one(db, write, key=None):
+    """`db` is a producer, a buffer or the result of `using()`. Returns the receipt."""
     match write.kind:
         case Kind.INSERT:
-            return db.insert("log", _row(write))
+            return db.insert("log", _row(write), idempotency_key=key)
         case Kind.INCREMENT:
             counter, digit = _place(write)
-            return db.increment("counters", {"total": 8**digit}, where={"id": counter}, create=True)
+            return db.increment(
+                "counters", {"total": 8**digit}, where={"id": counter}, create=True, idempotency_key=key
+            )
         case Kind.UPDATE:
             where = {"producer": write.producer, "key": write.key}
-            return db.update("registers", {"number": write.number, "tag": _tag(write)}, where=where)
+            return db.update(
+                "registers", {"number": write.number, "tag": _tag(write)}, where=where, idempotency_key=key
+            )
         case Kind.UPSERT:
-            return db.upsert("latest", _keyed_row(write))
+            return db.upsert("latest", _keyed_row(write), idempotency_key=key)
         case Kind.CALL:
-            return db.call("record_call", _row(write))
-    with db.transaction() as tx:
+            return db.call("record_call", _row(write), idempotency_key=key)
+    with db.transaction(idempotency_key=key) as tx:
         order = tx.insert("orders", _row(write))
         for _ in range(ROWS_PER_TRANSACTION - 1):
             tx.insert("items", {"order_id": order["id"], "producer": write.producer, "number": write.number})
@@ -81,6 +85,7 @@ def read_back(sql):
         updates_in_order=writes(Kind.UPDATE, "updates order by position"),
         last_upserts=writes(Kind.UPSERT, "latest"),
         transaction_rows=defaultdict(list),
+        witnessed={Write(Kind(kind), *numbers) for kind, *numbers in sql("table witnesses")},
     )
     for kind, table in TABLE_OF.items():
         found.applied.update(writes(kind, table))
@@ -108,12 +113,12 @@ def _keyed_row(write):
 
 
 def _place(write):
-    counter, offset = divmod(write.number, DIGITS_PER_PRODUCER)
-    return counter, write.producer * DIGITS_PER_PRODUCER + offset
+    counter, offset = divmod(write.number, DIGITS_PER_CLIENT)
+    return counter, write.producer * DIGITS_PER_CLIENT + offset
 
 
 def _increments(counters):
     for counter, total in counters:
         for digit, times in enumerate(reversed(f"{total:o}")):
-            producer, offset = divmod(digit, DIGITS_PER_PRODUCER)
-            yield from [Write(Kind.INCREMENT, producer, counter * DIGITS_PER_PRODUCER + offset)] * int(times)
+            producer, offset = divmod(digit, DIGITS_PER_CLIENT)
+            yield from [Write(Kind.INCREMENT, producer, counter * DIGITS_PER_CLIENT + offset)] * int(times)
