@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import signal
+from datetime import timedelta
 
 import pytest
 
@@ -108,6 +110,34 @@ def test_the_database_goes_back_to_an_earlier_point(queue, service_lives):
             stack.drain()
             assert len(recorded(stack)) == 1
             assert_each_once(stack, [1])
+
+
+@pytest.mark.parametrize("witness", ["the old leader", "the standby"])
+def test_either_process_sees_its_own_queue_go_back_however_far_it_then_gets(witness):
+    applied = "select applied_position from pgsluice.installation"
+    beats = "select min(seen_at) from pgsluice.processes"
+    with topologies.own_postgres() as server, Stack(server, LOG, queue="postgres") as stack:
+        services = [stack.serve()]
+        if witness == "the standby":
+            services.append(stack.serve())
+            eventually(lambda: stack.value("select count(*) from pgsluice.processes") == 2, "both run")
+        with topologies.postgres_copy(server) as earlier:
+            with stack.producer() as db:
+                db.insert("log", {"n": 0}).wait(30)
+            eventually(lambda: stack.value(applied), "the leader publishes its mark")
+            published_at = stack.value("select now()")
+            eventually(lambda: stack.value(beats) > published_at + timedelta(seconds=0.5), "each has read it")
+            for service in services:
+                service.send_signal(signal.SIGSTOP)
+            server.crash()
+            earlier.port = server.port
+            earlier.start()
+            stack.sql("update pgsluice.lease set holder = null")
+            enqueue(stack.producer(), range(1, 5))
+            stack.drain()
+            assert recorded(stack) == []
+            services[-1].send_signal(signal.SIGCONT)
+            assert eventually(lambda: recorded(stack), "the loss is recorded")[0][0] == "database"
 
 
 def test_a_clone_of_the_database_cannot_drain_the_queue_while_the_real_leader_lives():

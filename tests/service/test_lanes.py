@@ -7,9 +7,9 @@ import psycopg
 import pytest
 
 from pgsluice import WaitTimeout
-from pgsluice_coordinator.leader import jobs
-from pgsluice_coordinator.schedule import sizing
+from pgsluice_coordinator.schedule import scheduler, sizing
 from pgsluice_coordinator.settings import Bounds
+from pgsluice_writer.commit import transaction
 from pgsluice_writer.errors import Cause
 from support import eventually
 from support.twins import configure, drain_here, serve_here
@@ -24,8 +24,8 @@ WAITING = "select count(*) from pg_stat_activity where wait_event = 'advisory' a
 
 @pytest.fixture
 def patient(monkeypatch):
-    monkeypatch.setattr(jobs, "LOCK_SECONDS", 60)
-    monkeypatch.setattr(jobs, "PATIENCE_SECONDS", 60)
+    monkeypatch.setattr(transaction, "LOCK_SECONDS", 60)
+    monkeypatch.setattr(scheduler, "OVERDUE_SECONDS", 60)
 
 
 def test_a_row_write_passes_other_producers_bulk_work_and_what_waits_behind_it(any_stack, patient):
@@ -81,7 +81,7 @@ def test_huge_values_make_small_batches(stack):
 
 
 def test_a_batch_that_runs_far_too_long_is_retried_smaller(stack, monkeypatch):
-    monkeypatch.setattr(jobs, "PATIENCE_SECONDS", 0.3)
+    monkeypatch.setattr(scheduler, "OVERDUE_SECONDS", 0.3)
     stack.sql("""create table t (n int); create function dawdle() returns trigger language plpgsql as
                      'begin perform pg_sleep(0.04) where new.n between 300 and 360; return new; end';
                  create trigger dawdle before insert on t for each row execute function dawdle()""")

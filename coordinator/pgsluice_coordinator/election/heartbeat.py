@@ -8,9 +8,11 @@ from contextlib import suppress
 import anyio
 import psycopg
 
-from pgsluice_coordinator.election.lease import BEAT_SECONDS, LEASE_SECONDS, Lease
+from pgsluice_coordinator.database import Database
+from pgsluice_coordinator.election.lease import BEAT_SECONDS, LEASE_SECONDS, Beat, Lease
 from pgsluice_coordinator.election.watchdog import Watchdog
 from pgsluice_coordinator.health import Health, answered_within
+from pgsluice_coordinator.queues.postgres.high_water import check_high_water
 from pgsluice_coordinator.report import Report
 from pgsluice_coordinator.shared import Shared
 from pgsluice_writer.connection import Connection
@@ -79,6 +81,8 @@ class Heartbeat:
         if [beat.incarnation] != shared.leadership.incarnations[-1:]:
             shared.leadership.incarnations.append(beat.incarnation)
             self._on_change()
+        if shared.installation.redis is None:
+            await self._follow_high_water(connection, beat)
         if beat.settings_version != shared.settings_version:
             shared.settings_version, shared.settings = beat.settings_version, beat.settings
             self._on_change()
@@ -93,6 +97,11 @@ class Heartbeat:
         if self.report.channels or not self.report.lanes:  # An idle leader has no sessions to watch.
             await self._watchdog.patrol(connection, shared.at_work)
         self.elected.set()
+
+    async def _follow_high_water(self, connection: Connection, beat: Beat) -> None:
+        mark = self._shared.leadership.high_water
+        await check_high_water(Database(self._shared.installation, connection), mark, beat.incarnation)
+        mark.position = max(mark.position, beat.applied_position)
 
     def _step_down(self) -> None:
         if self.elected.is_set():

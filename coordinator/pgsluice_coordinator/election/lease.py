@@ -34,8 +34,8 @@ _BEAT = f"""
             holder = case when {_MAY_TAKE} then %(id)s else holder end,
             backend = case when {_MAY_TAKE} then pg_backend_pid() else backend end
         where {_MAY_TAKE} or renewed_at > clock_timestamp() returning holder)
-    select exists(select from held where holder = %(id)s), {INCARNATION}, current.*,
-        set_config('synchronous_commit', 'off', true)
+    select exists(select from held where holder = %(id)s), {INCARNATION},
+        (select applied_position from {{schema}}.installation), current.*, set_config('synchronous_commit', 'off', true)
     from (select) one left join ({CURRENT}) current on true"""
 _PROCESSES = f"""
     select id, host, pid, extract(epoch from now() - started_at)::float8, extract(epoch from now() - seen_at)::float8,
@@ -57,6 +57,7 @@ class Process(NamedTuple):
 class Beat(NamedTuple):
     leads: bool
     incarnation: str
+    applied_position: int
     settings_version: int
     settings: Settings
 
@@ -70,8 +71,9 @@ class Lease:
         # A database in another encoding could not store every table's name.
         published = json.dumps(msgspec.to_builtins(report))
         values = {"id": self.id, "host": socket.gethostname(), "pid": os.getpid(), "report": published}
-        [(leads, incarnation, version, settings, _)] = await self._installation.fetch(connection, _BEAT, **values)
-        return Beat(leads, incarnation, version or 0, decode_settings(settings))
+        [row] = await self._installation.fetch(connection, _BEAT, **values)
+        leads, incarnation, applied_position, version, settings, _ = row
+        return Beat(leads, incarnation, applied_position, version or 0, decode_settings(settings))
 
     async def release(self, connection: Connection) -> None:
         sql = """with gone as (delete from {schema}.processes where id = %s)

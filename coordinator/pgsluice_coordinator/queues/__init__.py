@@ -45,7 +45,7 @@ class HighWater:
     """How far a queue is known to have got. If it is ever found short of this, it has lost writes."""
 
     queue: str = ""
-    """The id of the Redis, or nothing for the queue inside the database."""
+    """The id of the Redis. For the queue inside the database, it is the server's incarnation."""
     witnessed: int = 0
     position: int = 0
     backlog: Backlog = field(default_factory=dict)

@@ -4,7 +4,12 @@ alter table {schema}.installation
     -- The kind of queue that the last leader read: redis or postgres.
     add queue text,
     -- A digest of the functions that are installed.
-    add functions text;
+    add functions text,
+    -- For the queue inside the database: the last position that is known to be durably applied.
+    add applied_position bigint not null default 0,
+    -- The server that the service last reached, and the queue's position then. It is null once a loss is recorded.
+    add incarnation text,
+    add first_position bigint;
 -- In format 1, only batches from Redis left marks.
 update {schema}.installation set queue = 'redis' where exists(select from {schema}.marks);
 

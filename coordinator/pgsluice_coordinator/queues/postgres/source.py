@@ -6,7 +6,6 @@ has seen its COMMIT succeed, and is acknowledged. A row that nobody acknowledges
 
 import time
 from collections.abc import Collection, Sequence
-from datetime import UTC, datetime
 from typing import Any
 
 import anyio
@@ -17,8 +16,9 @@ from pgsluice.queues.postgres.options import connection_options
 from pgsluice.queues.redis.link import DEFAULT_QUEUE_BYTES
 from pgsluice.wire.message import Result
 from pgsluice_coordinator.database import Database
-from pgsluice_coordinator.losses import Loss, record_loss
+from pgsluice_coordinator.losses import Loss
 from pgsluice_coordinator.queues import Leadership, Overview, Settled, Survey
+from pgsluice_coordinator.queues.postgres.high_water import check_high_water, publish_high_water
 from pgsluice_coordinator.schedule.backlog import Read, StreamState
 from pgsluice_coordinator.schedule.window import Chunk
 from pgsluice_writer.batch import Message, Part
@@ -78,6 +78,7 @@ class PostgresSource:
         self._orphans: set[int] = set()
         self._orphans_sought_at = 0.0
         self._position: int | None = None
+        self._published = 0
         self._clock_offset = self._active_at = 0.0
         self._asleep: bool | None = None
 
@@ -95,12 +96,7 @@ class PostgresSource:
         await self._check_same_database()
         self._leadership = leadership
         if leadership:
-            # With no second server, only this process can know how far the database had got.
-            mark = leadership.high_water
-            if await self._fetch("select position < %s from {schema}.installation", mark.position) == [(True,)]:
-                description = "the database went back to an earlier point"
-                await record_loss(self._database, Loss("database", description, None, datetime.now(UTC), mark.backlog))
-                mark.position = 0
+            await check_high_water(self._database, leadership.high_water, self._database.connection.incarnation)
 
     async def set_limit(self, queue_bytes: int | None) -> None:
         sql = """update {schema}.installation set queue_bytes = %s from set_config('synchronous_commit', 'off', true)
@@ -157,7 +153,9 @@ class PostgresSource:
         return []
 
     async def store_high_water(self) -> None:
-        """A mark in the database itself would go back with it."""
+        if self._leadership and (position := self._leadership.high_water.position) > self._published:
+            await publish_high_water(self._database, position)
+            self._published = position
 
     async def wait_for_news(self) -> None:
         try:
