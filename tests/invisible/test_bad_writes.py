@@ -50,7 +50,7 @@ def test_what_is_wrong_for_every_row_is_judged_once(stack, monkeypatch, row):
     stack.sql(ORDERS)
     stack.producer().insert_many("orders", [row] * 5000)
     trips, run = [], Session.run
-    monkeypatch.setattr(Session, "run", lambda self, commands: (trips.append(1), run(self, commands))[1])
+    monkeypatch.setattr(Session, "run", lambda *given, **options: (trips.append(1), run(*given, **options))[1])
     drain_here(stack)
     assert stack.value("select count(*) from pgsluice.failed") == 5000
     assert len(trips) < 100

@@ -89,7 +89,7 @@ CASES = {
     "int4range": [Range(1, 5), "[1,2]", "[3,1]", Range(empty=True)],
     "tstzrange": [Range(AWARE, None)],
     "datemultirange": [Multirange([Range(date(2031, 1, 1), date(2031, 2, 1))]), "{}"],
-    "int4[]": [[], [1, None], [[1], [2]], [2**40], [1, 2.5], [[1], 2], "{1}", ["3"]],
+    "int4[]": [[], [1, None], [[1], [2]], [2**40], [1, 2.5], [[1], 2], "{1}", "{x", ["3"]],
     "text[]": [TEXTS[:10], ["\0"], [Mood.sad]],
     "timestamptz[]": [[AWARE, None], [NAIVE], [NAIVE, AWARE]],
     "numeric(3, 1)[]": [[Decimal("1.25")], [100]],

@@ -33,9 +33,8 @@ _OWN_ARRAYS = {
 def unnest_command(statement: Statement, block: Block, report_misses: bool) -> Command | None:
     """None if some value might be stored differently than alone."""
     try:
-        columns = [
-            _arrays_as_text(each) if each.column.element_type else each for each in by_column(statement.columns, block)
-        ]
+        columns = by_column(statement.columns, block)
+        columns = [_arrays_as_text(each, statement.inserts) if each.column.element_type else each for each in columns]
         if not all(types := [_array_type(statement, at, values) for at, values in enumerate(columns)]):
             return None
         arrays = [array_literal(values.all, values.classes) for values in columns]
@@ -62,7 +61,7 @@ def _array_type(statement: Statement, at: int, values: Values) -> int:
     return column.array_type and (column.domain_array_type or column.array_type)
 
 
-def _arrays_as_text(values: Values) -> Values:
+def _arrays_as_text(values: Values, inserts: bool) -> Values:
     """Each list of an array column as its text. Raises ValueError if that might be read differently than the list."""
     column = values.column
     elements = Values(
@@ -73,6 +72,9 @@ def _arrays_as_text(values: Values) -> Values:
     is_uniform = len(elements.classes) <= 1 and elements.classes.isdisjoint((list, Typed))
     if not (values.classes <= {list, str} and is_uniform and elements.fit_as_text):
         raise ValueError("these arrays need the reference form")
+    # Alone, a bad array is refused even if its write matches no row. Its text is read only where one does.
+    if not (inserts or (str not in values.classes and elements.in_range and not column.is_domain)):
+        raise ValueError("these arrays might be refused")
     texts = [array_literal(each, elements.classes).decode() if type(each) is list else each for each in values.all]
     return Values(column, texts)
 
