@@ -61,6 +61,10 @@ def single_upserts(connection: Connection, schema: str, writes: Iterable[Row]) -
     return _one_by_one(connection, query, _tuples(writes))
 
 
+def single_calls(connection: Connection, schema: str, writes: Iterable[Row]) -> Timed:
+    return _one_by_one(connection, f"select {schema}.add_reading(%s, %s, %s, %s, %s)", _tuples(writes))
+
+
 def single_increments(connection: Connection, schema: str, writes: Iterable[int]) -> Timed:
     query = f"update {schema}.counters set hits = hits + %s where id = %s"
     return _one_by_one(connection, query, [(1, key) for key in writes])

@@ -21,9 +21,12 @@ class Address:
     queue_url: str
     name: str
     schema: str
+    is_throwaway: bool = False
+    """Its Redis is private, and stops syncing while a backlog is queued."""
 
     def producer(self) -> Producer:
-        return Producer(self.queue_url, name=self.name)
+        url = f"{self.queue_url}?durability=unchecked" if self.is_throwaway else self.queue_url
+        return Producer(url, name=self.name)
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,8 @@ class Scratch:
 def scratch_space(servers: Servers, queue: Queue = "postgres") -> Iterator[Scratch]:
     """Everything that the block creates carries one random name, and only that is removed."""
     name = PREFIX + secrets.token_hex(6)
-    address = Address(servers.database_url, servers.queue_url(queue), name, schema=f"{name}_data")
+    is_throwaway = servers.private and queue == "redis"
+    address = Address(servers.database_url, servers.queue_url(queue), name, f"{name}_data", is_throwaway)
     with ExitStack() as stack:
         stack.callback(_drop_schemas, servers, address)
         if queue == "redis":

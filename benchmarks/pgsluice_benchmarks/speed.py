@@ -1,7 +1,7 @@
 """The speed suite: pgsluice beside what one would use instead."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 
 from pgsluice_benchmarks import baselines
 from pgsluice_benchmarks.bench import Bench, Case
@@ -13,6 +13,7 @@ from pgsluice_benchmarks.servers import QUEUE_NAMES, Queue
 from pgsluice_benchmarks.workloads.counters import Counters
 from pgsluice_benchmarks.workloads.orders import Orders
 from pgsluice_benchmarks.workloads.readings import Readings
+from pgsluice_benchmarks.workloads.with_code import Audited, Called, Stamped
 
 MILLION = 1_000_000
 HALF_OF_REDIS = Target(0.5)
@@ -45,9 +46,11 @@ class Drain:
     race_peers: bool = False
 
     def __call__(self, bench: Bench) -> Iterator[Reading]:
-        workload = replace(self.workload, count=bench.scaled(self.workload.count))
-        if isinstance(workload, Readings) and workload.table_rows:
-            workload = replace(workload, table_rows=bench.scaled(workload.table_rows))
+        workload = self.workload
+        if isinstance(workload, Readings):
+            workload = _scaled(bench, workload)
+        else:
+            workload = replace(workload, count=bench.scaled(workload.count))
         rivals_share = replace(workload, count=bench.scaled(self.rival.count or self.workload.count))
         rival = Baseline(self.rival.name, direct_rate(bench, rivals_share, self.rival.direct))
         if "redis" not in bench.queues:
@@ -71,11 +74,50 @@ class Drain:
         baseline: Baseline,
         target: Target | None,
     ) -> Reading:
-        work = self.work if queue == "redis" else f"{self.work}, {QUEUE_NAMES[queue]}"
-        rate = drain_rate(bench, queue, workload)
+        work, rate = _on_queue(self.work, queue), drain_rate(bench, queue, workload)
         if workload.style == "single":
             workload = replace(workload, count=workload.count // SINGLE_CALL_SHARE)
         return Reading(work, rate, self.unit, baseline, target, end_to_end_rate(bench, queue, workload))
+
+
+@dataclass(frozen=True)
+class EndToEnd:
+    """A row whose target is for the whole journey, producers included."""
+
+    work: str
+    workload: Readings
+    rival: Rival
+    target: Target
+
+    def __call__(self, bench: Bench) -> Iterator[Reading]:
+        rivals_share = replace(self.workload, count=bench.scaled(self.rival.count or self.workload.count))
+        rival = Baseline(self.rival.name, direct_rate(bench, rivals_share, self.rival.direct))
+        for queue in bench.queues:
+            rate = end_to_end_rate(bench, queue, _scaled(bench, self.workload))
+            yield Reading(_on_queue(self.work, queue), rate, "writes/s", rival, self.target, rate)
+
+
+@dataclass(frozen=True)
+class BesidePlain:
+    """A row that compares the drain of a table that has code with that of the standard table."""
+
+    work: str
+    workload: Readings
+    target: Target
+
+    def __call__(self, bench: Bench) -> Iterator[Reading]:
+        workload, queue = _scaled(bench, self.workload), bench.queues[0]
+        plain = Baseline("a plain table", drain_rate(bench, queue, Readings(**asdict(workload))))
+        yield Reading(_on_queue(self.work, queue), drain_rate(bench, queue, workload), "writes/s", plain, self.target)
+
+
+def _scaled(bench: Bench, workload: Readings) -> Readings:
+    table_rows = bench.scaled(workload.table_rows) if workload.table_rows else 0
+    return replace(workload, count=bench.scaled(workload.count), table_rows=table_rows)
+
+
+def _on_queue(work: str, queue: Queue) -> str:
+    return work if queue == "redis" else f"{work}, {QUEUE_NAMES[queue]}"
 
 
 def _statements(direct: baselines.Direct, count: int = STATEMENTS) -> Rival:
@@ -151,4 +193,29 @@ DRAINS = {
     ),
 }
 
-CASES = [*(Case(name, drain) for name, drain in DRAINS.items()), Case("producer-calls", producer_calls)]
+WITH_CODE: dict[str, EndToEnd | BesidePlain] = {
+    "stamped-inserts": BesidePlain(
+        "Drain buffered inserts to a table with an id, times and a stamp trigger",
+        Stamped("insert", "buffered", 400_000),
+        Target(0.7),
+    ),
+    "stamped-updates": BesidePlain(
+        "Drain buffered updates of a table with an id, times and a stamp trigger",
+        Stamped("update", "buffered", 150_000, table_rows=MILLION),
+        Target(0.7),
+    ),
+    "audited": EndToEnd(
+        "Buffered inserts to an audited table, a transaction each, end to end",
+        Audited("insert", "buffered", 30_000),
+        _statements(baselines.single_inserts),
+        Target(1.2),
+    ),
+    "function-calls": EndToEnd(
+        "Buffered calls of a small function, end to end",
+        Called("insert", "buffered", 30_000),
+        _statements(baselines.single_calls),
+        Target(1),
+    ),
+}
+
+CASES = [*(Case(name, row) for name, row in (DRAINS | WITH_CODE).items()), Case("producer-calls", producer_calls)]

@@ -41,6 +41,12 @@ def test_private_servers_by_default_whatever_the_variables_say(own_servers):
     assert own_servers.redis.client.info()["total_connections_received"] == connections
 
 
+def test_tables_with_code_are_measured_on_private_servers(own_servers):
+    options = ["--only", "stamped-inserts", "--only", "audited", "--only", "function-calls", "--json", *TINY]
+    report = json.loads(own_servers.cli("bench", *options).stdout)
+    assert [figure["target"]["limit"] for figure in report["figures"]] == [0.7, 1.2, 1]
+
+
 def test_the_sweep_stores_its_knee_in_the_audited_configuration(own_servers):
     own_servers.sql(migration_sql("pgsluice"))
     options = ["--own-servers", "--apply", "--max-workers", "2", "--producers", "1", "--json", *TINY]
