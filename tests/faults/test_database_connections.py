@@ -8,6 +8,7 @@ from faults.counting import LOG, assert_each_once, enqueue
 from faults.harness.proxy import Proxy
 from pgsluice import OutcomeUnknown
 from support import QUEUES, Stack, eventually
+from support.code import trigger
 
 
 def point_at(stack, database_url):
@@ -65,6 +66,18 @@ def test_pgbouncer_in_transaction_mode(postgres, queue):
         producer.flush(timeout=30, check=False)
         assert stack.sql("select total, count(*) from totals group by 1") == [(7, 508)]
         assert stack.status()["failed"] == 1
+
+
+def test_resetting_a_session_behind_pgbouncer_keeps_its_encoding_and_time_zone(postgres):
+    body = "perform set_config('timezone', 'Asia/Tokyo', false); assert new.n % 9 > 0; return new"
+    with Stack(postgres) as stack, topologies.pgbouncer(postgres) as port:
+        stack.sql("create table t (n int, label text, at timestamptz);" + trigger("before insert", "t", body))
+        stack.sql(f"alter database {stack.database} set client_encoding = 'latin1'")
+        point_at(stack, f"postgresql://postgres@127.0.0.1:{port}/{stack.database}")
+        stack.producer().insert_many("t", [{"n": n, "label": "é猫", "at": "2031-01-01 00:00"} for n in range(90)])
+        stack.drain()
+        found = "select count(*), length(label), at = '2031-01-01 00:00+00' from t group by 2, 3"
+        assert stack.sql(found) == [(80, 2, True)]
 
 
 def test_a_producer_gives_up_on_a_database_that_has_stopped_answering(postgres):

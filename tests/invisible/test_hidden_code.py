@@ -5,13 +5,8 @@ from datetime import timedelta
 import pytest
 
 from support import require_extension
+from support.code import trigger
 from support.twins import drain_here
-
-
-def trigger(when, table, body, name="f", kind="trigger"):
-    return f"""create function {name}() returns trigger language plpgsql as $$ begin {body}; end $$;
-               create {kind} {name} {when} on {table} {"initially deferred" * (kind != "trigger")}
-                   for each row execute function {name}();"""
 
 
 def test_a_trigger_may_create_partitions(twins):

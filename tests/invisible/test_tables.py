@@ -2,6 +2,9 @@
 
 import pytest
 
+from pgsluice_writer.commit import execute, isolate
+from support.twins import drain_here
+
 COLUMNS = "(id int primary key, n int default 7)"
 KINDS = {
     "unlogged": f"create unlogged table t {COLUMNS}",
@@ -109,3 +112,42 @@ def test_row_level_security_applies_to_bulk_inserts(stack):
     stack.drain()
     assert stack.sql("select tenant, count(*) from t group by 1") == [("us", 999)]
     assert stack.sql("select sqlstate, payload -> 'values' ->> 'id' from pgsluice.failed") == [("42501", "900")]
+
+
+def test_a_row_that_moves_into_a_partition_meets_its_unique_index(twins):
+    ddl = """create table t (id int, part int, code int) partition by list (part); create index on t (id);
+             create table t0 partition of t for values in (0); create table t1 partition of t for values in (1);
+             create unique index on t1 (code); insert into t select n, 0, n / 2 from generate_series(0, 99) n"""
+    moves = [{"id": n, "part": 1} for n in reversed(range(100))]
+    assert twins.check(ddl, lambda db: db.update_many("t", moves, key="id")) == ["23505"] * 50
+
+
+def test_copy_checks_the_domain_of_a_column_that_is_left_out(twins):
+    ddl = "create domain needed as text not null; create table t (n int, label needed)"
+    assert twins.check(ddl, lambda db: db.insert_many("t", [{"n": n} for n in range(300)])) == ["23502"] * 300
+
+
+def test_array_columns_get_set_statements(stack):
+    stack.sql("create table t (id int primary key, tags text[], sizes int[])")
+    db = stack.producer()
+    db.insert_many("t", [{"id": n, "tags": ["a", 'b"', None], "sizes": []} for n in range(100)])
+    db.update_many("t", [{"id": n, "sizes": [n, None]} for n in range(100)])
+    db.upsert_many("t", [{"id": n, "tags": [str(n), "NULL"]} for n in range(50)])
+    assert "reference" not in drain_here(stack).forms
+    assert stack.sql("select tags, sizes from t where id in (49, 50) order by id") == [
+        (["49", "NULL"], [49, None]),
+        (["a", 'b"', None], [50, None]),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("module", "name"), [(execute, "unnest_command"), (execute, "copy_data"), (execute, "rounds"), (isolate, "plan")]
+)
+def test_a_bug_in_a_fast_form_costs_only_speed(twins, monkeypatch, caplog, module, name):
+    def writes(db):
+        db.insert_many("t", [{"id": n, "n": 0} for n in range(300)])
+        db.update_many("t", [{"id": n % 7, "n": n} for n in range(300)])
+
+    monkeypatch.setattr(module, name, lambda *_: {}["a private value"])
+    assert twins.check("create table t (id int primary key, n int)", writes) == []
+    assert "raised KeyError, which is a bug in pgsluice" in caplog.text

@@ -1,15 +1,14 @@
 """Function calls: their arguments, their order, and what they leave behind."""
 
 import psycopg
+import pytest
 
+from pgsluice import WaitTimeout
 from pgsluice_coordinator.election import watchdog
-from support.twins import drain_here, serve_here
+from support.code import function
+from support.twins import configure, drain_here, serve_here
 
 LOG = "create table log (at int generated always as identity, what text);"
-
-
-def function(signature, body):
-    return f"create function {signature} returns void language plpgsql as $$ begin {body}; end $$;"
 
 
 def logged(stack):
@@ -45,6 +44,36 @@ def test_a_call_follows_all_earlier_table_writes_and_its_producers_bulk_writes_f
     db.call("tally")
     drain_here(any_stack)
     assert logged(any_stack) == ["501", "601"]
+
+
+def test_a_write_follows_its_own_producers_call(any_stack):
+    any_stack.sql("create table cart (n int);" + function("empty_cart()", "delete from cart"))
+    db = any_stack.producer()
+    with serve_here(any_stack):
+        for n in range(30):
+            db.call("empty_cart")
+            db.insert("cart", {"n": n}).wait(20)
+            db.flush(20)
+            assert any_stack.sql("select n from cart") == [(n,)]
+
+
+def test_a_paused_table_holds_only_the_calls_that_must_follow_it(any_stack):
+    any_stack.sql(LOG + "create table held (n int);" + function("peek()", "perform from held"))
+    any_stack.sql(function("note(what text)", "insert into log (what) values (what)"))
+    configure(any_stack, paused=("held",))
+    writer, stranger, reader = (any_stack.producer() for _ in range(3))
+    writer.insert("held", {"n": 1})
+    stranger.call("note", ["stranger"])
+    peek = reader.call("peek")
+    writer.call("note", ["writer"])
+    drain_here(any_stack)
+    assert logged(any_stack) == ["stranger"]
+    with pytest.raises(WaitTimeout):
+        peek.wait(0)
+    configure(any_stack, paused=())
+    drain_here(any_stack)
+    assert logged(any_stack) == ["stranger", "writer"]
+    peek.wait(5)
 
 
 def test_a_key_counts_for_one_function_under_any_spelling(stack):

@@ -45,6 +45,19 @@ def test_a_row_write_passes_other_producers_bulk_work_and_what_waits_behind_it(a
     assert any_stack.sql("select id from t where n = 1") == [(4999,)]
 
 
+def test_a_row_write_brings_its_own_bulk_write_past_another_producers_load(any_stack):
+    any_stack.sql("create table t (at serial, id int, slow text default pg_sleep(0.002)::text)")
+    any_stack.producer().insert_many("t", ({"id": key} for key in range(100_000)))
+    any_stack.producer().insert_many("t", [{"id": -9}])
+    web = any_stack.producer()
+    web.insert_many("t", [{"id": -1}])
+    receipt = web.update("t", {"id": -2}, where={"id": -1})
+    web.insert_many("t", [{"id": -3}])
+    with serve_here(any_stack):
+        receipt.wait(30)
+    assert any_stack.sql("select id from t where id < 0") == [(-2,)]
+
+
 def test_a_locked_table_holds_only_what_depends_on_it(stack):
     stack.sql("""create table top (id int primary key); create table middle (id int primary key, up int references top);
                  create table bottom (up int references middle)""")

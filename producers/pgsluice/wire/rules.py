@@ -5,7 +5,6 @@ rule, define its class here, export it from `pgsluice`, and say what it does in 
 """
 
 from collections.abc import Collection
-from dataclasses import dataclass
 from typing import Any
 
 from pgsluice.errors import InvalidWrite
@@ -17,23 +16,34 @@ RULES_BY_NAME: dict[str, type["ColumnRule"]] = {}
 _RULE_TYPES: set[type] = set()
 
 
-@dataclass(frozen=True)
 class ColumnRule:
-    value: Any
-    """What a new row gets."""
+    """It is not a dataclass, which a JSON value would take in as an object instead of refusing it."""
+
+    def __init__(self, value: Any) -> None:
+        """`value` is what a new row gets."""
+        self.value = value
 
     def __init_subclass__(cls) -> None:
         RULES_BY_NAME[cls.__name__] = cls
         _RULE_TYPES.add(cls)
 
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.value!r})"
 
-@dataclass(frozen=True)
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ColumnRule) and (type(self), self.value) == (type(other), other.value)
+
+    def __hash__(self) -> int:
+        return hash((type(self), self.value))
+
+
 class Add(ColumnRule):
     """Add the value to the column, where NULL counts as 0."""
 
-    def __post_init__(self) -> None:
-        if self.value is None:
+    def __init__(self, value: Any) -> None:
+        if value is None:
             raise InvalidWrite("Add(None) would erase the column: pass a number")
+        super().__init__(value)
 
 
 def split_rules(values: Collection[Any]) -> tuple[Rules, tuple[Any, ...]]:
