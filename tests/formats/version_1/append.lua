@@ -1,0 +1,111 @@
+#!lua
+-- Appends all of a send's messages, or none. Returns nil, or the channel that has no room.
+-- ARGV: producer, previous, idle, default limit; then channel, first, rows, width, body for each message.
+-- Most sends hold one message, and each redis.call costs as much as the rest of the script, so the first
+-- message's fields are fetched along with the totals.
+local call, tonumber = redis.call, tonumber
+local producer, producer_key = ARGV[1], PREFIX .. 'producer:' .. ARGV[1]
+local FENCE_BYTES, ENTRY_OVERHEAD_BYTES = 262144, 64
+
+local known = call('HMGET', producer_key, 'sent', 'open', 'open_bulk', ARGV[5])
+local sent, open, open_bulk = tonumber(known[1]) or 0, tonumber(known[2]) or 0, tonumber(known[3]) or 0
+if tonumber(ARGV[6]) <= sent then
+  -- A resend. The write gives a WAIT that follows something to wait for.
+  call('HINCRBY', producer_key, 'resends', 1)
+  return nil
+end
+
+-- A row write behind its producer's bulk work gets a stream of its own, where it delays nobody else.
+local function stream_for(channel)
+  return (open_bulk == 0 and string.sub(channel, 1, 4) == 'row:') and channel or channel .. '@' .. producer
+end
+
+local totals = call('HMGET', QUEUE, 'stream:' .. stream_for(ARGV[5]), 'bytes:' .. ARGV[5],
+  'position', 'bytes', 'bulk_bytes', 'limit', 'asleep')
+local position = math.max(tonumber(totals[3]) or 0, now())
+local bytes, bulk_bytes, limit = tonumber(totals[4]) or 0, tonumber(totals[5]) or 0, tonumber(totals[6] or ARGV[4])
+local was_open, channels, streams, entries = open > 0, {}, {}, {}
+local queue_fields, producer_fields = {'position', '', 'bytes', ''}, {'sent', ''}
+
+local function put(fields, name, value)
+  local count = #fields
+  fields[count + 1], fields[count + 2] = name, value
+end
+
+-- Nothing is written until every message is known to fit.
+for i = 5, #ARGV, 5 do
+  local name, first, rows, body = ARGV[i], tonumber(ARGV[i + 1]), tonumber(ARGV[i + 2]), ARGV[i + 4]
+  local width, kind = tonumber(ARGV[i + 3]), string.match(name, '^(%l+):[^@]+$')
+  if (kind ~= 'row' and kind ~= 'bulk' and kind ~= 'call') or not (first and rows and width) or rows < 1 then
+    return redis.error_reply('ERR malformed message')
+  end
+  local stream_name = stream_for(name)
+  local channel, stream = channels[name], streams[stream_name]
+  position = position + 1
+  if not stream then
+    local stored = i == 5 and totals or call('HMGET', QUEUE, 'stream:' .. stream_name, 'bytes:' .. name)
+    stream = {state = stored[1] and cmsgpack.unpack(stored[1]) or {0, 0, 0, 0, position, width, 0}, id = ''}
+    streams[stream_name] = stream
+    if not channel then
+      channel = {bytes = tonumber(stored[2]) or 0, last = ''}
+      channels[name] = channel
+      if not (was_open and (i == 5 and known[4] or i > 5 and call('HGET', producer_key, name))) then
+        open, open_bulk = open + 1, open_bulk + (kind == 'bulk' and 1 or 0)
+        put(producer_fields, 'done:' .. name, int(first - 1))
+      end
+    end
+  end
+  local entry = '\149' .. cmsgpack.pack(producer, first, rows, width) .. struct.pack('>BI4', 198, #body) .. body
+  local size, state = #entry + ENTRY_OVERHEAD_BYTES, stream.state
+  -- The bulk lane gets three quarters of the room, and a channel three times what it leaves free.
+  local free = limit - bytes - size
+  if kind ~= 'row' then
+    free, bulk_bytes = math.min(free, limit * 0.75 - bulk_bytes - size), bulk_bytes + size
+  end
+  if channel.bytes > 3 * free then return name end
+  bytes, channel.bytes, stream.id = bytes + size, channel.bytes + size, int(position)
+  channel.last = rows == 1 and ARGV[i + 1] or int(first + rows - 1)
+  queue_fields[2], producer_fields[2] = stream.id, channel.last
+  state[ROWS], state[ADDED], state[WIDTH] = state[ROWS] + rows, state[ADDED] + size, width
+  local fence = state[ADDED] - state[FENCED] >= FENCE_BYTES and state[ADDED]
+  if fence then state[FENCED] = fence end
+  entries[#entries + 1] = {stream_name, stream.id, entry, fence}
+end
+
+for _, entry in ipairs(entries) do
+  call('XADD', PREFIX .. 'stream:' .. entry[1], entry[2], 'm', entry[3])
+  if entry[4] then call('ZADD', PREFIX .. 'fences:' .. entry[1], entry[2], int(entry[4])) end
+end
+for name, stream in pairs(streams) do
+  put(queue_fields, 'stream:' .. name, cmsgpack.pack(stream.state))
+  call('ZADD', PREFIX .. 'active', stream.id, name)
+end
+for name, channel in pairs(channels) do
+  put(queue_fields, 'bytes:' .. name, int(channel.bytes))
+  put(producer_fields, name, channel.last)
+end
+
+if sent < tonumber(ARGV[2]) then
+  -- Redis has forgotten writes that it accepted. Their receipts must never read as committed.
+  local cause = ARGV[3] == '1' and 'expired' or 'lost'
+  call('ZADD', PREFIX .. 'verdicts:' .. producer, ARGV[2], cmsgpack.pack({sent + 1, tonumber(ARGV[2]), cause, ''}))
+  put(producer_fields, 'verdicts', '1')
+  if cause == 'lost' then call('HINCRBY', QUEUE, 'losses', 1) end
+end
+if open ~= tonumber(known[2]) then
+  put(producer_fields, 'open', int(open))
+  put(producer_fields, 'open_bulk', int(open_bulk))
+end
+if known[1] and not was_open then
+  call('PERSIST', producer_key)
+  call('PERSIST', PREFIX .. 'verdicts:' .. producer)
+end
+if bulk_bytes ~= tonumber(totals[5]) then put(queue_fields, 'bulk_bytes', int(bulk_bytes)) end
+if totals[7] == '1' then
+  put(queue_fields, 'asleep', '0')
+  call('XADD', PREFIX .. 'bell', 'MAXLEN', '1', '*', 'b', '')
+end
+queue_fields[4] = int(bytes)
+call('HSET', QUEUE, unpack(queue_fields))
+call('HSET', producer_key, unpack(producer_fields))
+return nil

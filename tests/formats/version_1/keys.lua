@@ -1,0 +1,21 @@
+-- Put at the top of every script. KEYS[1] is "{name}:queue", whose hash tag all other keys share.
+--
+--   queue              hash: position, totals, each channel's bytes and each stream's state
+--   stream:<stream>    the messages. An entry's id is its position, which rises across all streams
+--   fences:<stream>    sorted set: bytes added so far, by position, so that a reader can bound its reads
+--   active             sorted set: streams with entries, by their last position
+--   bell               a stream of one entry, rung for a service that has said it is asleep
+--   producer:<id>      hash: the last sequence number accepted, and the channels with writes pending
+--   verdicts:<id>      sorted set: why writes failed, by their last sequence number
+local QUEUE = KEYS[1]
+local PREFIX = string.sub(QUEUE, 1, -6)
+-- A stream's state, packed into one field of the queue hash.
+local ROWS, ADDED, REMOVED, FENCED, HEAD, WIDTH, PARTIAL = 1, 2, 3, 4, 5, 6, 7
+
+-- Lua would write a position in exponent form.
+local function int(number) return string.format('%d', number) end
+
+local function now()
+  local time = redis.call('TIME')
+  return time[1] * 1000000 + time[2]
+end
