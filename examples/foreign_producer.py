@@ -20,8 +20,8 @@ accepted = 0  # The last sequence number that the queue has taken.
 
 def insert(table, columns, rows):
     global accepted
-    shape = ["insert", [None, table], columns, [], [], False, False, None]
-    body = encode([1, "normal", None, False, [[shape, rows]]])
+    shape = {"operation": "insert", "table": [None, table], "columns": columns}
+    body = encode([2, {}, [[shape, rows]]])  # The format, the options, and one run of rows.
     message = [f"row:{table}", accepted + 1, len(rows), len(columns), body]
     # After a timeout, repeat this very call: the script recognises a resend.
     if full := append(keys=["{pgsluice}:queue"], args=[producer, accepted, 0, 1 << 30, *message]):
