@@ -5,5 +5,6 @@
     schedule    what to read, what to cut into a batch, and how many workers to have; it has no I/O and no clock
     leader      the loop that feeds the scheduler and carries out its decisions
 
-The operator's commands may import the modules at this level, `election.lease` and `queues`.
+The operator's commands may import the modules at this level, `election.lease`, `queues` and the types in
+`schedule.backlog`.
 """

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from msgspec.msgpack import Ext, encode
 
 from formats.bodies import format_1, format_2
-from pgsluice import InvalidWrite
 from pgsluice.wire.names import Name
 from pgsluice_coordinator.queues.redis.entries import parts_of
 from pgsluice_ops.actions.retry import drafts_of
@@ -108,6 +107,5 @@ def test_deep_nesting_is_unreadable_and_no_crash(body_of):
     assert unit.failure.sqlstate == "22P03"
 
 
-@pytest.mark.xfail(strict=True, raises=InvalidWrite, reason="`drafts_of` encodes the values again, outside its `try`")
 def test_a_failed_write_that_cannot_be_encoded_again_does_not_stop_a_retry():
-    drafts_of("row:t", format_2("insert", "t", ["j"], [[{"a": b"bytes"}]]), "key", {})
+    assert drafts_of("row:t", format_2("insert", "t", ["j"], [[{"a": b"bytes"}]]), "key", {}) == []

@@ -121,11 +121,6 @@ def test_a_row_write_keeps_its_place_behind_its_producers_call(postgres, queue):
         assert totals(stack) == [2]
 
 
-@pytest.mark.xfail(
-    strict=True,
-    raises=psycopg.errors.DeadlockDetected,
-    reason="the migration holds `installation` while it waits for `queue`, and `append` locks them the other way round",
-)
 def test_the_migration_does_not_make_the_application_a_deadlocks_victim(postgres):
     with unmigrated(postgres, "postgres", DDL) as stack, ReleasedProducer(stack.queue_url) as released:
         stack.sql(text_of("schema.sql") + f"alter database {stack.database} set deadlock_timeout = '50ms'")

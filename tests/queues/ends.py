@@ -158,6 +158,9 @@ class Queue:
                 client.delete(*client.keys(f"{{{self.installation.name}}}:*"))
         else:
             self.sql("truncate {schema}.queue, {schema}.producers; update {schema}.installation set position = 0")
+            # A database goes back only by way of another server process.
+            self.sql("update {schema}.installation set applied_position = 0, incarnation = 'earlier'")
+            self.leadership.high_water.queue = "earlier"
 
 
 @asynccontextmanager

@@ -122,12 +122,6 @@ def test_reads_are_bounded_in_bytes_and_miss_nothing(queue, sizes, most_bytes):
     assert max(map(bytes_before_the_last, chunks)) <= most_bytes + FENCE_BYTES * queue.is_redis
 
 
-def test_a_read_exceeds_its_bytes_by_one_message_at_most(queue, request):
-    reason = "a read of Redis ends at a fence, so it can exceed the bound that `Read` states by FENCE_BYTES"
-    request.applymarker(pytest.mark.xfail(queue.is_redis, reason=reason, strict=True, raises=AssertionError))
-    assert max(map(bytes_before_the_last, read_in_chunks(queue, [30_000] * 24, 600_000))) <= 600_000
-
-
 @pytest.mark.parametrize("channel", ["bulk:u", "call:f"])
 def test_row_writes_have_their_own_stream_while_their_producers_bulk_write_or_call_is_unfinished(queue, channel):
     a, b = queue.sender("a"), queue.sender("b")
@@ -192,9 +186,7 @@ def test_with_no_leader_a_peek_shows_every_stream_and_they_can_be_read(queue):
     assert found == {"row:t": [("a", 1, 1)], "bulk:u@a": [("a", 2, 2)]}
 
 
-def test_a_second_peek_shows_every_stream_again(queue, request):
-    reason = "on Redis a peek is a survey, which shows only what has grown since the last"
-    request.applymarker(pytest.mark.xfail(queue.is_redis, reason=reason, strict=True, raises=AssertionError))
+def test_a_second_peek_shows_every_stream_again(queue):
     queue.sender("a").append("row:t")
     queue.leader.survey()
     tool = queue.attached()

@@ -39,7 +39,7 @@ class Read(NamedTuple):
     after: int
     last: int
     most_bytes: int
-    """The read may exceed this by one message."""
+    """The read may exceed this by one message, and by as much as a queue's index of its sizes is coarse."""
     unread_bytes: int
 
 

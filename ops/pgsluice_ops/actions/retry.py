@@ -83,7 +83,10 @@ def drafts_of(channel: str, body: bytes, key: str, renames: Renames) -> list[Dra
             if not (drafts and options.atomic):
                 own_key = options.idempotency_key or (f"{key}-{len(drafts)}" if drafts else key)
                 drafts.append(Draft(channel, options.priority, own_key, options.atomic))
-            drafts[-1].add(layout, layout.encode([_renamed_value(value, renames) for value in row]))
+            try:
+                drafts[-1].add(layout, layout.encode([_renamed_value(value, renames) for value in row]))
+            except InvalidWrite:
+                return []  # Another program has sent a value that the library refuses.
     return drafts
 
 

@@ -35,6 +35,17 @@ class Shape(msgspec.Struct, frozen=True, cache_hash=True, omit_defaults=True, fo
         return len(self.columns) + len(self.where)
 
 
+def misplaced_fields(shape: Shape) -> list[str]:
+    """The fields that are set though its operation has no use for them. A later release may have one."""
+    operation = shape.operation
+    is_used = {
+        "key": operation == "upsert" or (operation == "update" and not shape.where),
+        "ignore_conflict": operation == "insert",
+        "if_newer": operation == "upsert",
+    }
+    return [name for name, used in is_used.items() if getattr(shape, name) and not used]
+
+
 def check_shape(shape: Shape) -> None:
     """Raises InvalidWrite. The producer checks what a user passes, and the service checks again what it reads."""
     table, operation = shape.table, shape.operation

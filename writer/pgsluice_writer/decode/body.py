@@ -8,7 +8,7 @@ import msgspec
 
 from pgsluice.wire.message import VERSION, Body, Options, Run
 from pgsluice.wire.names import StreamName, parse_target
-from pgsluice.wire.shape import Shape, check_shape
+from pgsluice.wire.shape import Shape, check_shape, misplaced_fields
 from pgsluice.wire.values import UNDECODABLE, decode_rows
 from pgsluice_writer.batch import Content, Encoded, Message
 from pgsluice_writer.block import Block, Row
@@ -135,7 +135,11 @@ def _checked_shape(version: int, encoded: bytes, channel: str) -> tuple[Shape, s
         raise ValueError("a write in the wrong stream would escape the order that its table's writes keep")
     if operation != "update" and bool(shape.where) != (operation in ("delete", "increment")):
         raise ValueError("a delete or an increment needs a `where`, and only an update may have one too")
-    if (operation == "delete" and shape.columns) or (shape.create and operation != "increment"):
+    if (
+        (operation == "delete" and shape.columns)
+        or (shape.create and operation != "increment")
+        or misplaced_fields(shape)
+    ):
         raise ValueError("the shape has a field that its operation does not take")
     if not RULES.keys() >= set(shape.rules):
         raise ValueError("the shape has a rule that this release does not know")

@@ -4,7 +4,7 @@ import msgspec
 
 from pgsluice.wire.message import Options, Priority
 from pgsluice.wire.names import Name
-from pgsluice.wire.shape import Operation, Shape
+from pgsluice.wire.shape import Operation, Shape, misplaced_fields
 
 
 class _Shape(msgspec.Struct, array_like=True):
@@ -41,4 +41,7 @@ def decode_body(encoded: bytes) -> tuple[Options, list[Run]]:
 
 
 def decode_shape(encoded: bytes) -> Shape:
-    return Shape(**msgspec.structs.asdict(_decode_shape(encoded)))
+    fields = msgspec.structs.asdict(_decode_shape(encoded))
+    # In this format, a field that its operation has no use for means nothing.
+    ignored = misplaced_fields(Shape(**fields))
+    return Shape(**{name: value for name, value in fields.items() if name not in ignored})

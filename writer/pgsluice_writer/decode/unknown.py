@@ -1,6 +1,7 @@
 """Tells a message that a newer producer wrote from one that is simply broken.
 
-The first is held until the service is upgraded, and the second goes to the failed table.
+The first is held until the service is upgraded, and the second goes to the failed table. Values are not looked at,
+so a release that adds a type of value must also add a field to the shapes that use it.
 """
 
 from typing import Any, get_args
@@ -8,7 +9,7 @@ from typing import Any, get_args
 import msgspec
 
 from pgsluice.wire.message import VERSION, Options, Priority
-from pgsluice.wire.shape import Operation, Shape
+from pgsluice.wire.shape import Operation, Shape, misplaced_fields
 from pgsluice.wire.values import UNDECODABLE
 from pgsluice_writer.statement.rules import RULES
 
@@ -40,6 +41,9 @@ def unknown_in(body: bytes) -> str | None:
             found += _unknown_in_map(shape, Shape.__struct_fields__, "operation", get_args(Operation))
             rules = msgspec.convert(shape.get("rules", []), list[str])
             found += [f"the rule {rule[:MAX_SHOWN]!r}" for rule in rules if rule not in RULES]
+            if not found:
+                known = msgspec.convert(shape, Shape)
+                found += [f"{name!r} on the operation {known.operation!r}" for name in misplaced_fields(known)]
     except UNDECODABLE:
         return None
     return found[0] if found else "an extra part" if more else None

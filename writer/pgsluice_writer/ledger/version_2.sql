@@ -1,5 +1,24 @@
 -- Format 2 of pgsluice's tables. The functions are in functions/, and are replaced apart from any format.
 
+-- Applications append while this runs, and lock these tables in other orders. So it takes them all or gives them all
+-- up, well before anyone who waits for it looks for a deadlock.
+do $$
+declare
+    usual text := current_setting('lock_timeout');
+    deadlock_milliseconds int := (select setting::int from pg_settings where name = 'deadlock_timeout');
+begin
+    perform set_config('lock_timeout', least(100, deadlock_milliseconds / 10 + 1)::text, true);
+    loop
+        begin
+            lock table {schema}.producers, {schema}.queue, {schema}.verdicts, {schema}.installation;
+            exit;
+        exception when lock_not_available then
+            perform pg_sleep(0.2);
+        end;
+    end loop;
+    perform set_config('lock_timeout', usual, true);
+end $$;
+
 alter table {schema}.installation
     -- The kind of queue that the last leader read: redis or postgres.
     add queue text,

@@ -93,6 +93,7 @@ class RedisSource:
         return Survey(streams, now / stored.POSITIONS_A_SECOND, losses=losses)
 
     async def peek(self, leader_runs: bool) -> list[StreamState]:
+        self._position = 0
         return (await self.survey()).streams
 
     async def read(self, reads: Sequence[Read]) -> list[Chunk]:
