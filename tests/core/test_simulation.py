@@ -110,11 +110,24 @@ def test_a_small_table_finds_a_worker_free_beside_a_backlog():
     assert simulation.run(30, steady(simulation, "row:small", lambda now: 5)).waits["row:small"] < 0.1
 
 
-def test_a_small_bulk_load_does_not_wait_for_another_producers_large_one():
+def test_a_small_bulk_load_keeps_its_place_behind_another_producers_large_one():
+    simulation = Simulation(Database())
+    simulation.send("bulk:t@job", 20_000)
+    simulation.send("bulk:t@web", 5)
+    streams = simulation.scheduler.backlog.streams
+    while "bulk:t@job" in streams:
+        assert "bulk:t@web" in streams and simulation.now < 30
+        simulation.run(TICK)
+    simulation.run(1)
+    assert not streams
+
+
+def test_a_small_bulk_load_that_a_row_write_waits_for_passes_another_producers_large_one():
     simulation = Simulation(Database())
     simulation.send("bulk:t@job", 1_000_000)
     simulation.run(5)
     simulation.send("bulk:t@web", 5)
+    simulation.send("row:t@web", 1)
     simulation.run(1.5)
     assert list(simulation.scheduler.backlog.streams) == ["bulk:t@job"]
 
@@ -133,19 +146,27 @@ def test_the_window_does_not_grow_with_the_backlog():
     assert simulation.run(5).window_bytes <= reads.WINDOW_BYTES + 2 * reads.ROUND_BYTES
 
 
-def test_a_stream_of_small_bulk_loads_does_not_starve_a_large_one():
+def test_a_stream_of_hurried_bulk_loads_does_not_starve_a_large_one():
     simulation = Simulation(Database(row_seconds=0.003), Settings(bulk=Bounds(1, 1)))
     simulation.send("bulk:t@job", 2000)
-    simulation.run(30, lambda now: simulation.send(f"bulk:t@web{round(now / TICK)}", 3))
+
+    def load(now):
+        simulation.send(f"bulk:t@web{round(now / TICK) % 10}", 3)
+        simulation.send(f"row:t@web{round(now / TICK) % 10}", 1)
+
+    simulation.run(30, load)
     assert "bulk:t@job" not in simulation.scheduler.backlog.streams
 
 
 @pytest.mark.parametrize("blocked", ["row:paused,t{}", "bulk:paused@p{}"])
 def test_looking_at_what_is_blocked_does_not_crowd_out_the_rest(blocked, monkeypatch):
-    looked_at = []
-    monkeypatch.setattr(
-        cut._Walk, "run", lambda walk, streams, run=cut._Walk.run: (looked_at.extend(streams), run(walk, streams))
-    )
+    looked_at, run = [], cut._Walk.run
+
+    def counting_run(walk, streams):
+        looked_at.extend(streams)
+        return run(walk, streams)
+
+    monkeypatch.setattr(cut._Walk, "run", counting_run)
     simulation = Simulation(Database())
     simulation.send("row:paused", 1)
     simulation.scheduler.backlog.channels["row:paused"].paused = True

@@ -7,17 +7,18 @@ import random
 from collections import deque
 from dataclasses import dataclass, field
 
-from pgsluice.wire.names import StreamName
-from pgsluice_coordinator.schedule.backlog import Chunk, StreamState
+from pgsluice.wire.message import Options
+from pgsluice_coordinator.schedule.backlog import StreamState
 from pgsluice_coordinator.schedule.reads import plan_reads
 from pgsluice_coordinator.schedule.scheduler import LANES, Scheduler
 from pgsluice_coordinator.schedule.sizing import Costs
+from pgsluice_coordinator.schedule.window import Chunk
 from pgsluice_coordinator.settings import Settings
-from pgsluice_writer.batch import Entry, Outcome
-from pgsluice_writer.catalog.model import Reach
+from pgsluice_writer.batch import Content, Message, Outcome, Part
+from pgsluice_writer.catalog.model import Table
 
 TICK = 0.02
-ROW_BYTES = 20
+ROW_BYTES, WIDTH = 20, 3
 
 
 @dataclass
@@ -55,17 +56,21 @@ class Simulation:
     def __init__(self, database, settings=None, seed=1):
         self.scheduler, self.database, self.trace = Scheduler(Costs()), database, Trace()
         self.scheduler.settings = settings or Settings()
-        self.now, self._random, self._position = 0.0, random.Random(seed), 0
+        self.now, self._random = 0.0, random.Random(seed)
+        self._position = self._sent = 0
         self._unread, self._running, self._needed = {}, {}, set()
 
     def send(self, stream, rows, priority="normal", per_message=1000):
+        channel, _, owner = stream.partition("@")
+        # With no shapes, a channel's effects are just that it writes its tables.
+        content = Content(Options(priority), width=WIDTH, work=channel, is_indivisible=False)
         while rows > 0:
-            count, self._position = min(rows, per_message), self._position + 1
-            entry = Entry("p", self._position * per_message, count, 3, b"", self._position, self.now)
-            entry.channel, entry.size, entry.priority = stream.partition("@")[0], count * ROW_BYTES, priority
-            entry.producer, entry.work = f"p{self._position}", entry.channel
-            self._unread.setdefault(stream, deque()).append(entry)
-            state = StreamState(stream, count, entry.size, entry.position, entry.position, 3, self.now, True)
+            count, position = min(rows, per_message), self._position + 1
+            size, self._position = count * ROW_BYTES, position
+            message = Message(owner or "p", self._sent + 1, count, b"", content, channel, position, self.now, size)
+            self._sent += count
+            self._unread.setdefault(stream, deque()).append(message)
+            state = StreamState(stream, count, size, position, position, WIDTH, self.now, additional=True)
             self.scheduler.backlog.update([state], (), self.now, False)
             rows -= count
 
@@ -80,12 +85,14 @@ class Simulation:
     def _turn(self):
         scheduler, backlog, now = self.scheduler, self.scheduler.backlog, self.now
         for channel in backlog.channels.values():
-            if channel.reach is None:
-                backlog.set_reach(channel, Reach(frozenset(StreamName.parse(channel.name.channel).names)))
+            if not channel.destinations:
+                backlog.describe(
+                    channel, {name: Table(name, families=frozenset([name])) for name in channel.name.names}
+                )
         for read in plan_reads(backlog, self._needed, scheduler.costs, now):
             self._read(backlog.streams[read.stream], read)
         workers = {lane: scheduler.scale(lane, now).workers for lane in LANES}
-        busy = {lane: sum(flight.lane == lane for flight in scheduler.flights.values()) for lane in LANES}
+        busy = {lane: len(scheduler.flying(lane)) for lane in LANES}
         dispatch = scheduler.dispatch({lane: max(0, workers[lane] - busy[lane]) for lane in LANES}, set(), now)
         self._needed = dispatch.needed
         for flight in dispatch.flights:
@@ -97,15 +104,15 @@ class Simulation:
             ]
         self.trace.workers.append(workers["row"])
         self.trace.depth.append(sum(stream.depth for stream in backlog.streams.values()))
-        self.trace.window_bytes = max(self.trace.window_bytes, sum(s.window_bytes for s in backlog.streams.values()))
+        self.trace.window_bytes = max(self.trace.window_bytes, sum(s.window.bytes for s in backlog.streams.values()))
 
     def _read(self, stream, read):
-        unread, entries, size = self._unread[stream.name], [], 0
+        unread, parts, size = self._unread[stream.name], [], 0
         while unread and size < read.most_bytes:
-            entries.append(unread.popleft())
-            size += entries[-1].size
-        stream.extend(Chunk(entries, entries[-1].position))
-        stream.channel.work, stream.channel.width = entries[0].work, 3
+            message = unread.popleft()
+            parts.append(Part(message, 0, message.rows))
+            size += message.size
+        stream.take_in(Chunk(parts, parts[-1].message.position))
 
     def _advance(self):
         working = [state for state in self._running.values() if state[0] > 0]
@@ -117,9 +124,9 @@ class Simulation:
                 self._commit(flight, self._running.pop(flight)[1])
 
     def _commit(self, flight, seconds):
-        self.trace.batches.append((flight.batch.lead.name.destination, flight.rows, seconds, flight.batch.limit))
+        self.trace.batches.append((flight.lead.name.destination, flight.rows, seconds, flight.limit))
         for part in flight.batch.parts:
-            waits, entry = self.trace.waits, part.entry
-            waits[entry.channel] = max(waits.get(entry.channel, 0), self.now - entry.accepted_at)
+            waits, message = self.trace.waits, part.message
+            waits[message.channel] = max(waits.get(message.channel, 0), self.now - message.accepted_at)
         outcome = Outcome(work_seconds=seconds, fixed_seconds=3 * self.database.link_seconds)
         self.scheduler.settle(flight, outcome, self.now)
