@@ -5,24 +5,23 @@ import tempfile
 import anyio
 import psycopg
 import pytest
-from pgsluice_writer.forms.fit import by_column
 
 from pgsluice._send.drafts import Draft, number
 from pgsluice._send.encode import layout_of
 from pgsluice.wire.message import batch_limit
 from pgsluice.wire.names import parse_target
 from pgsluice_benchmarks.workloads.readings import COLUMNS, Readings
-from pgsluice_coordinator.schedule.backlog import Backlog, Chunk, StreamState
+from pgsluice_coordinator.schedule.backlog import Backlog, StreamState
 from pgsluice_coordinator.schedule.cut import cut
 from pgsluice_coordinator.schedule.sizing import Costs
+from pgsluice_coordinator.schedule.window import Chunk
 from pgsluice_ops.servers import PrivatePostgres
-from pgsluice_writer.batch import Entry, Part
+from pgsluice_writer.batch import Message, Part
 from pgsluice_writer.catalog.load import load_tables
-from pgsluice_writer.decode.body import open_body
+from pgsluice_writer.decode.body import ContentReader
 from pgsluice_writer.decode.runs import runs_of
 from pgsluice_writer.forms.arrays import unnest_command
 from pgsluice_writer.forms.binary_copy import copy_data
-from pgsluice_writer.ledger.schema import migrate
 from pgsluice_writer.order.plan import plan
 
 WIDTH = 5
@@ -48,8 +47,7 @@ def tables(database_url):
     async def load():
         async with await psycopg.AsyncConnection.connect(database_url, autocommit=True) as connection:
             await connection.execute(f"create table readings ({COLUMNS}, primary key (id))")
-            await migrate(connection, "pgsluice")
-            return await load_tables(connection, "pgsluice", [TABLE])
+            return await load_tables(connection, [TABLE])
 
     return anyio.run(load)
 
@@ -65,18 +63,17 @@ def encode(rows, rows_a_message, operation="upsert"):
     return messages
 
 
-def opened(messages):
-    entries = [
-        Entry("producer", m.first, m.rows, m.width, m.body, position, channel=m.channel, size=len(m.body))
-        for position, m in enumerate(messages, 1)
-    ]
-    for entry in entries:
-        open_body(entry)
-    return entries
+def opened(envelopes):
+    content_of, parts = ContentReader(envelopes[0].channel).content_of, []
+    for position, each in enumerate(envelopes, 1):
+        content, size = content_of(each.body, each.rows), len(each.body)
+        message = Message("producer", each.first, each.rows, each.body, content, each.channel, position, size=size)
+        parts.append(Part(message, 0, each.rows))
+    return parts
 
 
-def decode(messages, tables):
-    return runs_of([Part(entry, 0, entry.rows) for entry in opened(messages)], tables)
+def decode(envelopes, tables):
+    return runs_of(opened(envelopes), tables)
 
 
 @pytest.mark.benchmark(group="encode")
@@ -89,7 +86,7 @@ def test_encode(benchmark, rows_a_message):
 @each_message_size
 def test_decode(benchmark, tables, rows_a_message):
     [run] = benchmark(decode, encode(BATCH, rows_a_message), tables)
-    assert run.rows == [tuple(row.values()) for row in BATCH]
+    assert run.block.rows == [tuple(row.values()) for row in BATCH]
 
 
 @pytest.mark.benchmark(group="cut")
@@ -99,16 +96,16 @@ def test_cut(benchmark, tables, rows_a_message):
 
     def full_window():
         """A cut takes what it cuts, so each round needs its own."""
-        entries, backlog, costs, name = opened(messages), Backlog(), Costs(), messages[0].channel
-        state = StreamState(name, len(WRITES), sum(e.size for e in entries), 1, len(entries), WIDTH, 0)
+        parts, backlog, costs, name = opened(messages), Backlog(), Costs(), messages[0].channel
+        state = StreamState(name, len(WRITES), sum(part.message.size for part in parts), 1, len(parts), WIDTH, 0)
         backlog.update([state], [], now=0, replayed=False)
-        backlog.set_reach(backlog.channels[name], tables[TABLE].reach)
-        backlog.streams[name].extend(Chunk(entries, through=len(entries)))
-        costs.learn({entries[0].work: ROWS}, work_seconds=0.1, fixed_seconds=0.001)
-        return (backlog, backlog.channels[name], set(), costs, 1.0), {}
+        backlog.describe(backlog.channels[name], tables)
+        backlog.streams[name].take_in(Chunk(parts, through=len(parts)))
+        costs.learn({parts[0].message.content.work: ROWS}, work_seconds=0.1, fixed_seconds=0.001)
+        return (backlog, backlog.channels[name], costs, 1.0), {}
 
-    batch = benchmark.pedantic(cut, setup=full_window, rounds=20)
-    assert sum(part.stop - part.start for part in batch.parts) == ROWS
+    taken = benchmark.pedantic(cut, setup=full_window, rounds=20)
+    assert sum(part.rows for part in taken.parts) == ROWS
 
 
 @pytest.mark.benchmark(group="plan")
@@ -116,14 +113,14 @@ def test_cut(benchmark, tables, rows_a_message):
 def test_plan(benchmark, tables, beside_another_batch):
     busy = [plan(decode(encode(EARLIER, ROWS), tables)).touched] if beside_another_batch else []
     planned = benchmark(plan, decode(encode(BATCH, ROWS), tables), busy)
-    assert sum(len(step.rows) for step in planned.early + planned.late) == ROWS
+    assert sum(len(step.block) for step in planned.early + planned.late) == ROWS
     assert bool(planned.late) == beside_another_batch
 
 
 @pytest.mark.benchmark(group="render")
 def test_render_unnest(benchmark, tables):
     [run] = decode(encode(BATCH, ROWS), tables)
-    command = benchmark(lambda: unnest_command(run.statement, by_column(run.statement.columns, run.rows), False))
+    command = benchmark(lambda: unnest_command(run.statement, run.block, False))
     assert b"unnest" in command.sql
 
 
@@ -131,5 +128,5 @@ def test_render_unnest(benchmark, tables):
 def test_render_copy(benchmark, tables, database_url):
     [run] = decode(encode(BATCH, ROWS, "insert"), tables)
     with psycopg.connect(database_url) as connection:
-        data = benchmark(lambda: copy_data(connection, run.statement, run.rows))
+        data = benchmark(lambda: copy_data(connection, run.statement, run.block))
     assert bytes(data).count(b"reading ") == ROWS
