@@ -6,6 +6,7 @@ another has changed or deleted, and then looks again.
 
 Each row also has a `history` of the values that were assigned to it. Two writes that swap places therefore show
 in the final tables even if a third overwrites both. Increments leave no history, because they commute.
+A stamp that is older than the one which it replaces goes in the history too.
 """
 
 from order.schema import COLUMNS, TRIGGERED, UNIQUE_COLUMNS
@@ -26,11 +27,26 @@ class Violation(Exception):
 class Database:
     def __init__(self, inserts, foreign_keys):
         self.foreign_keys = list(foreign_keys)
+        self.clock = self._last_value = 0
+        """The clock counts microseconds. All tables share one sequence."""
         self.rows = {(write.table, write.id): _new_row(write) for write in inserts}
         """The committed rows, by table and id."""
         self.open_transactions = []
         self.failures = {}
         """The SQLSTATE of each failed write, by its message and its index in that."""
+        self.marks, self.keys = {}, set()
+        self.settled = []
+        """A message is added each time that some of its writes are committed, or recorded as failed."""
+        self.overlaps = 0
+        """How often two open transactions, neither of them a call, have used `totals`, one through a trigger."""
+
+    def read_clock(self):
+        self.clock += 1
+        return self.clock
+
+    def next_value(self):
+        self._last_value += 1
+        return self._last_value
 
     def begin(self):
         self.open_transactions.append(Transaction(self))
@@ -48,10 +64,31 @@ class Transaction:
         self._changes = {}
         """A deleted row is None."""
         self._locks = set()
+        self._began_at, self._records, self._marks = database.read_clock(), [], {}
+        self.is_call = False
+
+    def record(self, function, argument):
+        """Call the function if the transaction commits."""
+        self._records.append((function, argument))
+
+    async def move_mark(self, mark, first, last):
+        """False if the mark has already passed `first`."""
+        await self._lock(("marks", mark), "change")
+        before, self._marks[mark] = (self._database.marks | self._marks).get(mark, 0), last
+        return before < first
+
+    async def claim_key(self, digest):
+        await self._lock(("keys", digest), "change")
+        if digest in self._database.keys:
+            raise Violation(DUPLICATE)
+        self.record(self._database.keys.add, digest)
 
     def commit(self):
         rows = self._database.rows | self._changes
         self._database.rows = {place: row for place, row in rows.items() if row is not None}
+        self._database.marks |= self._marks
+        for function, argument in self._records:
+            function(argument)
         self.close()
 
     def close(self):
@@ -61,26 +98,33 @@ class Transaction:
         return dict(self._changes), set(self._locks)
 
     def roll_back_to(self, savepoint):
-        changes, locks = savepoint
+        """None stands for the start of the transaction."""
+        changes, locks = savepoint or ({}, set())
         self._changes, self._locks = dict(changes), set(locks)
 
     def uses(self, *tables):
         return any(place[0] in tables for place, _ in self._locks)
 
-    async def apply(self, write):
-        """Raises Violation, after which the caller must roll back."""
+    async def apply(self, write, supplied=None):
+        """`supplied` replaces an insert's defaults. Raises Violation, after which the caller must roll back."""
         place = (write.table, write.id)
+        if write.table == "totals":
+            self._note_overlap("trigger")
         if write.operation == "delete":
             await self._delete(place)
         elif write.operation in ("insert", "upsert"):
-            await self._insert(place, write)
+            await self._insert(place, write, self._defaults(write.table) | (supplied or {}))
         elif await self._find_and_lock(place, "change"):
             await self._update(place, write)
 
-    async def _insert(self, place, write):
+    def _defaults(self, table):
+        defaults = {"serial": self._database.next_value(), "at": self._began_at, "stamp": self._began_at}
+        return {column: value for column, value in defaults.items() if column in COLUMNS[table]}
+
+    async def _insert(self, place, write, defaults):
         await self._lock(place, "change")
         if self._read(place) is None:
-            await self._store(place, _new_row(write))
+            await self._store(place, _new_row(write) | defaults)
             if write.table in TRIGGERED:
                 await self._run_trigger(write)
         elif write.operation == "upsert":
@@ -94,6 +138,10 @@ class Transaction:
             values = {name: (old[name] or 0) + amount for name, amount in write.values.items()}
         else:
             values = write.values | {"history": (*old["history"], write.values)}
+        if "stamp" in old:
+            values["stamp"] = self._began_at
+            if self._began_at < (old["stamp"] or 0):
+                values["history"] = (*values.get("history", old["history"]), "time ran backwards")
         await self._store(place, old | values)
 
     async def _delete(self, place):
@@ -135,10 +183,17 @@ class Transaction:
     async def _run_trigger(self, write):
         """It reads without a lock, so two transactions that run it at once lose an update."""
         place = ("totals", write.values["shop"])
+        self._note_overlap("trigger", "totals")
+        await self._lock(("trigger",), "refer")
         seen = self._read(place)
         await Pause()
         if seen and (total := await self._find_and_lock(place, "change")):
             self._changes[place] = total | {"n": seen["n"] * 2 + write.values["n"]}
+
+    def _note_overlap(self, *uses):
+        others = [other for other in self._database.open_transactions if other is not self and not other.is_call]
+        if not self.is_call and any(other.uses(*uses) for other in others):
+            self._database.overlaps += 1
 
     def _read(self, place):
         return self._changes.get(place, self._database.rows.get(place))

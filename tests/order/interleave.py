@@ -67,7 +67,7 @@ class _Player:
         message = self._unsent[0]
         if ORDERS_TO_PRODUCTS not in world.database.foreign_keys and message not in self._workload.before_migration:
             world.database.try_to_add(ORDERS_TO_PRODUCTS)
-        elif not must_wait(message, world.queue.unfinished.values()):
+        elif not must_wait(message, [queued.message for queued in world.queue.unfinished.values()]):
             world.queue.append(self._unsent.popleft())
 
     def _step(self):

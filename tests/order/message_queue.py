@@ -25,7 +25,7 @@ class Queue:
 
     def append(self, message):
         own = [queued.message for queued in self.unfinished.values() if queued.message.producer == message.producer]
-        has_own_stream = message.kind in ("bulk", "call") or any(older.kind == "bulk" for older in own)
+        has_own_stream = not all(each.is_row_lane for each in [*own, message])
         self.accepted.append(message)
         position = len(self.accepted)
         self.unfinished[position] = Queued(message, position, self._sent[message.producer] + 1, has_own_stream)

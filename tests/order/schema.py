@@ -1,4 +1,4 @@
-"""The model's tables. Every column is an integer, and every table's primary key is `id`.
+"""The model's tables. Every value is an integer, and every table's primary key is `id`.
 
 accounts <--cascade-- orders --restrict--> products        counters
                         ^
@@ -6,7 +6,13 @@ accounts <--cascade-- orders --restrict--> products        counters
 
 shops <--restrict-- sales, refunds, whose triggers both rewrite a row of `totals`
 
-visits, which has the same trigger, but no foreign key that joins it to them
+visits, which has the same trigger, but no foreign key that joins it to them. Its writes need a transaction each
+
+events, tickets, whose `serial` comes from a sequence. Only for events may the service draw it, and `at` is now()
+
+tallies, whose trigger sets `stamp` to the time at which the transaction began
+
+Each table also has a function, which makes one write to it. The service cannot read that of `lines`.
 """
 
 from typing import NamedTuple
@@ -30,7 +36,16 @@ COLUMNS = {
     "visits": ("id", "shop", "n"),
     "totals": ("id", "n"),
     "counters": ("id", "n"),
+    "events": ("id", "serial", "at", "n"),
+    "tickets": ("id", "serial", "n"),
+    "tallies": ("id", "stamp", "n"),
 }
+SERVICE_MAY_DRAW = ("events",)
+UNREADABLE_FUNCTIONS = ("lines",)
+# No foreign key or trigger joins a table in one of these to a table outside it.
+CONNECTED = ({"accounts", "products", "orders", "lines"}, {"shops", "sales", "refunds", "visits", "totals"})
+# In every table, tenant 1 has ids from 10 on, tenant 2 from 20 on, and so on. workload.py says what tenants are for.
+TENANT_STRIDE = 10
 UNIQUE_COLUMNS = {"accounts": ("code",)}
 
 ORDERS_TO_PRODUCTS = ForeignKey("orders", "product", "products", cascades=False)
@@ -42,8 +57,19 @@ FOREIGN_KEYS = (
     ForeignKey("refunds", "shop", "shops", cascades=False),
 )
 
-# The trigger fires after an insert. The service reads this text, and `Transaction` in database.py acts it out.
+# The service reads these texts, and `Transaction` in database.py acts them out.
 TRIGGERED = ("sales", "refunds", "visits")
-TRIGGER_SOURCE = """
+_ADD_TO_TOTAL = """
     declare seen int := (select n from totals where id = new.shop);
-    begin update totals set n = seen * 2 + new.n where id = new.shop; return null; end"""
+    begin update totals set n = seen * 2 + new.n where id = new.shop; {} return null; end"""
+TRIGGER_SOURCES = {
+    "sales": _ADD_TO_TOTAL.format(""),
+    "refunds": _ADD_TO_TOTAL.format(""),
+    "visits": _ADD_TO_TOTAL.format("notify visitors;"),
+    "tallies": "begin new.stamp := now(); return new; end",
+}
+
+
+def function_source(table):
+    """The service needs to learn from it only which table is written."""
+    return "begin execute $1; end" if table in UNREADABLE_FUNCTIONS else f"begin update {table} set n = $1; end"

@@ -3,16 +3,31 @@
 `drain` always moves the newest batch that can move, so a batch overtakes unless something makes it wait.
 """
 
+import pytest
+
 from order.database import BROKEN_REFERENCE, DUPLICATE
 from order.schema import FOREIGN_KEYS, ORDERS_TO_PRODUCTS
 from order.world import open_world
-from order.writes import bulk, delete, increment, insert, row, update
+from order.writes import bulk, call, delete, increment, insert, row, update
 
 AN_ORDER_AND_ITS_PARENTS = [
     insert("accounts", 1),
     insert("products", 1),
     insert("orders", 1, account=1, product=1),
 ]
+A_SHOP = [insert("shops", 1), insert("totals", 1, n=0)]
+A_PRODUCT_AND_A_COUNTER = [insert("products", 1), insert("counters", 1)]
+FIRST, SECOND = update("products", 1, n=1), update("products", 1, n=2)
+TALLY = increment("tallies", 1, n=1)
+
+
+def assert_keep_their_order(inserts, *messages):
+    """Each message is sent while the batches of those before it are in flight."""
+    with open_world(inserts) as world:
+        for message in messages:
+            world.send(message)
+        world.drain()
+    world.assert_serial()
 
 
 def test_a_batch_waits_for_one_that_was_cut_before_a_catalog_change():
@@ -21,6 +36,8 @@ def test_a_batch_waits_for_one_that_was_cut_before_a_catalog_change():
     That delete must fail, because an order refers to the product. The next write deletes the order's account, and
     with it the order. By now the service has read the catalog again, but the first batch still says that nothing
     refers to products, so the two look unrelated. If the account went first, the product's delete would succeed.
+    Nor may the second batch start early: it would lock the order that the first has to look at, and they would
+    deadlock.
     """
     old_keys = [key for key in FOREIGN_KEYS if key != ORDERS_TO_PRODUCTS]
     with open_world(AN_ORDER_AND_ITS_PARENTS, old_keys) as world:
@@ -32,6 +49,7 @@ def test_a_batch_waits_for_one_that_was_cut_before_a_catalog_change():
         world.drain()
     world.assert_serial()
     assert list(world.database.failures.values()) == [BROKEN_REFERENCE]
+    assert world.deadlocks == 0
 
 
 def test_a_row_batch_waits_for_a_bulk_batch_that_shares_a_row():
@@ -43,8 +61,7 @@ def test_a_row_batch_waits_for_a_bulk_batch_that_shares_a_row():
     first, second = increment("counters", 1, n=1), increment("counters", 2, n=1)
     with open_world([insert("counters", 1), insert("counters", 2)]) as world:
         [bulk_batch] = world.send(bulk("ann", first, second))
-        while not any(transaction.uses("counters") for transaction in world.database.open_transactions):
-            bulk_batch.step()
+        world.run_until_it_uses(bulk_batch, "counters")
         assert world.send(row("bob", second), row("bob", first))
         world.drain()
     world.assert_serial()
@@ -74,17 +91,28 @@ def test_a_producer_whose_own_stream_is_blocked_is_blocked_in_the_shared_stream_
     assert world.database.rows["orders", 1]["n"] == 2
 
 
-def test_writes_keep_their_order_when_their_triggers_touch_one_table():
-    """A sale and a refund are in different tables, and neither table refers to the other.
+@pytest.mark.parametrize("table", ["refunds", "visits"])
+def test_writes_keep_their_order_when_their_triggers_touch_one_table(table):
+    """Sales share a parent with refunds, and nothing with visits. None of these tables refers to another.
 
     But each has a trigger that doubles the shop's total and adds an amount, so the total depends on their order.
     """
-    with open_world([insert("shops", 1), insert("totals", 1, n=0)]) as world:
+    with open_world(A_SHOP) as world:
         assert world.send(row("ann", insert("sales", 1, shop=1, n=10)))
-        assert world.send(row("bob", insert("refunds", 1, shop=1, n=1)))
+        assert world.send(row("bob", insert(table, 1, shop=1, n=1)))
         world.drain()
     world.assert_serial()
     assert world.database.rows["totals", 1]["n"] == 21
+
+
+def test_a_row_write_does_not_run_its_trigger_while_another_producers_bulk_batch_does():
+    """Either order is allowed, and they give a total of 21 or 12. Run at once, one trigger's update is lost."""
+    with open_world(A_SHOP) as world:
+        [bulk_batch] = world.send(bulk("ann", insert("sales", 1, shop=1, n=10)))
+        world.run_until_it_uses(bulk_batch, "sales")
+        assert world.send(row("bob", insert("sales", 2, shop=1, n=1)))
+        world.drain()
+    assert world.database.rows["totals", 1]["n"] in (21, 12)
 
 
 def test_removals_with_a_common_descendant_keep_their_order_between_batches():
@@ -128,3 +156,90 @@ def test_a_batch_with_a_repeated_idempotency_key_may_touch_rows_that_are_not_in_
     world.assert_serial()
     assert list(world.database.failures.values()) == [DUPLICATE]
     assert world.database.rows["products", 2]["n"] == 7
+
+
+@pytest.mark.parametrize(
+    ("older", "newer"),
+    [
+        pytest.param(bulk("ann", FIRST), row("ann", SECOND), id="row after own bulk"),
+        pytest.param(call("ann", FIRST), row("ann", SECOND), id="row after own call"),
+        pytest.param(call("ann", FIRST), bulk("bob", SECOND), id="bulk after another's call"),
+        pytest.param(call("ann", FIRST), call("bob", SECOND), id="call after another's call"),
+    ],
+)
+def test_a_write_stays_queued_while_a_slow_batch_that_it_must_follow_is_in_flight(older, newer):
+    """No flight waits for a call, and no row batch for a bulk batch. So only the cut can keep these in order."""
+    with open_world([insert("products", 1)]) as world:
+        assert world.send(older)
+        assert not world.send(newer)
+        world.drain()
+    world.assert_serial()
+
+
+@pytest.mark.parametrize("kind", [row, bulk])
+def test_a_call_follows_another_producers_write_to_a_table_that_it_can_reach(kind):
+    assert_keep_their_order([insert("products", 1)], kind("ann", FIRST), call("bob", SECOND))
+
+
+@pytest.mark.parametrize("kind", [row, bulk])
+def test_a_call_follows_its_producers_batch_in_flight_whatever_that_writes(kind):
+    assert_keep_their_order(A_PRODUCT_AND_A_COUNTER, kind("ann", FIRST), call("ann", increment("counters", 1, n=1)))
+
+
+@pytest.mark.parametrize("kind", [row, bulk])
+def test_a_call_follows_its_producers_queued_write_whatever_that_writes(kind):
+    """The write's table is paused. If it is in the shared stream, only the queue can say whose it is."""
+    with open_world(A_PRODUCT_AND_A_COUNTER) as world:
+        world.service.pause(["products"])
+        assert not world.send(kind("ann", FIRST), call("ann", increment("counters", 1, n=1)))
+        world.service.pause([])
+        world.drain()
+    world.assert_serial()
+
+
+def test_a_call_does_not_wait_for_another_producers_write_to_a_table_that_it_cannot_reach():
+    with open_world(A_PRODUCT_AND_A_COUNTER) as world:
+        world.service.pause(["products"])
+        assert world.send(row("bob", FIRST), call("ann", increment("counters", 1, n=1)))
+
+
+def test_values_that_the_server_draws_rise_in_the_order_accepted():
+    """The three inserts have different ids, so the planner would like to run the first and the third together."""
+    inserts = [insert("tickets", 1, n=1), insert("tickets", 2), insert("tickets", 3, n=3)]
+    with open_world([]) as world:
+        assert len(world.send(*(row("ann", write) for write in inserts))) == 1
+        world.drain()
+    world.assert_serial()
+
+
+def test_supplied_ids_and_times_rise_in_the_order_accepted_though_an_earlier_batch_isolates_a_failure():
+    """The first batch's second insert is a duplicate. By the time that fails, the second batch has drawn."""
+    first, second = (insert("events", id, n=0) for id in (1, 2))
+    with open_world([]) as world:
+        assert world.send(row("ann", first), row("ann", first), row("ann", second))
+        assert world.send(row("ann", insert("events", 3, n=0)))
+        world.drain()
+    world.assert_serial()
+
+
+def test_a_stamp_does_not_run_backwards_when_an_earlier_batch_begins_again():
+    """Both batches have begun when the first meets a duplicate. It isolates that in a new, and later, transaction.
+
+    If the second went on in the transaction that it has, it would give the tally an older stamp than the first did.
+    """
+    with open_world([insert("tallies", 1)]) as world:
+        assert world.send(row("ann", insert("tallies", 1)), row("ann", TALLY))
+        assert world.send(row("ann", TALLY))
+        world.drain()
+    world.assert_serial()
+
+
+def test_a_stamp_does_not_run_backwards_when_a_row_batch_overtakes_a_bulk_batch_that_has_begun():
+    """The bulk batch has its time already, but has not yet announced its rows."""
+    with open_world([insert("tallies", 1)]) as world:
+        [bulk_batch] = world.send(bulk("ann", TALLY))
+        while not world.database.open_transactions:
+            bulk_batch.step()
+        assert world.send(row("bob", TALLY))
+        world.drain()
+    world.assert_serial()

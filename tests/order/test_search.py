@@ -34,7 +34,9 @@ CHILDREN = (
     "increment lines n",
 )
 PARENTS = ("delete accounts", "delete products", "upsert accounts n", "upsert products n")
-TRIGGERS = ("insert sales shop n", "insert refunds shop n", "delete sales", "delete refunds", "update totals n")
+TRIGGERS = ("insert sales shop n", "insert refunds shop n", "insert visits shop n", "delete sales", "update totals n")
+DEFAULTS = ("insert events n", "insert events", "upsert events n", "insert tickets n", "insert tickets")
+STAMPS = ("increment tallies n", "increment tallies n", "insert products n")
 COUNTERS = ("increment counters n",)
 
 BROAD_MIXES = {
@@ -42,6 +44,8 @@ BROAD_MIXES = {
     "one table": Mix((*ACCOUNTS, "delete accounts"), keyed_share=0.5),
     "foreign keys": Mix((*PARENTS, *CHILDREN), migrates=True),
     "triggers": Mix(TRIGGERS),
+    "ids and times": Mix(DEFAULTS, messages=12, ids_per_tenant=10),
+    "stamps": Mix(STAMPS, messages=12, ids_per_tenant=2),
     "rows behind bulk writes": Mix(
         ("update orders n",),
         bulk_statements=("update accounts n",),
@@ -89,8 +93,7 @@ def check(mix, seed):
         world = play(workload, generator)
         serial = world.assert_serial()
         # A batch that starts too soon often gets the right result anyway, by deadlocking and being tried again.
-        # A catalog change can cause that today, as test_known_faults.py shows.
-        assert mix.migrates or not world.deadlocks, "two batches deadlocked"
+        assert not world.deadlocks, "two batches deadlocked"
     except Exception as error:
         error.add_note("\n".join(map(repr, workload.messages)))
         error.add_note(f"To repeat it, set ORDER_FIRST_SEED={seed} ORDER_SEEDS=1.")

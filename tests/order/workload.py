@@ -3,9 +3,10 @@
 The promises allow three departures from the order accepted. Each is made harmless here, so that the comparison
 with serial execution can be exact.
 
-1. A write may overtake another producer's bulk work. So rows belong to tenants, and a message stays within one
-   tenant. Before a producer sends, it waits for what its message could overtake in that tenant, as an application
-   calls `flush()` before handing over. Counters belong to no tenant, because increments commute.
+1. A row write may overtake other producers' bulk writes and calls, and what waits behind those. So may its own
+   producer's earlier bulk writes that it waits for. So rows belong to tenants, and a message stays within one
+   tenant. Before a producer sends, it waits for what could then be overtaken in the same tenant, as an application
+   calls `flush()` before handing over. Counters and tallies belong to no tenant, because increments commute.
 2. A child that was sent before its parent may still find it. Such messages are left out.
 3. Tables that nothing connects may commit in either order, which cannot show in the final tables.
 
@@ -16,13 +17,13 @@ that are sent before the migration are ones that the key makes no difference to.
 from dataclasses import dataclass
 from itertools import count
 
-from order.schema import ORDERS_TO_PRODUCTS
+from order.schema import COLUMNS, CONNECTED, ORDERS_TO_PRODUCTS, TENANT_STRIDE, UNREADABLE_FUNCTIONS
 from order.serial import SerialRun
 from order.writes import Message, Write, insert
 
 PRODUCERS = ("ann", "bob", "cy")
-# In every table, tenant 1 has a few ids from 10 on, tenant 2 from 20 on, and so on. Its first ids have rows already.
-TENANTS, TENANT_STRIDE, FIRST_ROWS = (1, 2, 3), 10, 2
+# A tenant's first ids have rows already.
+TENANTS, FIRST_ROWS = (1, 2, 3), 2
 # A key is of no more interest once a write has committed under it, so only neighbouring messages share one.
 MESSAGES_PER_KEY = 4
 
@@ -98,25 +99,38 @@ class Workload:
 
 
 def must_wait(message, unfinished):
-    """Whether the producer has to hold the message back, because it could overtake work in the same tenant."""
-    tenants = _tenants_of(message)
-    return any(_may_overtake(message, older) and tenants & _tenants_of(older.message) for older in unfinished)
+    """Whether the producer has to hold the message back, because it would let work in one tenant change places."""
+    if not message.is_row_lane:
+        return False
+    queued = [*unfinished, message]
+    others = [each for each in queued if each.producer != message.producer]
+    slow = [each for each in others if not all(older.is_row_lane for older in _with_own_earlier(each, queued))]
+    return any(
+        queued.index(older) < queued.index(newer) and _tenants_of(older) & _tenants_of(newer)
+        for newer in _with_own_earlier(message, queued)
+        if newer.kind != "call"
+        for older in slow
+    )
 
 
-def _may_overtake(message, older):
-    is_own = message.producer == older.message.producer
-    is_row_lane = message.kind in ("row", "transaction")
-    if is_row_lane and not is_own:
-        return older.has_own_stream  # This is promise 5: bulk writes, calls, and the row writes behind bulk writes.
-    # The promises allow nothing more. The product does, as test_known_faults.py shows, and each case below should
-    # go when its fault does.
-    if older.message.kind == "call":
-        return is_row_lane or not is_own
-    return message.kind == "bulk" and not is_own and older.has_own_stream
+def _with_own_earlier(message, queued):
+    """The message, and the earlier ones of its producer that it may wait for, directly or through each other."""
+    found, tables = [message], _connected_tables(message)
+    for older in reversed(queued[: queued.index(message)]):
+        if older.producer == message.producer and tables & _connected_tables(older):
+            found.append(older)
+            tables |= _connected_tables(older)
+    return found
+
+
+def _connected_tables(message):
+    if message.kind == "call" and message.tables[0] in UNREADABLE_FUNCTIONS:
+        return set(COLUMNS)
+    return set(message.tables).union(*(group for group in CONNECTED if group.intersection(message.tables)))
 
 
 def _tenants_of(message):
-    if message.key is None and message.tables == ("counters",):
+    if message.key is None and {"counters", "tallies"}.issuperset(message.tables):
         return set()
     return {write.id // TENANT_STRIDE for write in message.writes}
 
@@ -127,7 +141,7 @@ def _first_rows(tenant):
         yield insert("accounts", id, code=id, n=0)
         yield insert("orders", id, account=id, product=id, n=0)
         yield insert("lines", id, order=id, n=0)
-        for table in ("products", "shops", "totals", "counters"):
+        for table in ("products", "shops", "totals", "counters", "tallies"):
             yield insert(table, id, n=0)
 
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from order.database import Database
 from order.driver import Service
 from order.message_queue import Queue
-from order.schema import FOREIGN_KEYS
+from order.schema import FOREIGN_KEYS, TENANT_STRIDE
 from order.serial import SerialRun
 
 # A moment is shorter than any backoff after a setback, and a long while is longer than all of them.
@@ -51,6 +51,10 @@ class World:
         while batch.can_step:
             batch.step()
 
+    def run_until_it_uses(self, batch, table):
+        while not any(transaction.uses(table) for transaction in self.database.open_transactions):
+            batch.step()
+
     def drain(self):
         """Finish all queued work. The newest batch that can move always does, so whatever may overtake will."""
         for _ in range(MAX_MOVES):
@@ -72,9 +76,31 @@ class World:
     def assert_serial(self):
         """Compare the tables and the failed writes with those of serial execution, and return that run."""
         serial = SerialRun(self._inserts, self.queue.accepted)
-        _assert_same("tables", self.database.rows, serial.database.rows)
+        _assert_same("tables", _with_ranks(self.database.rows), _with_ranks(serial.database.rows))
         _assert_same("failures", self.database.failures, serial.database.failures)
+        self._assert_calls_followed_their_producers()
+        assert not self.database.overlaps, "code that shares a table ran in two batches at once"
         return serial
+
+    def _assert_calls_followed_their_producers(self):
+        """The tables cannot show this where the earlier write is to a table that the function does not use."""
+        accepted, settled_at = self.queue.accepted, {message: at for at, message in enumerate(self.database.settled)}
+        for index, call in enumerate(accepted):
+            for older in accepted[:index] if call.kind == "call" else ():
+                assert older.producer != call.producer or settled_at[older] < settled_at[call], f"{call} passed {older}"
+
+
+def _with_ranks(rows):
+    """Drawn values and times have gaps, so each becomes its rank among its tenant's. Stamps are left out."""
+
+    def rank(table, id, column):
+        alike = [row for (t, i), row in rows.items() if t == table and i // TENANT_STRIDE == id // TENANT_STRIDE]
+        return sorted({row[column] for row in alike}).index(rows[table, id][column])
+
+    return {
+        place: {name: rank(*place, name) if name in ("serial", "at") else row[name] for name in row if name != "stamp"}
+        for place, row in rows.items()
+    }
 
 
 def _assert_same(what, found, expected):

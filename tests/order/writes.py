@@ -34,6 +34,10 @@ class Message:
         return {index: (write,) for index, write in enumerate(self.writes)}
 
     @property
+    def is_row_lane(self):
+        return self.kind in ("row", "transaction")
+
+    @property
     def tables(self):
         return tuple(sorted({write.table for write in self.writes}))
 
@@ -60,6 +64,10 @@ def row(producer, write, key=None):
 
 def bulk(producer, *writes):
     return Message(producer, "bulk", writes)
+
+
+def transaction(producer, *writes):
+    return Message(producer, "transaction", writes)
 
 
 def call(producer, write):

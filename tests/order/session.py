@@ -1,0 +1,207 @@
+"""Takes the place of a worker's connection, below the product's own `Transactions`.
+
+`Binder` and `Ledger` make commands that carry the model's objects where the real ones carry SQL. `Session` acts
+those out on the model database, along with the product's BEGIN, COMMIT and savepoints. It pauses before each
+write, and on both sides of BEGIN and COMMIT. There another batch can step in, or a reply can be lost.
+"""
+
+from datetime import UTC, datetime
+from types import SimpleNamespace
+
+from order.database import Violation
+from order.tasks import Pause
+from order.writes import Write
+from pgsluice_writer.commit import transaction
+from pgsluice_writer.commit.supply import TICK
+from pgsluice_writer.errors import ALREADY_APPLIED, CATALOG_CHANGED, Failed, Failure
+from pgsluice_writer.forms.command import Command, Reply
+
+_NOTHING = Command(b"nothing")
+_EPOCH = datetime.fromtimestamp(0, UTC)
+
+
+class Binder:
+    def __init__(self, connection):
+        pass
+
+    def commands(self, statement, block, writes, returning=()):
+        for row, index in zip(block.rows, writes, strict=False):
+            if statement.verb == "call":
+                yield Command(b"call", row, write=index)
+                continue
+            values = {column.name: value for column, value in zip(statement.columns, row, strict=True)}
+            supplied = {column.name: values.pop(column.name) for column in statement.supplied}
+            if "at" in supplied:
+                supplied["at"] = (supplied["at"] - _EPOCH) // TICK
+            write = Write(statement.shape.operation, statement.shape.table.name, values.pop("id"), values)
+            yield Command(b"write", [write, supplied], write=index, wants_reply=not statement.inserts)
+
+
+class Describer:
+    def __init__(self, is_utf8):
+        pass
+
+    def row(self, failed):
+        return failed
+
+    def results(self, failures):
+        return []
+
+
+class Ledger:
+    barrier = _NOTHING
+
+    def claim(self, parts):
+        return Command(b"claim", parts)
+
+    def claim_for_one(self, tag, lock_milliseconds):
+        return lambda part: self.claim([part])
+
+    def check_catalog(self, tables):
+        return Command(b"check_catalog", list(tables))
+
+    def find_keys(self, digests):
+        return Command(b"find_keys", digests, wants_reply=True)
+
+    def claim_keys(self, digests):
+        return Command(b"claim_keys", sorted(digests))
+
+    def keep_failed(self, binder, failures):
+        return [Command(b"keep_failed", list(failures))]
+
+    def keep_results(self, results):
+        return _NOTHING
+
+    def open_for_one(self, tag, lock_milliseconds):
+        return _NOTHING
+
+    def hold_receipts(self, parts):
+        return []
+
+    def note_use(self, binder, statements):
+        return []
+
+
+class Session:
+    connection = SimpleNamespace(
+        has_strict_default=False, check_durable=lambda: None, info=SimpleNamespace(parameter_status=lambda name: "UTF8")
+    )
+    reset_commands, trips = (), 0
+
+    def __init__(self, database, queue, catalog):
+        self._database, self._queue, self._catalog = database, queue, catalog
+        self._open, self._savepoints = None, []
+
+    @property
+    def is_idle(self):
+        return self._open is None
+
+    async def run(self, commands, replies, by_name=False):
+        for command in commands:
+            try:
+                rows = await _ACTIONS[command.sql](self, *command.values)
+            except Violation as violation:
+                # A server undoes the innermost savepoint at once, and so releases its locks.
+                self._open.roll_back_to(self._savepoints[-1] if self._savepoints else None)
+                raise Failed(Failure(violation.sqlstate, "a constraint is violated"), command.write) from None
+            if command.wants_reply:
+                replies.append(Reply(1, [[str(value).encode() for value in row] for row in rows or ()]))
+
+    async def rollback(self):
+        if self._open:
+            self._open.close()
+            self._open = None
+
+    async def _begin(self):
+        await Pause()
+        assert self.is_idle
+        self._open, self._savepoints = self._database.begin(), []
+        await Pause()
+
+    async def _commit(self):
+        await Pause()
+        self._open.commit()
+        self._open = None
+        await Pause()
+
+    async def _commit_and_chain(self):
+        await self._commit()
+        await self._begin()
+
+    async def _save(self):
+        self._savepoints.append(self._open.savepoint())
+
+    async def _undo(self):
+        self._open.roll_back_to(self._savepoints[-1])
+
+    async def _release(self):
+        self._savepoints.pop()
+
+    async def _nothing(self):
+        pass
+
+    async def _settings(self, tag, lock_milliseconds):
+        return [[1, "the only server"]]
+
+    async def _draw(self, sequence, count):
+        return [[[self._database.next_value() for _ in range(int(count))]]]
+
+    async def _clock(self):
+        return [[self._database.read_clock()]]
+
+    async def _write(self, write, supplied):
+        await Pause()
+        await self._open.apply(write, supplied)
+
+    async def _call(self, position):
+        self._open.is_call = True
+        await self._write(self._queue.message_at(position).writes[0], {})
+
+    async def _claim(self, *parts):
+        for part in parts:
+            mark, (first, last) = (part.message.producer, part.message.channel), part.numbers
+            if not await self._open.move_mark(mark, first, last):
+                raise Violation(ALREADY_APPLIED)
+            self._open.record(self._database.settled.append, self._queue.message_at(part.message.position))
+
+    async def _check_catalog(self, *tables):
+        if not self._catalog.is_current(tables):
+            raise Violation(CATALOG_CHANGED)
+
+    async def _find_keys(self, *digests):
+        await Pause()
+        return [[digest] for digest in digests if digest in self._database.keys]
+
+    async def _claim_keys(self, *digests):
+        for digest in digests:
+            await self._open.claim_key(digest)
+
+    async def _keep_failed(self, *failures):
+        for part, failure in failures:
+            write = self._queue.message_at(part.message.position), part.start
+            self._open.record(self._database.failures.update, {write: failure.sqlstate})
+
+
+_ACTIONS = {
+    b"begin": Session._begin,
+    b"commit": Session._commit,
+    b"commit and chain": Session._commit_and_chain,
+    b"rollback": Session.rollback,
+    transaction._BEGIN.sql: Session._begin,
+    transaction.SAVE.sql: Session._save,
+    transaction.UNDO.sql: Session._undo,
+    transaction.RELEASE.sql: Session._release,
+    transaction.IMMEDIATE.sql: Session._nothing,
+    transaction._DISCARD_SEQUENCES.sql: Session._nothing,
+    transaction._SETTINGS: Session._settings,
+    transaction._DRAW: Session._draw,
+    transaction._CLOCK.sql: Session._clock,
+    b"nothing": Session._nothing,
+    b"write": Session._write,
+    b"call": Session._call,
+    b"claim": Session._claim,
+    b"check_catalog": Session._check_catalog,
+    b"find_keys": Session._find_keys,
+    b"claim_keys": Session._claim_keys,
+    b"keep_failed": Session._keep_failed,
+}
