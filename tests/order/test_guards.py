@@ -8,7 +8,7 @@ import pytest
 from order.database import BROKEN_REFERENCE, DUPLICATE
 from order.schema import FOREIGN_KEYS, ORDERS_TO_PRODUCTS
 from order.world import open_world
-from order.writes import bulk, call, delete, increment, insert, row, update
+from order.writes import bulk, call, delete, increment, insert, row, transaction, update
 
 AN_ORDER_AND_ITS_PARENTS = [
     insert("accounts", 1),
@@ -220,6 +220,12 @@ def test_supplied_ids_and_times_rise_in_the_order_accepted_though_an_earlier_bat
         assert world.send(row("ann", insert("events", 3, n=0)))
         world.drain()
     world.assert_serial()
+
+
+def test_a_batch_draws_only_after_an_earlier_batch_that_draws_on_its_turn():
+    """The visit needs a transaction of its own, so the server draws the first event's id when that runs."""
+    older = transaction("ann", insert("visits", 1, shop=1, n=1), insert("events", 1))
+    assert_keep_their_order(A_SHOP, older, row("ann", insert("events", 2)))
 
 
 def test_a_stamp_does_not_run_backwards_when_an_earlier_batch_begins_again():
