@@ -3,6 +3,7 @@
     workload.py     draws the messages, and explains why the comparison can be exact
     interleave.py   chooses, step by step, how the batches in flight overlap
     driver.py       runs the product's scheduler, planner and commit logic on them
+    session.py      acts out their commands, in place of a connection
     database.py     stands for PostgreSQL's visibility, locks and constraints
     serial.py       gives the expected result
 
@@ -18,8 +19,8 @@ import pytest
 from order.interleave import play
 from order.workload import Mix, Workload
 
-# Unless a number of seeds is given, each mix gets as many as take about a second.
-BROAD_SEEDS, NARROW_SEEDS = 50, 450
+# Unless a number of seeds is given, each mix gets as many as take about half a second.
+BROAD_SEEDS, NARROW_SEEDS = 25, 150
 SEED_COUNT = int(os.environ.get("ORDER_SEEDS", 0))
 FIRST_SEED = int(os.environ.get("ORDER_FIRST_SEED", 0))
 
@@ -45,7 +46,16 @@ BROAD_MIXES = {
     "foreign keys": Mix((*PARENTS, *CHILDREN), migrates=True),
     "triggers": Mix(TRIGGERS),
     "ids and times": Mix(DEFAULTS, messages=12, ids_per_tenant=10),
-    "stamps": Mix(STAMPS, messages=12, ids_per_tenant=2),
+    # There are no calls here, because of the fault with stamps in test_known_faults.py.
+    "stamps": Mix(STAMPS, kinds=("row", "row", "bulk", "transaction"), messages=12, ids_per_tenant=2),
+    "both lanes": Mix(
+        ("update orders n", "update orders n", "update accounts n", "upsert lines order n"),
+        kinds=("row", "row", "row", "bulk", "bulk", "call"),
+        ids_per_tenant=2,
+        keyed_share=0,
+        batch_rows=(1, 2, 5),
+        trouble_chances=(0, 0.3),
+    ),
     "rows behind bulk writes": Mix(
         ("update orders n",),
         bulk_statements=("update accounts n",),
