@@ -9,7 +9,7 @@ from pgsluice_coordinator.schedule import cut, reads
 from pgsluice_coordinator.settings import Bounds, Settings
 from support.simulation import TICK, Database, Simulation
 
-SEEDS = [1, 2]
+SEEDS = [1, pytest.param(2, marks=pytest.mark.long)]
 WIDE = Settings(row=Bounds(1, 32))
 
 
