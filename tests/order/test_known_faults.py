@@ -1,85 +1,63 @@
 """The smallest example of each way in which the product is known to get the order of writes wrong.
 
-The random search steers round these. When one is fixed, move its test to test_guards.py, and let workload.py or
-the mixes in test_search.py reach the case.
+When one is fixed, move its test to test_guards.py, and remove any mention of it from the random search.
 """
 
 import pytest
 
-from order.schema import FOREIGN_KEYS, ORDERS_TO_PRODUCTS
 from order.world import open_world
-from order.writes import bulk, call, delete, insert, row, update
+from order.writes import bulk, call, increment, insert, row, update
 
-A_SHOP = [insert("shops", 1), insert("totals", 1, n=0)]
-FIRST, SECOND = update("products", 1, n=1), update("products", 1, n=2)
+TALLY = increment("tallies", 1, n=1)
 
 
 def known_fault(reason):
     return pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True)
 
 
-def assert_keep_their_order(inserts, older, newer):
-    with open_world(inserts) as world:
-        world.send(older)
-        world.send(newer)
+@known_fault("a flight takes no notice of a call, even if both stamp rows of one table")
+@pytest.mark.parametrize("call_begins_first", [True, False])
+def test_a_stamp_does_not_run_backwards_when_a_row_write_overtakes_a_call(call_begins_first):
+    """One of the two begins the transaction that will write. The other then begins, stamps the row, and commits."""
+    with open_world([insert("tallies", 1)]) as world:
+        batches = [*world.send(call("ann", TALLY)), *world.send(row("bob", TALLY))]
+        slow, quick = batches if call_begins_first else reversed(batches)
+        while slow.can_step and not any(each.is_call == call_begins_first for each in world.database.open_transactions):
+            slow.step()
+        world.run(quick)
         world.drain()
     world.assert_serial()
 
 
-@known_fault("a row write never waits for a call")
-def test_a_row_write_follows_its_own_producers_call():
-    assert_keep_their_order([insert("products", 1)], call("ann", FIRST), row("ann", SECOND))
+def send_a_row_write_that_outlives_its_bulk_write(world, write):
+    """Ann's write to orders stays in a stream of her own, though the bulk write before it has finished."""
+    world.service.pause(["orders"])
+    [batch] = world.send(bulk("ann", update("accounts", 1, n=1)), row("ann", write))
+    world.run(batch)
+    world.send()
 
 
-@known_fault("a bulk write waits only for its own producer's calls")
-def test_a_bulk_write_follows_another_producers_call():
-    assert_keep_their_order([insert("products", 1)], call("ann", FIRST), bulk("bob", SECOND))
-
-
-@known_fault("a call waits only for its own producer's calls")
-def test_a_call_follows_another_producers_call():
-    assert_keep_their_order([insert("products", 1)], call("ann", FIRST), call("bob", SECOND))
-
-
-@known_fault("producers take turns in the bulk lane, whatever rows they write")
-def test_a_bulk_write_follows_another_producers_bulk_write():
-    with open_world([insert("products", 1)], batch_rows=1, bulk_workers=1) as world:
-        world.send(bulk("ann", FIRST, FIRST, FIRST), bulk("bob", SECOND))
+@known_fault("a stale stream counts as older than everything, so a later bulk write holds its producer's row write")
+def test_a_row_write_is_not_overtaken_when_its_producers_later_bulk_write_is_set_back():
+    with open_world([insert("accounts", 1), insert("orders", 1, account=1)], batch_rows=1) as world:
+        send_a_row_write_that_outlives_its_bulk_write(world, update("orders", 1, n=1))
+        _, newer = world.send(bulk("ann", update("accounts", 1, n=2), update("accounts", 1, n=3)))
+        world.service.set_back(newer)
+        world.service.pause([])
+        world.send(row("bob", update("orders", 1, n=2)))
         world.drain()
     world.assert_serial()
 
 
-@known_fault("triggers that touch one table are ordered only if foreign keys join their own tables")
-def test_triggers_that_touch_one_table_keep_their_order_without_a_foreign_key():
-    sale, visit = insert("sales", 1, shop=1, n=10), insert("visits", 1, shop=1, n=1)
-    assert_keep_their_order(A_SHOP, row("ann", sale), row("ann", visit))
-
-
-@known_fault("a row batch runs beside another producer's bulk batch even if both run triggers")
-def test_a_row_write_that_overtakes_a_bulk_write_does_not_run_its_trigger_at_the_same_time():
-    """Either order is allowed, and they give a total of 21 or 12. Run at once, one trigger's update is lost."""
-    with open_world(A_SHOP) as world:
-        [bulk_batch] = world.send(bulk("ann", insert("sales", 1, shop=1, n=10)))
-        while not any(transaction.uses("sales") for transaction in world.database.open_transactions):
-            bulk_batch.step()
-        world.send(row("bob", insert("sales", 2, shop=1, n=1)))
+@known_fault("the bulk lane takes along a row write that is older than all of its producer's bulk writes")
+def test_a_row_write_is_not_overtaken_when_its_producer_sends_a_later_bulk_write():
+    """No row worker is free, so Ann's new order goes in her later bulk batch. Bob's line then fails to find it."""
+    with open_world([insert("accounts", 1), insert("orders", 1), insert("counters", 1)], row_workers=1) as world:
+        send_a_row_write_that_outlives_its_bulk_write(world, insert("orders", 2, account=1))
+        [busy] = world.send(row("cy", increment("counters", 1, n=1)))
+        world.service.pause([])
+        world.send(bulk("ann", update("orders", 1, n=2)))
+        world.run(busy)
+        world.send(row("bob", insert("lines", 1, order=2)))
         world.drain()
-    assert world.database.rows["totals", 1]["n"] in (21, 12)
-
-
-@known_fault("a batch starts early on the word of one that was cut before a catalog change")
-def test_a_batch_does_not_deadlock_with_one_that_was_cut_before_a_catalog_change():
-    """The older batch does not know of the new foreign key, and so does not announce that it will look at orders.
-
-    The newer one deletes the order, and holds its lock while it waits for its turn. The result is still right, but
-    only after the older batch's lock timeout.
-    """
-    inserts = [insert("accounts", 1), insert("products", 1), insert("orders", 1, account=1, product=1)]
-    with open_world(inserts, [key for key in FOREIGN_KEYS if key != ORDERS_TO_PRODUCTS]) as world:
-        world.send(row("ann", FIRST))
-        world.drain()
-        world.database.try_to_add(ORDERS_TO_PRODUCTS)
-        world.send(row("ann", delete("products", 1)))
-        world.send(row("ann", delete("accounts", 1)))
-        world.drain()
-    assert world.deadlocks == 0
+    world.assert_serial()

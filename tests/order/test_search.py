@@ -3,6 +3,7 @@
     workload.py     draws the messages, and explains why the comparison can be exact
     interleave.py   chooses, step by step, how the batches in flight overlap
     driver.py       runs the product's scheduler, planner and commit logic on them
+    session.py      acts out their commands, in place of a connection
     database.py     stands for PostgreSQL's visibility, locks and constraints
     serial.py       gives the expected result
 
@@ -18,8 +19,8 @@ import pytest
 from order.interleave import play
 from order.workload import Mix, Workload
 
-# Unless a number of seeds is given, each mix gets as many as take about a second.
-BROAD_SEEDS, NARROW_SEEDS = 50, 450
+# Unless a number of seeds is given, each mix gets as many as take about half a second.
+BROAD_SEEDS, NARROW_SEEDS = 25, 150
 SEED_COUNT = int(os.environ.get("ORDER_SEEDS", 0))
 FIRST_SEED = int(os.environ.get("ORDER_FIRST_SEED", 0))
 
@@ -34,7 +35,9 @@ CHILDREN = (
     "increment lines n",
 )
 PARENTS = ("delete accounts", "delete products", "upsert accounts n", "upsert products n")
-TRIGGERS = ("insert sales shop n", "insert refunds shop n", "delete sales", "delete refunds", "update totals n")
+TRIGGERS = ("insert sales shop n", "insert refunds shop n", "insert visits shop n", "delete sales", "update totals n")
+DEFAULTS = ("insert events n", "insert events", "upsert events n", "insert tickets n", "insert tickets")
+STAMPS = ("increment tallies n", "increment tallies n", "insert products n")
 COUNTERS = ("increment counters n",)
 
 BROAD_MIXES = {
@@ -42,6 +45,17 @@ BROAD_MIXES = {
     "one table": Mix((*ACCOUNTS, "delete accounts"), keyed_share=0.5),
     "foreign keys": Mix((*PARENTS, *CHILDREN), migrates=True),
     "triggers": Mix(TRIGGERS),
+    "ids and times": Mix(DEFAULTS, messages=12, ids_per_tenant=10),
+    # There are no calls here, because of the fault with stamps in test_known_faults.py.
+    "stamps": Mix(STAMPS, kinds=("row", "row", "bulk", "transaction"), messages=12, ids_per_tenant=2),
+    "both lanes": Mix(
+        ("update orders n", "update orders n", "update accounts n", "upsert lines order n"),
+        kinds=("row", "row", "row", "bulk", "bulk", "call"),
+        ids_per_tenant=2,
+        keyed_share=0,
+        batch_rows=(1, 2, 5),
+        trouble_chances=(0, 0.3),
+    ),
     "rows behind bulk writes": Mix(
         ("update orders n",),
         bulk_statements=("update accounts n",),
@@ -89,8 +103,7 @@ def check(mix, seed):
         world = play(workload, generator)
         serial = world.assert_serial()
         # A batch that starts too soon often gets the right result anyway, by deadlocking and being tried again.
-        # A catalog change can cause that today, as test_known_faults.py shows.
-        assert mix.migrates or not world.deadlocks, "two batches deadlocked"
+        assert not world.deadlocks, "two batches deadlocked"
     except Exception as error:
         error.add_note("\n".join(map(repr, workload.messages)))
         error.add_note(f"To repeat it, set ORDER_FIRST_SEED={seed} ORDER_SEEDS=1.")
