@@ -64,3 +64,13 @@ def test_a_rule_that_does_not_say_how_to_merge_runs_for_each_write(stack, monkey
 def test_a_rule_where_it_means_nothing_is_refused(stack, write):
     with pytest.raises(InvalidWrite, match=r"Add|rule"):
         write(stack.producer())
+
+
+@pytest.mark.parametrize("method", ["increment", "update"])
+def test_a_bad_amount_fails_even_if_no_row_matches(twins, method):
+    def writes(db):
+        for key, amount in [*((key, Decimal(1)) for key in range(50)), (999, Decimal("1e999"))]:
+            getattr(db, method)("t", {"v": Add(amount) if method == "update" else amount}, where={"id": key})
+
+    ddl = "create table t (id int primary key, v float8); insert into t select generate_series(0, 49)"
+    assert twins.check(ddl, writes) == ["22003"]

@@ -71,21 +71,17 @@ def test_a_row_batch_waits_for_a_bulk_batch_that_shares_a_row():
 def test_a_producer_whose_own_stream_is_blocked_is_blocked_in_the_shared_stream_too():
     """Ann updates an order twice. The first update is in a stream of her own, and the second in the shared stream.
 
-    That happens when her bulk work finishes between the two. She then sends more bulk writes, to the order's parent
-    table, and the later of their two batches is set back. Until their stream is read again, the service cannot tell
-    how old they are, so her own stream has to wait for them. The shared stream does not wait for anyone's bulk
-    writes. If her second update were taken from it, her mark would pass the first, which would never be applied.
+    That happens when her bulk work finishes between the two. The first has been taken along in Cy's bulk batch, which
+    is still open. A row batch does not wait for the bulk lane. If it took her second update, her mark would pass the
+    first, which would never be applied.
     """
-    with open_world(AN_ORDER_AND_ITS_PARENTS, batch_rows=1) as world:
-        world.service.pause(["orders"])
-        [bulk_batch] = world.send(bulk("ann", update("accounts", 1, n=1)), row("ann", update("orders", 1, n=1)))
-        world.run(bulk_batch)
+    with open_world(AN_ORDER_AND_ITS_PARENTS, batch_rows=2) as world:
+        [load] = world.send(bulk("ann", update("orders", 1, n=0)))
+        [along] = world.send(row("ann", update("orders", 1, n=1)), bulk("cy", insert("orders", 2, account=1)))
+        world.run(load)
         world.send()  # The service acknowledges the bulk write.
-        world.send(row("ann", update("orders", 1, n=2)))
-        _, newer = world.send(bulk("ann", update("accounts", 1, n=2), update("accounts", 1, n=3)))
-        world.service.set_back(newer)
-        world.service.pause([])
-        world.send()
+        assert not world.send(row("ann", update("orders", 1, n=2)))
+        world.run(along)
         world.drain()
     world.assert_serial()
     assert world.database.rows["orders", 1]["n"] == 2
@@ -247,5 +243,53 @@ def test_a_stamp_does_not_run_backwards_when_a_row_batch_overtakes_a_bulk_batch_
         while not world.database.open_transactions:
             bulk_batch.step()
         assert world.send(row("bob", TALLY))
+        world.drain()
+    world.assert_serial()
+
+
+@pytest.mark.parametrize("call_begins_first", [True, False])
+def test_a_stamp_does_not_run_backwards_when_a_row_write_meets_a_call(call_begins_first):
+    """One of the two begins the transaction that will write. The other then begins, stamps the row, and commits."""
+    with open_world([insert("tallies", 1)]) as world:
+        batches = [
+            *world.send(call("ann", increment("tallies", 1, n=1))),
+            *world.send(row("bob", increment("tallies", 1, n=1))),
+        ]
+        slow, quick = batches if call_begins_first else reversed(batches)
+        while slow.can_step and not any(each.is_call == call_begins_first for each in world.database.open_transactions):
+            slow.step()
+        world.run(quick)
+        world.drain()
+    world.assert_serial()
+
+
+def send_a_row_write_that_outlives_its_bulk_write(world, write):
+    """Ann's write to orders stays in a stream of her own, though the bulk write before it has finished."""
+    world.service.pause(["orders"])
+    [batch] = world.send(bulk("ann", update("accounts", 1, n=1)), row("ann", write))
+    world.run(batch)
+    world.send()
+
+
+def test_a_row_write_is_not_overtaken_when_its_producers_later_bulk_write_is_set_back():
+    with open_world([insert("accounts", 1), insert("orders", 1, account=1)], batch_rows=1) as world:
+        send_a_row_write_that_outlives_its_bulk_write(world, update("orders", 1, n=1))
+        _, newer = world.send(bulk("ann", update("accounts", 1, n=2), update("accounts", 1, n=3)))
+        world.service.set_back(newer)
+        world.service.pause([])
+        world.send(row("bob", update("orders", 1, n=2)))
+        world.drain()
+    world.assert_serial()
+
+
+def test_a_row_write_is_not_overtaken_when_its_producer_sends_a_later_bulk_write():
+    """No row worker is free, so Ann's new order goes in her later bulk batch. Bob's line then fails to find it."""
+    with open_world([insert("accounts", 1), insert("orders", 1), insert("counters", 1)], row_workers=1) as world:
+        send_a_row_write_that_outlives_its_bulk_write(world, insert("orders", 2, account=1))
+        [busy] = world.send(row("cy", increment("counters", 1, n=1)))
+        world.service.pause([])
+        world.send(bulk("ann", update("orders", 1, n=2)))
+        world.run(busy)
+        world.send(row("bob", insert("lines", 1, order=2)))
         world.drain()
     world.assert_serial()

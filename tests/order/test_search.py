@@ -46,8 +46,7 @@ BROAD_MIXES = {
     "foreign keys": Mix((*PARENTS, *CHILDREN), migrates=True),
     "triggers": Mix(TRIGGERS),
     "ids and times": Mix(DEFAULTS, messages=12, ids_per_tenant=10),
-    # There are no calls here, because of the fault with stamps in test_known_faults.py.
-    "stamps": Mix(STAMPS, kinds=("row", "row", "bulk", "transaction"), messages=12, ids_per_tenant=2),
+    "stamps": Mix(STAMPS, kinds=("row", "row", "bulk", "transaction", "call"), messages=12, ids_per_tenant=2),
     "both lanes": Mix(
         ("update orders n", "update orders n", "update accounts n", "upsert lines order n"),
         kinds=("row", "row", "row", "bulk", "bulk", "call"),

@@ -1,10 +1,14 @@
 """Function calls: their arguments, their order, and what they leave behind."""
 
+from contextlib import nullcontext
+
 import psycopg
 import pytest
 
 from pgsluice import WaitTimeout
 from pgsluice_coordinator.election import watchdog
+from pgsluice_coordinator.leader import commit_order
+from support import eventually
 from support.code import function
 from support.twins import configure, drain_here, serve_here
 
@@ -118,3 +122,22 @@ def test_a_long_call_that_renames_its_session_is_left_to_finish(stack, monkeypat
     receipt = stack.producer().call("f")
     assert not drain_here(stack).retries
     receipt.wait(0)
+
+
+def test_a_row_write_lets_a_short_call_finish_and_overtakes_a_long_one(stack, monkeypatch):
+    body = "perform n from t; perform pg_advisory_xact_lock(1); update t set n = 10 * n"
+    stack.sql("create table t (n int); insert into t values (0);" + function("f()", body))
+    waiting = "select count(*) from pg_locks where not granted and locktype = 'advisory'"
+    with serve_here(stack), stack.connect() as gate:
+        for seconds, expected in [(60, 1), (0, 20)]:
+            monkeypatch.setattr(commit_order, "LONG_CALL_SECONDS", seconds)
+            gate.execute("select pg_advisory_xact_lock(1)")
+            call = stack.producer().call("f")
+            eventually(lambda: stack.value(waiting), "the call runs")
+            write = stack.producer().increment("t", {"n": 1}, where={"n": 1 - bool(seconds)})
+            with pytest.raises(WaitTimeout) if seconds else nullcontext():
+                write.wait(0.5 if seconds else 20)
+            gate.commit()
+            call.wait(20)
+            write.wait(20)
+            assert stack.value("select n from t") == expected

@@ -8,6 +8,9 @@ from contextlib import contextmanager
 import psycopg
 from psycopg.types.json import Jsonb
 
+# The SQL of each column rule, by the name of its class.
+RULES = {"Add": "coalesce({old}, 0) + {new}"}
+
 
 def quoted(name):
     return '"' + name.replace('"', '""') + '"'
@@ -29,14 +32,14 @@ class Alone:
 
     def upsert(self, table, row, key=None, if_newer=None):
         key = self._key(table, key)
-        changes = ", ".join(f"{quoted(name)} = excluded.{quoted(name)}" for name in row if name not in key)
+        changes = ", ".join(_change(name, row[name], f"excluded.{quoted(name)}") for name in row if name not in key)
         if changes and if_newer:
             changes += " where x.{0} is null or x.{0} < excluded.{0}".format(quoted(if_newer))
         return self._insert(table, row, _on_conflict(key, changes))
 
     def update(self, table, values, where):
-        changes = ", ".join(f"{quoted(name)} = ${at}" for at, name in enumerate(values, 1))
-        return self._where(f"update {qualified(table)} set {changes}", values, where)
+        changes = ", ".join(_change(name, values[name], f"${at}") for at, name in enumerate(values, 1))
+        return self._where(f"update {qualified(table)} as x set {changes}", values, where)
 
     def delete(self, table, where):
         return self._where(f"delete from {qualified(table)}", {}, where)
@@ -112,6 +115,7 @@ class Alone:
 
     def _run(self, statement, values):
         self.count += 1
+        values = [value.value if type(value).__name__ in RULES else value for value in values]
         if self._atomic and self._error:
             return _Anything()
         try:
@@ -129,6 +133,11 @@ class Alone:
 class _Anything:
     def __getitem__(self, _):
         return None
+
+
+def _change(name, value, new):
+    expression = RULES.get(type(value).__name__, "{new}")
+    return f"{quoted(name)} = {expression.format(old=f'x.{quoted(name)}', new=new)}"
 
 
 def _on_conflict(key, changes):

@@ -1,6 +1,7 @@
 """How batches in flight wait for each other: to learn what each may touch, and to commit in order."""
 
-from collections.abc import Sequence
+import time
+from collections.abc import Mapping, Sequence
 
 import anyio
 
@@ -8,27 +9,33 @@ from pgsluice_coordinator.schedule.flight import Flight
 from pgsluice_writer.errors import Cause, Setback
 from pgsluice_writer.order.effects import Touched
 
+# A call that is overtaken shares its tables with the row write as any two sessions would, and could undo its work.
+# Most calls are over well within this time. Row writes must not queue behind those that are not.
+LONG_CALL_SECONDS = 1.0
+
 
 class CommitOrder:
     def __init__(self) -> None:
-        self._turns: dict[Flight, Turn] = {}
+        self._turns: dict[Flight, FlightTurn] = {}
 
-    def turn_for(self, flight: Flight) -> "Turn":
-        groups = flight.after, flight.apart_from, flight.beside
-        after, apart_from, beside = ([self._turns[other] for other in group] for group in groups)
-        untrusted = [self._turns[other] for other in flight.after if other.outdated]
-        self._turns[flight] = Turn(after, untrusted, apart_from, beside)
+    def turn_for(self, flight: Flight) -> "FlightTurn":
+        self._turns[flight] = FlightTurn(flight, self._turns)
         return self._turns[flight]
 
     def forget(self, flight: Flight) -> None:
         del self._turns[flight]
 
 
-class Turn:
-    """`pgsluice_writer.commit.attempt.Turn` says what each method is for, and `Flight` what each list means."""
+class FlightTurn:
+    """A `pgsluice_writer.commit.attempt.Turn`, which says what each method is for. `Flight` explains the lists."""
 
-    def __init__(self, after: list["Turn"], untrusted: list["Turn"], apart_from: list["Turn"], beside: list["Turn"]):
-        self._after, self._untrusted, self._apart_from, self._beside = after, untrusted, apart_from, beside
+    def __init__(self, flight: Flight, turns: Mapping[Flight, "FlightTurn"]) -> None:
+        self._after = [turns[other] for other in flight.after]
+        self._untrusted = [turns[other] for other in flight.after if other.outdated]
+        self._apart_from = [turns[other] for other in flight.apart_from]
+        self._beside = [turns[other] for other in flight.beside]
+        self._calls = [turns[other] for other in flight.calls]
+        self._started = flight.started
         self._touched = Touched.everything()
         self._announced, self._ended = anyio.Event(), anyio.Event()
         self._committed = self._began_again = False
@@ -40,6 +47,9 @@ class Turn:
         return [Touched.everything() if turn in self._untrusted else turn._touched for turn in still_open]
 
     async def give_way(self, touched: Touched, stamps: bool) -> None:
+        for turn in self._calls:
+            with anyio.move_on_after(turn._started + LONG_CALL_SECONDS - time.monotonic()):
+                await turn._ended.wait()
         for turn in self._apart_from:
             await turn._ended.wait()
         for turn in self._beside:
@@ -73,7 +83,7 @@ class Turn:
 
     def end(self, committed: bool) -> None:
         self._committed = committed
-        self._after, self._untrusted, self._apart_from, self._beside = [], [], [], []
+        self._after, self._untrusted, self._apart_from, self._beside, self._calls = [], [], [], [], []
         if committed:
             self._touched = Touched()
         self._announced.set()

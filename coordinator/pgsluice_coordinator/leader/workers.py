@@ -8,7 +8,7 @@ import anyio
 from anyio.abc import TaskGroup
 
 from pgsluice_coordinator.installation import Installation
-from pgsluice_coordinator.leader.commit_order import Turn
+from pgsluice_coordinator.leader.commit_order import FlightTurn
 from pgsluice_coordinator.schedule.flight import Flight
 from pgsluice_writer.batch import Outcome
 from pgsluice_writer.commit.attempt import commit_batch
@@ -24,7 +24,7 @@ ROLLBACK_SECONDS = 2.0
 @dataclass(eq=False)
 class Worker:
     session: Session | None = None
-    work: tuple[Flight, Turn] | None = None
+    work: tuple[Flight, FlightTurn] | None = None
     scope: anyio.CancelScope = field(default_factory=anyio.CancelScope)
     """The watchdog cancels this when the connection has gone silent in mid-batch."""
     retiring: bool = False
@@ -65,7 +65,7 @@ class Pool:
             if worker.retiring:
                 worker.nudge.set()
 
-    def give(self, flight: Flight, turn: Turn) -> Worker:
+    def give(self, flight: Flight, turn: FlightTurn) -> Worker:
         worker = self._idle()[0]
         worker.work, worker.scope = (flight, turn), anyio.CancelScope()
         worker.nudge.set()
@@ -103,7 +103,7 @@ class Pool:
         if worker.session is None:
             await self._rest(worker, RECONNECT_SECONDS)
 
-    async def _run(self, worker: Worker, flight: Flight, turn: Turn) -> None:
+    async def _run(self, worker: Worker, flight: Flight, turn: FlightTurn) -> None:
         result: Outcome | Setback = Setback(Cause.CONNECTION, "the connection went silent")
         with worker.scope:
             result = await self._attempt(worker, flight, turn)
@@ -116,7 +116,7 @@ class Pool:
         self._finished(flight, result)
         turn.end(isinstance(result, Outcome))
 
-    async def _attempt(self, worker: Worker, flight: Flight, turn: Turn) -> Outcome | Setback:
+    async def _attempt(self, worker: Worker, flight: Flight, turn: FlightTurn) -> Outcome | Setback:
         try:
             if worker.session is None or not worker.session.usable:  # A proxy may have closed it while idle.
                 if worker.session:

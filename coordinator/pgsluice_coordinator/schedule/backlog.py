@@ -112,6 +112,8 @@ class Stream:
     flying_rows: int = 0
     stale: bool = False
     """What is known of it cannot be trusted. Once no batch holds any of it, it is read again from its head."""
+    given_back: int = 0
+    """If a setback made it stale, the first position that a batch gave back."""
     replayed: bool = False
     """It may hold messages that were already applied."""
     results: list[tuple[str, Result]] = field(default_factory=list)
@@ -124,7 +126,8 @@ class Stream:
 
     @property
     def floor(self) -> float:
-        return 0 if self.stale else self.window.floor
+        """Nothing that is still to be taken lies before this position."""
+        return self.given_back if self.stale else self.window.floor
 
     @property
     def effects(self) -> Effects:
@@ -135,6 +138,10 @@ class Stream:
     def waiting_rows(self) -> int:
         has_any = bool(self.window) or self.window.has_unread
         return max(self.depth - self.flying_rows, self.window.rows, 1 if has_any else 0)
+
+    def give_back(self, position: int) -> None:
+        self.given_back = min(self.given_back, position) if self.stale else position
+        self.stale = True
 
     def take_in(self, chunk: Chunk) -> None:
         channel, was_empty = self.channel, not self.window

@@ -84,6 +84,21 @@ def _streams_for_calls(backlog: Backlog, callers: Collection[str]) -> set[Stream
     return own.union(filter(None, shared), _streams_of(related))
 
 
+def _rows_behind_own_bulk(streams: Collection[Stream]) -> set[Stream]:
+    """The row streams whose next write must follow an unfinished bulk write of its own producer's."""
+    loads: dict[str | None, list[tuple[float, Effects]]] = {}
+    for stream in streams:
+        if stream.channel.name.kind == "bulk":
+            oldest = min([stream.floor, *(position for position, _ in stream.flying)])
+            loads.setdefault(stream.owner, []).append((oldest, stream.effects))
+    return {
+        stream
+        for stream in streams
+        for oldest, effects in loads.get(stream.owner, ())
+        if stream.channel.name.kind == "row" and oldest < stream.floor and must_follow(effects, stream.channel.effects)
+    }
+
+
 class _LeftBehind:
     """The streams that a walk has passed, and what each holds back."""
 
@@ -134,14 +149,14 @@ class _Walk:
         self._owners, self._last = owners, last
         self._is_hurried = bool(owners) and self._kind == "bulk"
         self._cut, self._left = Cut(), _LeftBehind()
-        self._bulk_owners: set[str | None] = set()
+        self._behind_bulk: set[Stream] = set()
         self._sizes: dict[tuple[str, int], Size] = {}
         self._time_left, self._values_left, self._bytes_left = 1.0, MAX_BOUND_VALUES, MAX_BATCH_BYTES
         """What is left of the batch: a share of its time, its bound values, and its bytes."""
 
     def run(self, streams: Collection[Stream]) -> Cut:
         self._cut.streams_seen = len(streams)
-        self._bulk_owners = {stream.owner for stream in streams if stream.channel.name.kind == "bulk"}
+        self._behind_bulk = _rows_behind_own_bulk(streams) if self._kind == "bulk" else set()
         heap = [(floor, stream.name, stream) for stream in streams if (floor := self._floor(stream)) < math.inf]
         heapq.heapify(heap)
         leading = {stream for _, _, stream in heap if stream.channel is self._lead and self._is_for_this_lane(stream)}
@@ -171,8 +186,8 @@ class _Walk:
         kind = stream.channel.name.kind
         if self._owners and stream.owner not in self._owners:
             return False
-        # The bulk lane takes along only row writes that may be waiting for it anyway.
-        return kind == self._kind or ((self._kind, kind) == ("bulk", "row") and stream.owner in self._bulk_owners)
+        # The bulk lane takes along only the row writes that are waiting for it anyway.
+        return kind == self._kind or stream in self._behind_bulk
 
     def _is_open(self, stream: Stream) -> bool:
         channel = stream.channel

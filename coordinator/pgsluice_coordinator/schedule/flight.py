@@ -2,7 +2,7 @@
 
 A batch may start while earlier ones are still open, but it commits after each one that it must follow. The exception
 is a row batch, which may overtake the bulk lane. `cut` has made sure that nothing in it waits for its own producer's
-bulk writes, and that no batch has to wait for a call.
+bulk writes, and that no batch has to follow a call.
 """
 
 from collections.abc import Iterable
@@ -31,17 +31,23 @@ class Flight:
         """It starts only when these bulk batches have ended, because code in the two uses the same table."""
         self.beside: list[Flight] = []
         """It overtakes these bulk batches, unless they turn out to share a row with it."""
+        self.calls: list[Flight] = []
+        """It overtakes these calls, which use its tables, only if they turn out to be long."""
 
     def place_among(self, earlier: Iterable["Flight"]) -> None:
         for other in earlier:
             if other.is_call:
-                continue
-            if other.outdated or (self.is_call and self._shares_a_producer_with(other)):
+                self.calls += [other] if code_conflict(other.effects, self.effects) else []
+            elif other.outdated or (self.is_call and self._shares_a_producer_with(other)):
                 self.after.append(other)
             elif (self.lane, other.lane) == ("row", "bulk"):
                 self._overtake(other)
             elif must_follow(other.effects, self.effects):
                 self.after.append(other)
+
+    def forget_earlier(self) -> None:
+        """Or each flight would keep all before it alive."""
+        self.after, self.apart_from, self.beside, self.calls = [], [], [], []
 
     def _overtake(self, other: "Flight") -> None:
         if code_conflict(other.effects, self.effects):

@@ -102,12 +102,12 @@ class Scheduler:
     def settle(self, flight: Flight, result: Outcome | Setback, now: float) -> None:
         self.flights.remove(flight)
         had_company = bool(flight.after)
-        flight.after, flight.apart_from, flight.beside = [], [], []  # Or each flight would keep all before it alive.
+        flight.forget_earlier()
         for stream, parts in flight.by_stream.items():
             stream.flying.remove((parts[0].message.position, flight.lead.name.kind))
             stream.flying_rows -= (rows := sum([part.stop - part.start for part in parts]))
             if isinstance(result, Setback):
-                stream.stale = True
+                stream.give_back(parts[0].message.position)
             else:
                 self._release(stream, parts, rows, now)
         if isinstance(result, Setback):

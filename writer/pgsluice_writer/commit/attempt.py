@@ -40,7 +40,7 @@ class Turn(Protocol):
         """What the uncommitted batches before it may touch."""
 
     async def give_way(self, touched: Touched, stamps: bool) -> None:
-        """Wait for any bulk batch that it may overtake, but should not run beside."""
+        """Wait for any bulk batch or short call that it may overtake, but should not run beside."""
 
     def announce(self, touched: Touched) -> None:
         """Tell later batches what this one may touch, and so let them draw and begin. Only the first call counts."""
@@ -152,7 +152,7 @@ async def _commit_planned(
     taken = await transactions.taken_keys(digests)
     has_repeats, repeated_writes = len(digests) < len(keyed), 0
     if taken or has_repeats:
-        runs, repeated_writes = _without_repeats(parts, destinations, supply, taken)
+        runs, repeated_writes = _without_used_keys(parts, destinations, supply, taken)
     else:
         supply.apply_to(runs)
     planned = plan_or_keep_order(runs, await turn.earlier())
@@ -194,7 +194,7 @@ async def _execute_in_time(transactions: Transactions, steps: list[Step]) -> Non
         raise Setback(Cause.RESOURCES, "the batch ran far longer than expected")
 
 
-def _without_repeats(
+def _without_used_keys(
     parts: list[Part], destinations: Destinations, supply: Supply, taken: set[str]
 ) -> tuple[list[Run], int]:
     """Leave out each write whose idempotency key an earlier one has. Also returns how many writes that was."""

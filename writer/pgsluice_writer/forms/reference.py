@@ -18,7 +18,6 @@ from pgsluice_writer.forms.call import call_arguments, call_sql
 from pgsluice_writer.forms.command import Command
 from pgsluice_writer.forms.json_values import as_json, holds_json
 from pgsluice_writer.forms.returned import Binary
-from pgsluice_writer.statement.rules import REPLACE
 from pgsluice_writer.statement.statement import Statement
 from pgsluice_writer.statement.values import Values
 
@@ -107,5 +106,5 @@ def _adapted(statement: Statement, row: Row, is_integer: list[bool]) -> list[Any
 
 def _must_replan(statement: Statement, block: Block) -> bool:
     """A reused plan casts a value only once a row matches, so it could let a bad write pass."""
-    replaced = [at for at, rule in statement.rules.items() if rule is REPLACE and statement.verb == "update"]
-    return not all(Values(statement.columns[at], block.column(at)).cast_cannot_fail for at in replaced)
+    assigned = statement.rules if statement.verb == "update" else ()
+    return not all(Values(statement.columns[at], block.column(at)).cast_cannot_fail for at in assigned)

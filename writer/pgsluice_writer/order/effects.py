@@ -36,7 +36,7 @@ _NONE: Families = frozenset()
 class Effects(NamedTuple):
     tables: Families = _NONE
     """The tables that the statement itself writes."""
-    row_key: Hashable | None = None
+    keyed_by: Hashable | None = None
     """The table and the columns by which it finds its rows. None means that it may touch any row."""
     contends_on_unique: bool = False
     """It takes or frees entries in a unique index that its row key does not cover."""
@@ -80,7 +80,7 @@ def must_follow(older: Effects, newer: Effects) -> Reason | None:
     if reason := code_conflict(older, newer):
         return reason
     if not older.tables.isdisjoint(newer.tables):
-        if newer.row_key is None or older.row_key != newer.row_key:
+        if newer.keyed_by is None or older.keyed_by != newer.keyed_by:
             return Reason.SAME_ROWS
         if older.contends_on_unique and newer.contends_on_unique:
             return Reason.SAME_UNIQUE_VALUE
@@ -146,7 +146,7 @@ class Touched:
 
     effects: set[Effects] = field(default_factory=set)
     rows: dict[Hashable, set[Hashable]] = field(default_factory=dict)
-    """The keys of its rows, for each `Effects.row_key`."""
+    """The keys of its rows, for each `Effects.keyed_by`."""
     digests: set[str] = field(default_factory=set)
     """The digests of its idempotency keys."""
 
@@ -159,7 +159,7 @@ class Touched:
         return EVERYTHING in self.effects
 
     def shares_a_row_with(self, other: "Touched") -> bool:
-        return any(not keys.isdisjoint(other.rows.get(row_key, ())) for row_key, keys in self.rows.items())
+        return any(not keys.isdisjoint(other.rows.get(keyed_by, ())) for keyed_by, keys in self.rows.items())
 
     def may_share_a_row_with(self, other: "Touched") -> bool:
         pairs = ((older, newer) for older in other.effects for newer in self.effects)

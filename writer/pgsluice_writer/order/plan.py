@@ -26,8 +26,7 @@ earlier batches have committed. A step may hold one row several times, in order;
 from bisect import bisect_left
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import compress, groupby, repeat
-from operator import not_
+from itertools import groupby, repeat
 
 import msgspec
 
@@ -125,7 +124,7 @@ class _Planner:
 
     def finish(self) -> Plan:
         steps = sorted(self._steps.items())
-        touched = Touched(set(self._groups), {row_key: set(rows) for row_key, rows in self._placed_rows.items()})
+        touched = Touched(set(self._groups), {keyed_by: set(rows) for keyed_by, rows in self._placed_rows.items()})
         return Plan([step for at, step in steps if at < LATE], [step for at, step in steps if at >= LATE], touched)
 
     def _place(self, run: Run, statement: Statement, block: Block, keys: Keys, floor: int) -> None:
@@ -139,10 +138,10 @@ class _Planner:
         indexes: Iterable[int] = range(len(keys))
         if statement.commutes and len(keys) > 1:
             # Most rows of a long run meet no other, and can go together without a look at each.
-            meets = list(map(busy.union(placed.keys() & keys).__contains__, keys))
-            if free := list(compress(indexes, map(not_, meets))):
-                self._put(run, statement, group, block.take(free), list(map(keys.__getitem__, free)), floor)
-            indexes = compress(indexes, meets)
+            contended = busy.union(placed.keys() & keys)
+            if free := [index for index, key in enumerate(keys) if key not in contended]:
+                self._put(run, statement, group, block.take(free), [keys[index] for index in free], floor)
+            indexes = [index for index, key in enumerate(keys) if key in contended]
         by_floor: dict[int, list[int]] = {}
         for index in indexes:
             own_floor = max(floor, placed.get(keys[index], 0), LATE if keys[index] in busy else 0)
@@ -187,8 +186,8 @@ class _Planner:
     def _new_group_of(self, statement: Statement) -> _Group:
         effects = statement.effects
         if (group := self._groups.get(effects)) is None:
-            busy_rows = [batch.rows[effects.row_key] for batch in self._earlier if effects.row_key in batch.rows]
-            group = self._groups[effects] = _Group(self._placed_rows.setdefault(effects.row_key, {}), busy_rows)
+            busy_rows = [batch.rows[effects.keyed_by] for batch in self._earlier if effects.keyed_by in batch.rows]
+            group = self._groups[effects] = _Group(self._placed_rows.setdefault(effects.keyed_by, {}), busy_rows)
             if any(must_follow(older, effects) for batch in self._earlier for older in batch.effects):
                 group.floor = LATE
             for other_effects, other in self._groups.items():

@@ -51,17 +51,23 @@ def _without_repeats(statement: Statement, block: Block, keys: Sequence[Hashable
     counts = {key: len(rows) for key, rows in repeats.items()}
     is_hot = max(counts.values()) > MAX_UNMERGED_ROUNDS or len(row_by_key) < len(block) * (1 - MAX_UNMERGED_SHARE)
     merges = is_hot and statement.may_merge and _can_fold(statement, list(repeats.values()))
-    later: list[list[Row]] = []
-    for key, rows in repeats.items():
-        row_by_key[key], *rest = _folded(statement, rows) if merges else rows
-        later += [[] for _ in range(len(rest) - len(later))]
-        for round_rows, row in zip(later, rest, strict=False):
-            round_rows.append(row)
+    writes = {key: _folded(statement, rows) for key, rows in repeats.items()} if merges else repeats
+    row_by_key |= {key: rows[0] for key, rows in writes.items()}
     order = _in_index_order(statement, row_by_key)
-    first = Block(list(map(row_by_key.__getitem__, order)))
+    first, later = Block([row_by_key[key] for key in order]), _later_rounds(writes.values())
     if not merges:
-        return [Round(first), *(Round(Block(rows)) for rows in later)]
-    return [Round(first, [counts.get(key, 1) for key in order]), *(Round(Block(r), [0] * len(r)) for r in later)]
+        return [Round(first), *map(Round, later)]
+    # A row's first statement stands for all of its writes, so that a missing row counts each of them once.
+    return [Round(first, [counts.get(key, 1) for key in order]), *(Round(each, [0] * len(each)) for each in later)]
+
+
+def _later_rounds(writes_by_row: Iterable[list[Row]]) -> list[Block]:
+    """The second write of every row, then the third, and so on."""
+    later: dict[int, list[Row]] = {}
+    for writes in writes_by_row:
+        for number, write in enumerate(writes[1:]):
+            later.setdefault(number, []).append(write)
+    return [Block(rows) for rows in later.values()]
 
 
 def _rows_of_repeated_keys(block: Block, keys: Sequence[Hashable]) -> dict[Hashable, list[Row]]:

@@ -1,7 +1,8 @@
 """What each column rule does: its SQL, and beside that how a hot row's values may be merged.
 
-Merging is opt-in. A rule that says nothing about it runs once for each write, which is always right. To add a rule,
-write its class here and put it in `RULES`, under the name of its class in `pgsluice.wire.rules`.
+Writes are merged by *folding* each column's values. That is opt-in: a rule that says nothing about it runs once for
+each write, which is always right. To add a rule, write its class here and put it in `RULES`, under the name of its
+class in `pgsluice.wire.rules`.
 """
 
 import decimal
@@ -24,8 +25,8 @@ class Rule(ABC):
     def can_fold(self, values: Values) -> bool:
         """Whether `fold` gives exactly what PostgreSQL would, for any run of these values.
 
-        The caller has checked that each value could be stored in the column. Python and PostgreSQL still differ in
-        how they round, and in how they compare text and NaN, so check the column's type and the values' classes.
+        The caller has checked that each value has the column's own type, or is an int, and could be stored in it. They
+        may still be None, or a float's NaN. Python and PostgreSQL also differ in how they round and compare text.
         """
         return False
 
@@ -58,8 +59,10 @@ class Add(Rule):
 
     def can_fold(self, values: Values) -> bool:
         column = values.column
-        if values.has_null or column.type != oids.NUMERIC:
-            return not values.has_null and column.type in oids.INTEGERS
+        if values.has_null:
+            return False
+        if column.type != oids.NUMERIC:
+            return column.type in oids.INTEGERS  # A sum of floats depends on its order.
         # Alone, each sum is rounded to the column's scale. With no declared scale, the sum keeps the longest of all.
         _, scale = precision_and_scale(column) or (0, 0)
         return scale >= 0 and all(type(value) is int or value.as_tuple().exponent >= -scale for value in values.all)

@@ -160,7 +160,7 @@ class Statement:
         has_supplied_ids = set(self.supplied).issuperset(self.suppliable_ids)
         return Effects(
             tables=table.families,
-            row_key=None if self.key_positions is None else (table.name, self._key_columns),
+            keyed_by=None if self.key_positions is None else (table.name, self._key_columns),
             contends_on_unique=any(map(self._contends_in, table.unique)),
             draws_in_order=self.draws_other_values or not has_supplied_ids,
             creates_keys=table.families if creates else nothing,
