@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections.abc import Iterable
 
 import msgspec
 
@@ -63,7 +62,7 @@ class Draft:
             self.runs[-1][1].append(row)
         else:
             self.size += len(layout.encoded)
-            self.runs.append((layout, [row], self.rows))
+            self.runs.append((layout, [row], self.rows if self.runs else 0))
 
     def can_join(self, other: "Draft") -> bool:
         ordinary = self.key is None and other.key is None and not (self.atomic or other.atomic)
@@ -120,8 +119,10 @@ class Parcel:
         return first
 
 
-def number(drafts: Iterable[Draft], first: int) -> list[Envelope]:
+def number(drafts: list[Draft], first: int) -> list[Envelope]:
     """Messages with consecutive numbers from `first`. Neighbours of one shape share a message."""
+    if len(drafts) == 1:
+        return [_message(drafts, first)]
     groups: list[list[Draft]] = []
     for draft in drafts:
         if groups and draft.can_join(groups[-1][0]):
@@ -141,7 +142,9 @@ def _message(group: list[Draft], first: int) -> Envelope:
     for layout, rows, _ in head.runs:
         joined = rows if len(group) == 1 else [row for draft in group for row in draft.runs[0][1]]
         runs.append(Run(layout.encoded, join_rows(joined)))
-        width, count = max(width, layout.width), count + len(joined)
+        count += len(joined)
+        if layout.width > width:
+            width = layout.width
     body = msgspec.msgpack.encode(Body(VERSION, Options(head.priority, head.key, head.atomic), runs))
     return Envelope(head.place.channel, first, count, width, body)
 

@@ -142,7 +142,7 @@ class _Turns:
             self._queue.remove(ticket)
         except ValueError:
             return
-        if was_head and (head := self._head()) is not None:
+        if was_head and self._queue and (head := self._head()) is not None:
             head.deadline.alive_at = monotonic()  # It has been asleep, and gets a moment to wake.
             if head.bell:
                 head.bell.ring()

@@ -138,12 +138,15 @@ class Outbox:
             identity = replace(identity, abandoned=(*identity.abandoned, sending.send.token))
         if not (parcels := self._next_parcels(own, now)):
             return State()  # Another caller has just settled them all, so this state is out of date.
-        messages = number([draft for parcel in parcels for draft in parcel.drafts], identity.numbered + 1)
+        drafts = parcels[0].drafts if len(parcels) == 1 else [draft for each in parcels for draft in each.drafts]
+        messages = number(drafts, identity.numbered + 1)
         idle = state.identity is not None and is_expired(identity.accepted_at)
         send = Send(identity.producer, os.urandom(8).hex(), identity.accepted, idle, messages, may_restart=True)
         return State(replace(identity, numbered=send.last), state.former, Sending(send, parcels))
 
     def _next_parcels(self, own: Parcel, now: float) -> list[Parcel]:
+        if len(self._waiting) == 1 and own in self._waiting and not own.is_settled:
+            return [own]
         taken, size, count = [], 0, 0
         for parcel in self._waiting.copy():
             if parcel.is_settled:
@@ -160,7 +163,8 @@ class Outbox:
         identity, send = state.identity, sending.send
         assert identity is not None
         if type(answer) is Accepted:
-            return State(Identity(send.producer, send.last, send.last, time.time()), state.former, None, [sending])
+            last = send.last
+            return State(Identity(send.producer, last, last, time.time()), state.former, None, [sending])
         rest = replace(sending, unanswered=sending.unanswered - 1)
         match answer:
             case Diverged(sent, token) if token in identity.abandoned:

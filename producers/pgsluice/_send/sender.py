@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from functools import partial
 from time import monotonic
 from typing import Any, Protocol
 
@@ -105,21 +106,18 @@ class Sender:
         outbox, allowed = process.outbox, Timeout(self.runtime, self.timeout)
         parcel.wanted_until = allowed.last_attempt_at
 
-        async def deliver(link: Link) -> SluiceError | None:
-            return await _deliver(outbox, link, parcel, deadline)
-
         while True:
             parcel.refusal, deadline = None, allowed.deadline()
             outbox.add(parcel)  # While we wait our turn, another caller may take it along.
             try:
-                failure = await process.line.use(deadline, deliver)
+                failure = await process.line.use(deadline, partial(_deliver, outbox, parcel, deadline))
             except QueueUnavailable as error:
                 failure = error
             if parcel.is_settled or isinstance(failure, Unusable) or not await allowed.pause_to_resend():
                 return failure
 
 
-async def _deliver(outbox: Outbox, link: Link, parcel: Parcel, deadline: Deadline) -> SluiceError | None:
+async def _deliver(outbox: Outbox, parcel: Parcel, deadline: Deadline, link: Link) -> SluiceError | None:
     """Send until the parcel is accepted or an attempt fails. Another caller may have done either."""
     while not (parcel.is_settled or parcel.refusal):
         if monotonic() >= deadline.at:
@@ -129,6 +127,8 @@ async def _deliver(outbox: Outbox, link: Link, parcel: Parcel, deadline: Deadlin
             break
         answer = await link.append(send, deadline)
         is_over = outbox.answer(send, answer)
+        if parcel.accepted:
+            return None
         if isinstance(answer, Unanswered):
             return OutcomeUnknown(answer.reason)
         if isinstance(answer, Refused) and not is_over:

@@ -1,6 +1,6 @@
 """The producer's side of each queue. A queue's library is imported only when its URL is used."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Protocol
 
 from pgsluice.errors import QueueFull, QueueUnavailable
@@ -12,7 +12,7 @@ from pgsluice.wire.sends import Answer, Progress, Refused, Send, Span
 class Link(Protocol):
     """One connection to a queue, for one caller at a time. It makes single attempts, and never retries."""
 
-    async def open(self, deadline: Deadline) -> None:
+    def open(self, deadline: Deadline) -> Awaitable[None]:
         """Make sure of a connection, before either method below. Raises QueueUnavailable."""
 
     async def append(self, send: Send, deadline: Deadline) -> Answer:

@@ -27,7 +27,8 @@ class Send(msgspec.Struct, frozen=True, gc=False):
 
     @property
     def last(self) -> int:
-        return self.messages[-1].first + self.messages[-1].rows - 1
+        message = self.messages[-1]
+        return message.first + message.rows - 1
 
 
 class Accepted(msgspec.Struct, frozen=True):

@@ -5,8 +5,11 @@ a command may have run, and which connection WAIT covers. They also bound each r
 """
 
 import hashlib
+import select
+import socket
 import ssl
 import time
+from collections.abc import Callable, Sequence
 from importlib.resources import files
 from typing import Any
 
@@ -18,10 +21,14 @@ from pgsluice.queues.redis.address import RedisAddress
 from pgsluice.queues.redis.primary import Info, Primary, PrimaryFinder
 
 Command = tuple[bytes | str | int, ...]
+Words = Sequence[bytes | str]
 
 # A connection used this recently is not worth a system call to see whether it has been closed.
 FRESH_SECONDS = 0.001
 READ_BYTES = 64 << 10
+# Most replies come within this time, so a blocking caller waits that long before it looks at its deadline.
+QUICK_MILLISECONDS = 5
+_pack: Callable[[Any], bytes] = hiredis.pack_command
 _NOT_NOW = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
@@ -54,6 +61,7 @@ class Script:
 class RedisConnection:
     def __init__(self, address: RedisAddress, name: str) -> None:
         self.address, self.prefix = address, f"{{{name}}}:"
+        self._queue_key = self.prefix + "queue"
         self._opener = Opener(PrimaryFinder(address, self.prefix).connect)
         self._wire: _Wire | None = None
         self.info: Info = {}
@@ -61,7 +69,7 @@ class RedisConnection:
 
     async def open(self, deadline: Deadline) -> None:
         """Make sure of a connection. Raises QueueUnavailable, with nothing written."""
-        if self._wire is not None and self._wire.is_alive():
+        if (wire := self._wire) is not None and wire.is_alive():
             return
         self._drop()
         try:
@@ -73,30 +81,20 @@ class RedisConnection:
 
     async def execute(self, deadline: Deadline, *commands: Command) -> list[Any]:
         """Send commands in one round trip. A failure closes the connection, so that `open` looks afresh."""
-        # The wire is put back only after its last reply, so whatever interrupts us, nobody reads a stale one.
-        wire, self._wire = self._wire, None
-        if wire is None:
-            raise NoReply("the connection is closed")
-        try:
-            replies = await wire.exchange(commands, deadline)
-            error = next((reply for reply in replies if type(reply) is ErrorReply), None)
-            if error is None or error.code == "NOSCRIPT":
-                self._wire = wire
-        finally:
-            if self._wire is None:
-                wire.close()
-        if error:
-            raise error
-        return replies
+        return await self._exchange(b"".join(map(_packed, commands)), len(commands), deadline)
 
     async def run(self, deadline: Deadline, script: Script, *args: Any) -> Any:
-        key = self.prefix + "queue"
+        return await self.run_with_words(deadline, script, _words(args))
+
+    async def run_with_words(self, deadline: Deadline, script: Script, words: Words) -> Any:
+        """For a caller on the path of every write, which has formatted its numbers itself."""
         try:
-            return (await self.execute(deadline, ("EVALSHA", script.sha, b"1", key, *args)))[0]
+            request = _pack((b"EVALSHA", script.sha, b"1", self._queue_key, *words))
+            return (await self._exchange(request, 1, deadline))[0]
         except ErrorReply as error:
             if error.code != "NOSCRIPT":
                 raise
-        return (await self.execute(deadline, ("EVAL", script.source, b"1", key, *args)))[0]
+        return (await self._exchange(_pack((b"EVAL", script.source, b"1", self._queue_key, *words)), 1, deadline))[0]
 
     async def setting(self, deadline: Deadline, name: str) -> str | None:
         """None where it cannot be read: managed services block CONFIG, or answer it with nothing."""
@@ -111,6 +109,23 @@ class RedisConnection:
         self._opener.abandon()
         self._drop()
 
+    async def _exchange(self, request: bytes, count: int, deadline: Deadline) -> list[Any]:
+        # The wire is put back only after its last reply, so whatever interrupts us, nobody reads a stale one.
+        wire, self._wire = self._wire, None
+        if wire is None:
+            raise NoReply("the connection is closed")
+        try:
+            replies = await wire.exchange(request, count, deadline)
+            errors = ErrorReply in map(type, replies) and [each for each in replies if type(each) is ErrorReply]
+            if not errors or errors[0].code == "NOSCRIPT":
+                self._wire = wire
+        finally:
+            if self._wire is None:
+                wire.close()
+        if errors:
+            raise errors[0]
+        return replies
+
     def _drop(self) -> None:
         wire, self._wire = self._wire, None
         if wire is not None:
@@ -119,10 +134,14 @@ class RedisConnection:
 
 class _Wire:
     def __init__(self, primary: Primary) -> None:
-        self._owner, self._socket = primary.connection, primary.connection._sock
+        self._owner = primary.connection
+        self._socket: socket.socket = primary.connection._sock
         self._socket.setblocking(False)
         self._reader: Any = hiredis.Reader(replyError=ErrorReply, protocolError=NoReply)
         self._buffer, self._used_at = bytearray(READ_BYTES), 0.0
+        self._poll = select.poll() if hasattr(select, "poll") else None  # Only Windows lacks it.
+        if self._poll:
+            self._poll.register(self._socket, select.POLLIN)
 
     def is_alive(self) -> bool:
         """An idle connection with something to read has been told goodbye."""
@@ -136,16 +155,20 @@ class _Wire:
             pass
         return False
 
-    async def exchange(self, commands: tuple[Command, ...], deadline: Deadline) -> list[Any]:
-        descriptor, replies = self._socket.fileno(), list[Any]()
-        unsent = memoryview(b"".join(map(_packed, commands)))
+    async def exchange(self, request: bytes, count: int, deadline: Deadline) -> list[Any]:
+        replies: list[Any] = []
         try:
-            while unsent := unsent[self._send(unsent) :]:
-                await deadline.ready(descriptor, writing=True)
-            while len(replies) < len(commands):
-                await deadline.ready(descriptor)
+            sent = self._send(request)
+            while sent < len(request):
+                await deadline.ready(self._socket.fileno(), writing=True)
+                sent += self._send(memoryview(request)[sent:])
+            is_ready = deadline.runtime.blocking and self._poll and self._poll.poll(QUICK_MILLISECONDS)
+            while len(replies) < count:
+                if not is_ready:
+                    await deadline.ready(self._socket.fileno())
                 self._receive()
-                while (reply := self._reader.gets()) is not False:
+                is_ready = False
+                while len(replies) < count and (reply := self._reader.gets()) is not False:
                     replies.append(reply)
         except TimedOut as error:
             raise NoReply(error) from None
@@ -155,9 +178,9 @@ class _Wire:
     def close(self) -> None:
         self._owner.disconnect()
 
-    def _send(self, data: memoryview) -> int:
+    def _send(self, data: bytes | memoryview) -> int:
         try:
-            return int(self._socket.send(data))
+            return self._socket.send(data)
         except _NOT_NOW:
             return 0
         except OSError as error:
@@ -185,7 +208,9 @@ def _lost(error: OSError) -> Exception:
 
 
 def _packed(command: Command) -> bytes:
+    return _pack(tuple(_words(command)))
+
+
+def _words(command: Command) -> Words:
     # hiredis crashes the process if a signal handler raises while it formats an int.
-    words: Any = tuple([b"%d" % word if type(word) is int else word for word in command])
-    packed: bytes = hiredis.pack_command(words)
-    return packed
+    return [b"%d" % word if isinstance(word, int) else word for word in command]

@@ -1,5 +1,6 @@
 """Appends to Redis Streams, and asks Redis what became of a write."""
 
+from collections.abc import Awaitable
 from typing import Any
 
 import msgspec
@@ -28,18 +29,19 @@ class RedisLink:
         """The INFO of the connection whose server has passed the checks."""
         self._limit = b""
 
-    async def open(self, deadline: Deadline) -> None:
-        await self._redis.open(deadline)
+    def open(self, deadline: Deadline) -> Awaitable[None]:
+        return self._redis.open(deadline)
 
     async def append(self, send: Send, deadline: Deadline) -> Answer:
         if self._checked is not self._redis.info and (refusal := await self._check_server(deadline)):
             self._redis.close()  # The next attempt reads the server's state again.
             return Refused(refusal)
-        args: list[object] = [send.producer, send.previous, b"1" if send.idle else b"0", self._limit]
+        words: list[bytes | str] = [send.producer, str(send.previous), b"1" if send.idle else b"0", self._limit]
         for message in send.messages:
-            args += (message.channel, message.first, message.rows, message.width, message.body)
+            words += (message.channel, str(message.first), str(message.rows), str(message.width), message.body)
+        words += (send.token, b"1" if send.may_restart else b"0")
         try:
-            reply = await self._redis.run(deadline, APPEND, *args, send.token, b"1" if send.may_restart else b"0")
+            reply = await self._redis.run_with_words(deadline, APPEND, words)
         except RedisFailure as error:
             return _explain(error)
         answer = _answer(reply, send.token)
