@@ -19,7 +19,10 @@ def plpgsql(body):
         ("new.id -- a comment\n := 1; return new;", {"id"}),
         ("select 1 into new.id; return new;", None),
         ("new := old; return new;", None),
-        ("return old;", None),
+        ("if new.n < old.n then return old; end if; return new;", set()),
+        ("old.id := 1; return old;", None),
+        ("select 1 into old.id; return old;", None),
+        ("f.new.id := 1; return new;", None),
         ("return jsonb_populate_record(new, '{}');", None),
     ],
 )

@@ -80,6 +80,18 @@ def test_resetting_a_session_behind_pgbouncer_keeps_its_encoding_and_time_zone(p
         assert stack.sql(found) == [(80, 2, True)]
 
 
+@pytest.mark.parametrize("queue", QUEUES)
+def test_an_error_at_commit_fails_its_write_though_pgbouncer_then_changes_backends(postgres, queue):
+    tables = """create table p (id int primary key); insert into p values (1);
+                create table t (p int references p initially deferred, at bigint default txid_current())"""
+    with Stack(postgres, tables, queue=queue) as stack, topologies.pgbouncer(postgres) as port:
+        point_at(stack, f"postgresql://postgres@127.0.0.1:{port}/{stack.database}")
+        open_server_connections(stack.env["PGSLUICE_DATABASE_URL"], 4)
+        stack.producer().insert_many("t", [{"p": 1 + (n % 5 == 4)} for n in range(20)])
+        stack.drain(timeout=30)
+        assert stack.sql("select (select count(*) from t), count(*) from pgsluice.failed") == [(16, 4)]
+
+
 def test_a_producer_gives_up_on_a_database_that_has_stopped_answering(postgres):
     with Stack(postgres, LOG, queue="postgres") as stack, Proxy("postgres", postgres.port) as link:
         producer = stack.producer(f"postgresql://postgres@127.0.0.1:{link.port}/{stack.database}", timeout=0)

@@ -21,6 +21,9 @@ MID = "create table mid (id int, n int);"
 WRITE_MID = trigger("after insert", "t", "insert into mid (id) values (1); return null")
 
 
+STAMP = trigger("before insert", "t", "new.at := now(); return new", "a")
+
+
 def before(body):
     return trigger("before insert", "t", f"{body}; return new")
 
@@ -29,6 +32,35 @@ def before(body):
 CASES = {
     "no code": ("", SET, False),
     "a stamp": (before("/* stamp */ new.at := now()"), SET, False),
+    "a stamp on a copy of the row": (
+        """create function f() returns trigger language plpgsql as
+               'declare _new record; begin _new := NEW; _new."at" = NOW(); return _new; end';
+           create trigger f before insert on t for each row execute function f()""",
+        SET,
+        False,
+    ),
+    "a stamp unless the write has one": (
+        before("if new is distinct from old and new.at is not distinct from old.at then new.at := now(); end if"),
+        SET,
+        False,
+    ),
+    "a stamp beside a trigger that ignores it": (STAMP + before("new.n := new.id"), SET, False),
+    "a stamp that another trigger uses": (STAMP + before("new.n := extract(second from new.at)"), ALONE, False),
+    "a stamp that a later trigger copies": (
+        STAMP + trigger("after insert", "t", "insert into far values (1, extract(second from new.at)); return null"),
+        ALONE,
+        True,
+    ),
+    "a rule that notifies": ("create rule r as on insert to t do also notify changes", ALONE, False),
+    "the time as text": ("alter table t alter at set default 'now'::text::timestamptz", ALONE, False),
+    "a rounded time in a key": ("alter table t add x timestamptz(3) unique default now()", ALONE, False),
+    "a time that is rounded more than its column": (
+        "alter table t alter at set default now()::timestamptz(0)",
+        ALONE,
+        False,
+    ),
+    "a time in another zone": ("alter table t add x timestamp default timezone('CET', now())", ALONE, False),
+    "a local time taken for UTC": ("alter table t alter at set default timezone('utc', localtimestamp)", ALONE, False),
     "a comment that names a table": (before("new.n := 1 -- from far\n"), SET, False),
     "a function of the row": (
         function("twice(n int)", "return 2 * n", "int") + before("new.n := twice(1)"),
@@ -143,6 +175,23 @@ def test_each_kind_of_code(shared_stack, case):
     shared_stack.sql(TABLES + ddl)
     t, far = inserts_into(shared_stack, "t", "far")
     assert (t.packing[0], must_follow(far.effects, t.effects) is not None) == (packing, reaches_far), t.packing[1]
+
+
+@pytest.mark.parametrize(
+    "ddl",
+    [
+        trigger("before delete", "t", "assert old.n > 0; return old"),
+        trigger("before insert", "t", "new.id := abs(new.id); return new"),
+        trigger("before update", "t", "if new = old then return old; end if; return new"),
+        """create extension moddatetime; alter table t add born timestamptz unique;
+           create trigger m before update on t for each row execute function moddatetime(at)""",
+    ],
+    ids=["a guard on deletes", "a trigger on inserts", "a trigger that returns the old row", "moddatetime"],
+)
+def test_updates_keep_their_set_statements_beside_triggers_that_change_no_key(shared_stack, ddl):
+    shared_stack.sql(TABLES + ddl)
+    [insert] = inserts_into(shared_stack, "t")
+    assert bind(Shape("update", insert.shape.table, ("n",), ("id",)), insert.table).packing == (SET, "")
 
 
 def test_two_tables_keep_their_order_only_if_either_may_write_what_they_share(shared_stack):

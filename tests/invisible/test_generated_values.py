@@ -28,6 +28,8 @@ def send_statuses(db, count):
         "int generated always as identity (cache 50)",
         "timestamptz default now()",
         "timestamp default (now() at time zone 'utc')",
+        "timestamp(6) default current_timestamp",
+        "timestamptz default timezone('utc', now())",
     ],
 )
 def test_the_service_supplies_common_defaults_in_order(any_stack, column):
@@ -59,6 +61,25 @@ def test_other_rising_values_keep_their_order_too(stack, ddl):
     made = [value for (value,) in stack.sql("select made from t order by n")]
     assert len(made) == 600 and made == sorted(made)
     assert "clock_timestamp" in ddl or is_rising(made)
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        "timestamp(3) default current_timestamp",
+        "timestamptz(0) default localtimestamp",
+        "timestamp default timezone('utc', now())",
+        "timestamptz default timezone('utc', now())",
+    ],
+)
+def test_a_supplied_time_is_rounded_and_zoned_as_its_default_would_be(stack, column):
+    stack.sql(f"alter database {stack.database} set timezone = 'Asia/Kolkata'; create table t (n int, at {column})")
+    stack.sql("insert into t values (0)")
+    stack.producer().insert_many("t", ({"n": n} for n in range(1, 1000)))
+    assert "reference" not in drain_here(stack).forms
+    stack.sql("insert into t values (1000)")
+    times = [at for (at,) in stack.sql("select at from t order by n")]
+    assert times == sorted(times)
 
 
 def test_a_supplied_time_is_never_in_the_future_and_a_transaction_shares_one(stack):

@@ -7,7 +7,7 @@ import pytest
 
 from order.database import BROKEN_REFERENCE, DUPLICATE
 from order.schema import FOREIGN_KEYS, ORDERS_TO_PRODUCTS
-from order.world import open_world
+from order.world import LONG_WHILE_SECONDS, open_world
 from order.writes import bulk, call, delete, increment, insert, row, transaction, update
 
 AN_ORDER_AND_ITS_PARENTS = [
@@ -291,5 +291,20 @@ def test_a_row_write_is_not_overtaken_when_its_producer_sends_a_later_bulk_write
         world.send(bulk("ann", update("orders", 1, n=2)))
         world.run(busy)
         world.send(row("bob", insert("lines", 1, order=2)))
+        world.drain()
+    world.assert_serial()
+
+
+def test_a_batch_that_is_tried_again_does_not_follow_one_that_its_setback_has_doomed():
+    """Bob's batch has yet to notice that Ann's failed. Each would otherwise doom the other for ever."""
+    with open_world([insert("accounts", 1), insert("orders", 1)]) as world:
+        [older] = world.send(row("ann", delete("accounts", 1)))
+        [doomed] = world.send(row("bob", update("orders", 1, n=1)))
+        world.service.set_back(older)
+        world.send()
+        world.service.lead(LONG_WHILE_SECONDS)
+        [again] = [batch for batch in world.running if batch is not doomed]
+        world.run(again)
+        assert world.database.settled
         world.drain()
     world.assert_serial()

@@ -23,6 +23,8 @@ class Flight:
         self.effects = union(channel.effects for channel in self.channels)
         self.outdated = False
         """The catalog has changed since it was cut, so nothing that it says of itself can be trusted."""
+        self.is_doomed = False
+        """A batch that it must follow has been set back, so it will roll back too."""
         self.company = 1
         """The most table batches that its lane has run at once beside it, itself included."""
         self.after: list[Flight] = []
@@ -36,6 +38,8 @@ class Flight:
 
     def place_among(self, earlier: Iterable["Flight"]) -> None:
         for other in earlier:
+            if other.is_doomed:
+                continue  # Following it would doom this one, and then each would doom the other's next try.
             if other.is_call:
                 self.calls += [other] if code_conflict(other.effects, self.effects) else []
             elif other.outdated or (self.is_call and self._shares_a_producer_with(other)):

@@ -111,6 +111,7 @@ class Scheduler:
             else:
                 self._release(stream, parts, rows, now)
         if isinstance(result, Setback):
+            self._doom_followers(flight)
             self._learn_from_setback(flight, result, now)
         else:
             self._learn_from_commit(flight, result, had_company, now)
@@ -126,6 +127,14 @@ class Scheduler:
             may_be_free = bool(stream.earlier_channels and channel.pace.waits_for)
             if not stream.flying and (channel.paused or may_be_free or (stream.needs_upgrade and not stream.window)):
                 stream.stale = True
+
+    def _doom_followers(self, failed: Flight) -> None:
+        """Their writes count as queued again from now on, so that nothing which must follow those is cut."""
+        for flight in self.flights:
+            if any(other is failed or other.is_doomed for other in flight.after):
+                flight.is_doomed = True
+                for stream, parts in flight.by_stream.items():
+                    stream.give_back(parts[0].message.position)
 
     def _release(self, stream: Stream, parts: list[Part], rows: int, now: float) -> None:
         size = sum([part.message.size for part in parts if part.stop == part.message.rows])

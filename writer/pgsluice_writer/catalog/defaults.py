@@ -14,8 +14,12 @@ from pgsluice_writer.catalog.trees import read_tree
 from pgsluice_writer.catalog.walk import closure_of
 
 _INTEGER_CASTS = {"int2", "int4", "int8"}
-_TIME_CASTS = {"timestamp", "timestamptz"}
-_NOW = {"now", "transaction_timestamp", "statement_timestamp"}
+# Built-in functions keep their OIDs. These are now, transaction_timestamp and statement_timestamp; the casts that round
+# each kind of timestamp; the casts between the two kinds; and `timezone(text, timestamptz)`.
+_NOW, _ROUNDING, _TO_LOCAL, _FROM_LOCAL, _AT_TIME_ZONE = {1299, 2647, 2648}, {1961, 1967}, 2027, 2028, 1159
+# The outermost call comes first.
+_CALLS = re.compile(r":funcid (\d+)")
+_INTEGER = re.compile(r":consttype 23 [^}]*:constvalue 4 \[ (-?\d+) ")
 _ONLY_CALLS = {"FUNCEXPR", "CONST", "SQLVALUEFUNCTION", "COERCETODOMAIN", "RELABELTYPE"}
 # A text constant is stored as its bytes, after four that give its length.
 _UTC = re.compile(r":constvalue 7 \[ (?:-?\d+ ){4}(?:117 116 99|85 84 67) \]")
@@ -44,18 +48,21 @@ def with_default(attribute: Attribute, relation: Relation, facts: Facts, basis: 
         default_code=code,
         is_fresh=not may_choose and NEVER_REPEAT >= names - _INTEGER_CASTS > set(),
         sequence=sequence if is_simple and names - _INTEGER_CASTS == {"nextval"} else 0,
-        supplied_time=_time_of(text, names, column) if is_simple and may_supply else None,
+        supplied_time=_time_of(text, column, relation) if is_simple and may_supply else None,
     )
 
 
-def _time_of(text: str, names: set[str], column: Column) -> Literal["now", "utc"] | None:
-    keyword = _TIMESTAMP_KEYWORD.search(text)
-    if column.type not in (oids.TIMESTAMP, oids.TIMESTAMPTZ) or not (keyword or names & _NOW):
+def _time_of(text: str, column: Column, relation: Relation) -> Literal["now", "utc"] | None:
+    keyword, calls = _TIMESTAMP_KEYWORD.search(text), [int(oid) for oid in _CALLS.findall(text)]
+    if column.type not in (oids.TIMESTAMP, oids.TIMESTAMPTZ) or not (keyword or _NOW.intersection(calls)):
         return None
-    if keyword and int(keyword[1]) not in (-1, 6, column.modifier):
+    precisions = [*_INTEGER.findall(text), *([keyword[1]] if keyword else [])]
+    if not {-1, 6, column.modifier}.issuperset(map(int, precisions)):
         return None  # It rounds the time more than the column does.
-    others = names - _NOW
-    if others == {"timezone"} and column.type == oids.TIMESTAMP and _UTC.search(text) and ":op 7" not in text:
-        return "utc"
-    # A cast with a constant rounds. The column's own precision is not part of the stored tree.
-    return "now" if others <= _TIME_CASTS and "{CONST" not in text else None
+    if column.modifier not in (-1, 6) and any(each.unique and column.name in each.columns for each in relation.indexes):
+        return None  # Supplied times are closer together than real ones, and would be rounded into duplicates.
+    conversions = [oid for oid in calls if oid not in _NOW | _ROUNDING]
+    if conversions in ([], [_TO_LOCAL], [_FROM_LOCAL]):
+        return "now"
+    is_in_utc = conversions in ([_AT_TIME_ZONE], [_FROM_LOCAL, _AT_TIME_ZONE]) and _UTC.search(text)
+    return "utc" if is_in_utc else None

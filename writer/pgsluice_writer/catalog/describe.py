@@ -31,7 +31,7 @@ def describe_table(relation: Relation, facts: Facts) -> Table:
         referencing=referencing,
         referenced=frozenset(name for key in graph.keys_to[graph.family(oid)] for name in key.referenced),
         watched=_watched(relation) | referencing,
-        computed=_computed(relation, facts),
+        computed={verb: _computed(relation, verb, facts) for verb in ("insert", "update")},
         partition_columns=frozenset(relation.partition_columns),
         is_indirect=is_rewritten or relation.has_active_policies or graph.has_plain_heirs(oid, relation.kind),
         code=code,
@@ -74,10 +74,12 @@ def _unique_index(index: Index, relation: Relation) -> UniqueIndex:
     return UniqueIndex(columns, index.is_plain, index.primary, index.deferrable)
 
 
-def _computed(relation: Relation, facts: Facts) -> frozenset[str]:
-    routines = filter(None, (facts.routine(trigger.routine) for trigger in relation.triggers if trigger.is_before_row))
-    generated = frozenset(each.column.name for each in relation.attributes if each.column.generated)
-    return generated.union(*(assigned_by(routine, relation) for routine in routines))
+def _computed(relation: Relation, event: str, facts: Facts) -> frozenset[str]:
+    computed = {each.column.name for each in relation.attributes if each.column.generated}
+    for trigger in relation.triggers:
+        if trigger.is_before_row and event in trigger.events and (routine := facts.routine(trigger.routine)):
+            computed |= assigned_by(trigger, routine, relation)
+    return frozenset(computed)
 
 
 def _watched(relation: Relation) -> frozenset[str]:

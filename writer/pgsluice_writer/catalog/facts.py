@@ -46,6 +46,7 @@ class Trigger(msgspec.Struct):
     deferrable: bool = False
     condition: str | None = None
     """The stored tree of its WHEN clause."""
+    first_argument: str = ""
 
 
 class Expression(msgspec.Struct):

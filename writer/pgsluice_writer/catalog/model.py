@@ -91,8 +91,8 @@ class Table:
     """Its columns that are in foreign keys, and those that other tables' foreign keys point to."""
     watched: frozenset[str] = frozenset()
     """Columns in which a value of the right type can still be refused, or be noticed after it is overwritten."""
-    computed: frozenset[str] = frozenset()
-    """Columns that may end with another value than was written: generated ones, and those that triggers set."""
+    computed: Mapping[Verb, frozenset[str]] = field(default_factory=dict)
+    """For an insert and an update, the columns that are generated, or that triggers may set."""
     partition_columns: frozenset[str] = frozenset()
     is_indirect: bool = False
     """It is a view or a foreign table, or has rules, policies or heirs, so a key does not say which rows change."""

@@ -6,7 +6,7 @@ that is taken for more than it is costs speed, and never data.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Literal, NamedTuple
@@ -80,7 +80,7 @@ def read_source(source: str, language: str) -> Reading:
     except Unreadable:
         return Reading(is_unbounded=True, unlisted="text that cannot be read", assigned=None)
     is_plpgsql = language == "plpgsql"
-    clauses = list(_clauses(statements)) if is_plpgsql else [Clause("statement", each) for each in statements]
+    clauses = _plpgsql_clauses(statements) if is_plpgsql else [Clause("statement", each) for each in statements]
     reading = Reading()
     for clause in clauses:
         _note_construct(reading, clause)
@@ -89,6 +89,26 @@ def read_source(source: str, language: str) -> Reading:
     reading.stamps = _stamped_columns(clauses)
     reading.does_more_than_stamp = not all(_only_stamps(clause, reading.stamps) for clause in clauses)
     return reading
+
+
+def may_see(source: str, columns: frozenset[str]) -> bool:
+    """Whether a trigger in PL/pgSQL could let the value of one of its row's columns flow anywhere."""
+    try:
+        clauses = _plpgsql_clauses(statements_of(source))
+    except Unreadable:
+        return True
+    return any(_is_other_use(clause, at, columns, False) for clause in clauses for at in range(len(clause.tokens)))
+
+
+def _plpgsql_clauses(statements: list[list[Token]]) -> list[Clause]:
+    """Some frameworks' triggers work on a copy of NEW, and return that. The copy is then read as NEW itself."""
+    clauses = list(_clauses(statements))
+    match clauses:
+        case [Clause("declaration", [variable, kind]), Clause("assignment", [copy, _, new]), *rest]:
+            uses_new = any(token.name == "new" for clause in rest for token in clause.tokens)
+            if (kind.name, copy.name, new.name) == ("record", variable.name, "new") and not uses_new:
+                return [Clause(kind, [new if each == copy else each for each in tokens]) for kind, tokens in rest]
+    return clauses
 
 
 def _clauses(statements: list[list[Token]]) -> Iterator[Clause]:
@@ -183,13 +203,19 @@ def _assigned_columns(clauses: list[Clause]) -> set[str] | None:
         keywords, names = [t.keyword for t in clause.tokens], [t.name for t in clause.tokens]
         if column := _target(clause):
             assigned.add(column)
-        elif clause.kind == "assignment" and "new" in names[:3]:
-            return None  # This is the whole record, or a column of it behind the function's own name.
-        elif (keywords[:1] == ["return"] and keywords[1:] not in (["new"], ["null"], [])) or (
-            "new" in names and _may_assign(clause, keywords)
-        ):
+        elif _may_replace_the_row(clause, keywords, names):
             return None
     return assigned
+
+
+def _may_replace_the_row(clause: Clause, keywords: list[str], names: list[str]) -> bool:
+    """Returning OLD only leaves the row as it was, provided that nothing is ever assigned to OLD."""
+    if keywords[:1] == ["return"]:
+        return keywords[1:] not in (["new"], ["old"], ["null"], [])
+    if clause.kind == "assignment":
+        # This is the whole record, a column of OLD, or one of NEW behind the function's own name.
+        return any(name in _RECORDS for name in names[: 3 if keywords[1] == "." else 1])
+    return any(name in _RECORDS for name in names) and _may_assign(clause, keywords)
 
 
 def _may_assign(clause: Clause, keywords: list[str]) -> bool:
@@ -214,7 +240,7 @@ def _stamped_columns(clauses: list[Clause]) -> set[str]:
     return stamps
 
 
-def _is_other_use(clause: Clause, at: int, stamps: set[str], is_stamp: bool) -> bool:
+def _is_other_use(clause: Clause, at: int, stamps: Collection[str], is_stamp: bool) -> bool:
     """Whether this token lets a stamp's value be seen, or lets anything but the clock flow into a stamp."""
     tokens = clause.tokens
     if tokens[at].name not in _RECORDS or (at == 0 and _target(clause)):
@@ -228,7 +254,17 @@ def _is_other_use(clause: Clause, at: int, stamps: set[str], is_stamp: bool) -> 
         return is_stamp
     is_only_tested = after[2:] in (["is", "null"], ["is", "not"]) or (is_stamp and before == ["coalesce", "("])
     is_kept = _target(clause) == after[1] and len(tokens) == 7  # This is `new.created_at := old.created_at`.
-    return not (is_only_tested or is_kept)
+    # `new.at is not distinct from old.at` only asks whether the write itself set the column.
+    asks_if_set = [t.text for t in tokens[max(0, at - 7) : at]] == [
+        "new",
+        ".",
+        after[1],
+        "is",
+        "not",
+        "distinct",
+        "from",
+    ]
+    return not (is_only_tested or is_kept or asks_if_set)
 
 
 def _only_stamps(clause: Clause, stamps: set[str]) -> bool:

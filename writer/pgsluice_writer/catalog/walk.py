@@ -14,7 +14,7 @@ from pgsluice_writer.catalog.builtins import Kind, kind_of
 from pgsluice_writer.catalog.closure import Closure, Packing
 from pgsluice_writer.catalog.facts import FIRST_USER_OID, Facts, Meaning, Relation, Routine, Trigger
 from pgsluice_writer.catalog.model import Basis
-from pgsluice_writer.catalog.source import Reading, read_source
+from pgsluice_writer.catalog.source import Reading, may_see, read_source
 from pgsluice_writer.catalog.trees import read_tree
 
 EVENTS = ("insert", "update", "delete")
@@ -58,7 +58,7 @@ class Walk:
             if is_rewritten:
                 self._trigger(trigger)
             elif event in trigger.events:
-                self._own_trigger(trigger, relation)
+                self._own_trigger(trigger, relation, event)
         self._expressions(relation, with_policies=relation.has_active_policies or is_rewritten, is_own=True)
 
     def cascades_from(self, relation: int) -> None:
@@ -75,6 +75,8 @@ class Walk:
             self._need(Packing.TRANSACTION_EACH, f"{where} reads a system column")
         if tree.reads_clock and not may_read_clock:
             self._need(Packing.TRANSACTION_EACH, f"{where} reads the transaction's time")
+        if "NOTIFYSTMT" in tree.nodes:
+            self._need(Packing.TRANSACTION_EACH, f"{where} uses NOTIFY")
         if "NEXTVALUEEXPR" in tree.nodes:
             self.findings.append(Closure(draws=True))
         for oid in tree.routines:
@@ -145,19 +147,31 @@ class Walk:
 
     # Triggers.
 
-    def _own_trigger(self, trigger: Trigger, relation: Relation) -> None:
+    def _own_trigger(self, trigger: Trigger, relation: Relation, event: str) -> None:
         routine = self._facts.routine(trigger.routine)
         if routine is None or not trigger.is_before_row:
             self._trigger(trigger)
             return
         self._basis.routines.add(routine.oid)
-        stamps, does_more = _stamps_of(routine, relation)
+        stamps, does_more = _stamps_of(trigger, routine, relation)
+        others = [each for each in relation.triggers if each != trigger and event in each.events]
+        if stamps and (seer := next((each for each in others if self._may_see(each, stamps)), None)):
+            self._need(Packing.TRANSACTION_EACH, f"the trigger {seer.name} may use the time that {trigger.name} sets")
         is_conditional = trigger.condition is not None
         self.findings.append(Closure(stamps=stamps, has_triggers=True, notices_each_write=does_more or is_conditional))
         if trigger.condition:
             self.expression(trigger.condition, f"the trigger {trigger.name}")
         if not (stamps and _is_compiled(routine)):
             self._routine(routine.oid, may_read_clock=bool(stamps))
+
+    def _may_see(self, trigger: Trigger, columns: frozenset[str]) -> bool:
+        """Whether the trigger could use what another has put in these columns of the row."""
+        routine = self._facts.routine(trigger.routine)
+        if routine is None or not trigger.is_before_row or trigger.condition:
+            return True
+        if _is_compiled(routine):
+            return routine.name not in _COMPILED_TRIGGERS
+        return routine.language != "plpgsql" or may_see(routine.source, columns)
 
     def _trigger(self, trigger: Trigger) -> None:
         name = f"the trigger {trigger.name}"
@@ -290,10 +304,11 @@ class Walk:
             self._pending.append(visit)
 
 
-def assigned_by(routine: Routine, relation: Relation) -> set[str]:
+def assigned_by(trigger: Trigger, routine: Routine, relation: Relation) -> set[str]:
     """The columns that a routine may set, as a BEFORE row trigger."""
     columns = [attribute.column for attribute in relation.attributes]
     if _is_compiled(routine) and routine.name in _COMPILED_TRIGGERS:
+        columns = [column for column in columns if column.name == trigger.first_argument] or columns
         return {column.name for column in columns if column.type in _COMPILED_TRIGGERS[routine.name]}
     assigned = read_source(routine.source, routine.language).assigned if routine.language == "plpgsql" else None
     return {column.name for column in columns if assigned is None or column.name in assigned}
@@ -308,10 +323,10 @@ _COMPILED_TRIGGERS: dict[str, Collection[int]] = {
 }
 
 
-def _stamps_of(routine: Routine, relation: Relation) -> tuple[frozenset[str], bool]:
+def _stamps_of(trigger: Trigger, routine: Routine, relation: Relation) -> tuple[frozenset[str], bool]:
     """The columns that a BEFORE row trigger stamps with the time, and whether it does anything else."""
     if _is_compiled(routine) and routine.name == "moddatetime":
-        return frozenset(assigned_by(routine, relation)), False
+        return frozenset(assigned_by(trigger, routine, relation)), False
     if routine.language != "plpgsql":
         return frozenset(), True
     reading = read_source(routine.source, routine.language)

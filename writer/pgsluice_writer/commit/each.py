@@ -13,8 +13,8 @@ anything before the barrier has committed.
 
 After an error the server skips all the rest of the pipeline, so no mark can jump over a write that has not been
 settled. The command that failed names its write, and an error at COMMIT does too. The next stretch starts by recording
-that failure. It must reach the same backend, or a crash could have taken the unconfirmed commits in between; behind
-PgBouncer the failed transaction keeps the backend ours, and `Transactions.begin` checks.
+that failure. A pooler may have given it another backend, and would hide a crash that took the unconfirmed commits in
+between, so `Transactions.begin` checks that there was none.
 """
 
 import time

@@ -42,6 +42,7 @@ _SETTINGS = f"""
         case current_setting('synchronous_commit')
             when 'off' then set_config('synchronous_commit', 'on', true) end""".encode()
 _DRAW = b"select array_to_json(array(select nextval($1::oid) from generate_series(1, $2::int)))"
+_FIND_BACKEND = b"select pid from pg_stat_get_activity($1)"
 _CLOCK = Command(b"select (extract(epoch from clock_timestamp()) * 1000000)::int8", wants_reply=True)
 _EPOCH = datetime.fromtimestamp(0, UTC)
 
@@ -73,7 +74,7 @@ class Transactions:
         backend, incarnation = int(first.rows[0][0] or 0), (first.rows[0][1] or b"").decode()
         if self._incarnation not in (None, incarnation):
             raise Setback(Cause.RESTARTED, "the database has restarted or failed over")
-        if self._broken_stretch and backend != self.session.backend:
+        if self._broken_stretch and backend != self.session.backend and not await self._last_backend_lives():
             raise Setback(Cause.PREDECESSOR, "the pooler changed backends before a barrier")
         self.session.backend, self._broken_stretch = backend, None
         self._trip_seconds = min(self._trip_seconds, time.monotonic() - started)
@@ -204,6 +205,11 @@ class Transactions:
         _note_on_record(confirmed or ())
         self.session.connection.check_durable()
         self._account_for(failures, [tally])
+
+    async def _last_backend_lives(self) -> bool:
+        """A crash ends every backend. So while that one lives, its commits that were not yet on disk still stand."""
+        [reply] = await self.run_own([Command(_FIND_BACKEND, [b"%d" % self.session.backend], wants_reply=True)])
+        return bool(reply.rows)
 
     def _tidying(self) -> list[Command]:
         """What a failure left behind goes in the same round trip as the next BEGIN, so that a pooler cannot step in."""

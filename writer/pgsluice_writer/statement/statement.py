@@ -26,6 +26,7 @@ Positions = tuple[int, ...]
 """Indexes into a row's values."""
 
 MAX_INDEX_COLUMNS = 32
+_INSERT_AND_UPDATE: tuple[Verb, Verb] = ("insert", "update")
 _PRIVILEGES = {
     "insert": frozenset({"insert"}),
     "upsert": frozenset({"insert", "update", "select"}),
@@ -183,6 +184,8 @@ class Statement:
         """How closely its writes may be packed, and why not more closely."""
         if self.code.packing < Packing.TRANSACTION_EACH and self._stamp_could_pass_for_a_duplicate:
             return Packing.TRANSACTION_EACH, "a trigger stamps a column of the key with the transaction's time"
+        if self.code.packing == Packing.STATEMENT_EACH and self.code.stamps:
+            return Packing.TRANSACTION_EACH, f"a trigger stamps its rows, and {self.code.reason}"
         if self.code.packing > Packing.SET_STATEMENT:
             return self.code.packing, self.code.reason
         if reason := self._why_rows_cannot_share_a_statement():
@@ -256,8 +259,14 @@ class Statement:
     @cached_property
     def _altered(self) -> frozenset[str]:
         """The columns that it sets in a row which exists, and those that may end with another value than was sent."""
-        computed = frozenset() if self.verb == "delete" else self.table.computed
-        return computed.union(self.columns[at].name for at in self.rules)
+        if self.verb == "delete":
+            return frozenset()
+        on_insert, on_update = (self.table.computed.get(verb, frozenset()) for verb in _INSERT_AND_UPDATE)
+        if self.verb == "insert":
+            return on_insert
+        altered = on_update.union(self.columns[at].name for at in self.rules)
+        may_insert = self.verb == "upsert" or not altered.isdisjoint(self.table.partition_columns)
+        return altered | on_insert if may_insert else altered
 
     def _contends_in(self, index: UniqueIndex) -> bool:
         """Whether two rows with different row keys could want, or free, the same entry in the index."""

@@ -91,12 +91,13 @@ select json_build_object(
     'triggers', array(
         select distinct jsonb_build_object(
             'name', tgname, 'routine', tgfoid::int8, 'is_before_row', tgtype & 67 = 3, 'deferrable', tgdeferrable,
-            'condition', tgqual::text,
+            'condition', tgqual::text, 'first_argument', split_part(encode(tgargs, 'escape'), e'\\000', 1),
             -- Code that names a table may truncate it, which is taken for a kind of delete.
             'events', array(
                 select event from (values (4, 'insert'), (16, 'update'), (8 | 32, 'delete')) x(bits, event)
                 where tgtype & bits <> 0))
-        from pg_trigger where tgrelid = any(wanted.members) and not tgisinternal and tgenabled <> 'D'),
+        -- PostgreSQL 14 marks a partition's copy of a user's trigger as internal.
+        from pg_trigger where tgrelid = any(wanted.members) and (not tgisinternal or tgfoid >= 16384) and tgenabled <> 'D'),
     'expressions', array(
         select json_build_object('kind', kind, 'name', min(name), 'tree', tree) from (
             select 'check', conname::text, conbin::text from pg_constraint
