@@ -19,7 +19,7 @@ from pgsluice_writer.commit import execute, isolate
 from pgsluice_writer.order import plan
 from support import QUEUES
 from support.alone import Alone
-from support.generated import NO_PARENT, Schema, Writes, apply, schemas
+from support.generated import Schema, Writes, apply, apply_unless_early_child, schemas
 from support.twins import Twins, configure
 
 EXAMPLES = int(os.environ.get("DIFFERENTIAL_EXAMPLES", 60))
@@ -29,11 +29,11 @@ SEED = int(os.environ.get("DIFFERENTIAL_SEED", 1))
 PLAIN_SCHEMA = Schema(
     key="int", partitioned=False, second_index="", number="int", text="text", trigger="", foreign_key="", tree=""
 )
-_ROW_NAMES = count()
+_ROW_KEYS = count()
 
 
-def names_that_never_repeat(template, rows):
-    return [next(_ROW_NAMES) for _ in rows]
+def keys_that_never_repeat(statement, block):
+    return [next(_ROW_KEYS) for _ in range(len(block))]
 
 
 def one_worker(stack):
@@ -42,22 +42,6 @@ def one_worker(stack):
 
 def four_workers(stack):
     configure(stack, row=Bounds(4, 4), bulk=Bounds(3, 3), wait_for_partial_batches=False)
-
-
-def without_early_children(twins, writes):
-    """Run the reference. A child sent before its parent may still find it, so such writes are left out."""
-    reference, kept = Alone(twins.alone), []
-    for write in writes:
-        before = reference.count
-        apply(reference, [write])
-        error = reference.failures.get(before + 1)
-        detail = getattr(getattr(error, "diag", None), "message_detail", None) or ""
-        if "is not present" in detail and f"=({NO_PARENT})" not in detail:
-            del reference.failures[before + 1]
-            reference.count = before
-        else:
-            kept.append(write)
-    return kept, reference.failures
 
 
 @contextmanager
@@ -75,7 +59,9 @@ def open_search(postgres, queue, monkeypatch, prepare):
         def check(schema, drawn, rows):
             batch_rows[0] = rows
             twins.create(schema.ddl)
-            writes, failures = without_early_children(twins, drawn)
+            reference = Alone(twins.alone)
+            writes = [write for write in drawn if apply_unless_early_child(reference, write)]
+            failures = reference.failures
             try:
                 twins.compare(lambda buffer: apply(buffer, writes), failures)
             except Exception as error:
@@ -111,8 +97,8 @@ def test_batching_is_invisible(postgres, queue, monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "broken"),
-    [("conflicts", lambda older, newer: False), ("name_rows", names_that_never_repeat)],
-    ids=["ignores footprints", "ignores repeated keys"],
+    [("must_follow", lambda older, newer: None), ("row_keys", keys_that_never_repeat)],
+    ids=["ignores effects", "ignores repeated keys"],
 )
 def test_the_search_catches_a_broken_planner(postgres, monkeypatch, name, broken):
     """The cases come from plain seeds, and run on one worker in one lane, so the same case fails every time.

@@ -116,7 +116,7 @@ class Writes:
                 result.append(("transaction", [self._random.choice(self._makers)() for _ in range(3)]))
             else:
                 writes = [make() for _ in range(self._random.choice([1, 1, 2, 8]))]
-                result += [_in_bulk(*write) for write in writes] if roll < 0.35 else writes
+                result += [in_bulk(*write) for write in writes] if roll < 0.35 else writes
         return result
 
     def _population(self):
@@ -186,7 +186,7 @@ class Writes:
         return choose((unusual if odd else usual)[name])
 
 
-def _in_bulk(method, arguments):
+def in_bulk(method, arguments):
     table, row, *rest = arguments
     if method == "update" and row.keys().isdisjoint(rest[0]):
         return "update_many", (table, [row | rest[0]], tuple(rest[0]))
@@ -202,3 +202,16 @@ def apply(target, writes):
                 apply(transaction, arguments)
         else:
             getattr(target, method)(*arguments)
+
+
+def apply_unless_early_child(reference, write):
+    """Run it alone. A child sent before its parent may still find it, so such a write is left out: returns False."""
+    before = reference.count
+    apply(reference, [write])
+    error = reference.failures.get(before + 1)
+    detail = getattr(getattr(error, "diag", None), "message_detail", None) or ""
+    if "is not present" in detail and f"=({NO_PARENT})" not in detail:
+        del reference.failures[before + 1]
+        reference.count = before
+        return False
+    return True
