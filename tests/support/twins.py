@@ -22,9 +22,18 @@ from support.stack import Stack
 class Recorder(Observer):
     def __init__(self):
         self.batches, self.retries, self.sizes = [], Counter(), []
+        self.rows, self._changed = 0, threading.Condition()
 
     def batch(self, report):
-        self.batches.append(report)
+        with self._changed:
+            self.batches.append(report)
+            self.rows += report.rows
+            self._changed.notify_all()
+
+    def wait_for_rows(self, rows, seconds):
+        """Returns sooner than `flush`, which polls. Rows that a batch commits before a setback are never counted."""
+        with self._changed:
+            self._changed.wait_for(lambda: self.rows >= rows, seconds)
 
     def retry(self, cause):
         self.retries[cause] += 1
@@ -69,6 +78,7 @@ def serve_here(stack):
     recorder, ready = Recorder(), threading.Event()
     recorder.resize = lambda *change: (recorder.sizes.append(change), ready.set())
     with start_blocking_portal() as portal:
+        recorder.portal = portal
         recorder.service = service = portal.call(Service, installation_of(stack), recorder)
         running = portal.start_task_soon(service.run)
         assert ready.wait(30), running.result(0)
@@ -108,6 +118,17 @@ class Twins:
         for connection in connections or (self.batched, self.alone):
             connection.execute("drop schema public cascade; create schema public;" + ddl)
         self.batched.execute("delete from pgsluice.failed; delete from pgsluice.written")
+
+    @contextmanager
+    def service_stopped(self):
+        """Blocks the service's event loop, so that what is sent meanwhile is batched. It is quicker than a pause."""
+        stopped, released = threading.Event(), threading.Event()
+        self.recorder.portal.start_task_soon(lambda: (stopped.set(), released.wait()))
+        try:
+            assert stopped.wait(30)
+            yield
+        finally:
+            released.set()
 
     def check(self, ddl, writes):
         """Returns the failures' SQLSTATEs, in order."""
