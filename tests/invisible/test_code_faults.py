@@ -1,0 +1,80 @@
+"""The smallest cases of faults that the differential test of code has found."""
+
+import pytest
+
+from pgsluice import WaitTimeout, WriteFailed
+from pgsluice_coordinator.schedule import sizing
+from pgsluice_coordinator.settings import Bounds
+from pgsluice_writer.errors import Cause
+from support import eventually
+from support.twins import Twins, configure
+
+# Whether batches start to set each other back depends on timing, so there are many rounds.
+ROUNDS, MOST_RETRIES = 100, 4
+
+
+def four_workers(stack):
+    configure(stack, row=Bounds(4, 4), wait_for_partial_batches=False)
+
+
+def is_flushed(producer):
+    try:
+        producer.flush(0, check=False)
+    except WaitTimeout:
+        return False
+    return True
+
+
+@pytest.mark.xfail(
+    strict=True, raises=WriteFailed, reason="the supplied time is earlier than the now() that the check reads"
+)
+def test_a_check_may_compare_a_default_time_with_now(twins):
+    twins.create("create table events (id int primary key, at timestamptz default now() check (at >= now()))")
+    with twins.stack.producer() as producer:
+        producer.insert("events", {"id": 1}).wait(30)
+
+
+@pytest.mark.xfail(strict=True, raises=AssertionError, reason="any BEFORE trigger's stamp may be shared")
+def test_a_trigger_that_stamps_and_writes_elsewhere_gives_each_write_its_own_time(twins):
+    twins.create(
+        """create table sales (id int primary key, at timestamptz);
+           create table totals as select 0 as n;
+           create function count_sale() returns trigger language plpgsql as
+               $$ begin update totals set n = n + 1; new.at := now(); return new; end $$;
+           create trigger count_sale before insert on sales for each row execute function count_sale();"""
+    )
+    with twins.stack.producer() as producer:
+        producer.insert_many("sales", [{"id": 1}, {"id": 2}]).wait(30)
+    assert twins.batched.execute("select count(distinct at) from sales").fetchone() == (2,)
+
+
+@pytest.mark.xfail(strict=True, raises=AssertionError, reason="each is cut again behind the other, which is doomed")
+def test_two_batches_that_are_set_back_do_not_keep_setting_each_other_back(postgres, monkeypatch):
+    """The duplicate makes its batch begin again. The update's stamp is then too old, so it is set back, and so is the
+    transaction behind it. Each should need one more attempt.
+    """
+    monkeypatch.setattr(sizing, "size_for", lambda cost, width: sizing.Size(1, "time"))
+    with Twins(postgres, "redis", four_workers) as twins:
+        twins.create(
+            """create table accounts (id int primary key, n int, updated_at timestamptz);
+               create table entries (n int);
+               insert into accounts values (1);
+               create function stamp() returns trigger language plpgsql as
+                   $$ begin new.updated_at := now(); return new; end $$;
+               create trigger stamp before insert or update on accounts for each row execute function stamp();"""
+        )
+        producer = twins.stack.producer()
+
+        def retries():
+            return twins.recorder.retries[Cause.PREDECESSOR]
+
+        for _ in range(ROUNDS):
+            twins.recorder.retries.clear()
+            with twins.service_stopped():
+                producer.insert("accounts", {"id": 1})
+                producer.update("accounts", {"n": 1}, where={"id": 1})
+                with producer.transaction() as transaction:
+                    transaction.update("accounts", {"n": 2}, where={"id": 1})
+                    transaction.insert("entries", {"n": 2})
+            eventually(lambda: is_flushed(producer) or retries() > MOST_RETRIES, "it commits, or keeps retrying")
+            assert retries() <= MOST_RETRIES
