@@ -25,6 +25,22 @@ def is_flushed(producer):
     return True
 
 
+@pytest.mark.xfail(strict=True, raises=AssertionError, reason="UPDATE … FROM takes its rows in any order")
+def test_values_that_an_update_trigger_draws_rise_in_the_order_accepted(twins):
+    twins.create(
+        """create sequence revisions;
+           create table notes (id int primary key, n int, revision bigint);
+           insert into notes select generate_series(1, 8);
+           create function revise() returns trigger language plpgsql as
+               $$ begin new.revision := nextval('revisions'); return new; end $$;
+           create trigger revise before update on notes for each row execute function revise();"""
+    )
+    order = [8, 7, 6, 5, 4, 3, 2, 1]
+    with twins.stack.producer() as producer:
+        producer.update_many("notes", [{"id": key, "n": 1} for key in order]).wait(30)
+    assert [key for (key,) in twins.batched.execute("select id from notes order by revision")] == order
+
+
 @pytest.mark.xfail(
     strict=True, raises=WriteFailed, reason="the supplied time is earlier than the now() that the check reads"
 )

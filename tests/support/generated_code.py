@@ -26,6 +26,7 @@ PRODUCERS = 3
 
 # Each of these leaves out a construct that `invisible/test_code_faults.py` shows to go wrong. Remove it with the fault.
 AVOID_CHECKS_AGAINST_NOW = True
+AVOID_DRAWS_IN_UPDATE_TRIGGERS = True
 AVOID_STAMPS_BESIDE_OTHER_WORK = True
 
 RESET_SESSION = "reset app.count; discard temp; select pg_advisory_unlock_all()"
@@ -235,7 +236,9 @@ class Programs:
         if column == "created_at" or self._chance(0.5):
             self._ddl.append(f"alter table {table} alter {column} set default {self._as_call(value, column, '1')};")
         else:
-            self._trigger(table, "before", self._events(table, "insert", "update"), f"new.{column} := {value}")
+            events = self._events(table, "insert", "update")
+            events = "insert" if AVOID_DRAWS_IN_UPDATE_TRIGGERS and column != "tx" else events
+            self._trigger(table, "before", events, f"new.{column} := {value}")
 
     def _check(self, table):
         value = self._as_call(self._linked_part(), "seen", "coalesce(n, 0)")
