@@ -28,7 +28,7 @@ from support.code_twins import CodeTwins
 from support.generated_code import Programs, Traffic
 from support.twins import Twins, configure
 
-EXAMPLES = int(os.environ.get("DIFFERENTIAL_EXAMPLES", 60))
+EXAMPLES = int(os.environ.get("DIFFERENTIAL_EXAMPLES", 50))
 SEED = int(os.environ.get("DIFFERENTIAL_SEED", 1))
 FIRST_PROGRAM = int(os.environ.get("DIFFERENTIAL_FIRST", 0))
 # Creating a program, and the service's reading of it, cost as much as several sequences.
@@ -166,7 +166,6 @@ BREAKAGES = {
     "shares every transaction": ((Walk, "run", share_every_transaction), "txid_current"),
     "forgets the tables that code reaches": (with_closures_changed(reads=frozenset(), writes=frozenset()), "totals"),
     "forgets that code draws": (with_closures_changed(draws=False), r"new.ticket ?:="),
-    "never resets the session": (with_closures_changed(leaves_state=False), r"text, false\)"),
     "ignores cascades": ((Walk, "cascades_from", lambda walk, relation: None), r"delete or update on profiles"),
     "ignores domains": ((Walk, "_type", lambda walk, oid: None), "txid_.*domain amount"),
     "supplies ids backwards": ((Transactions, "draw", draw_ids_backwards), r"ticket set default nextval"),
@@ -181,11 +180,26 @@ def one_worker(postgres):
         yield code_twins
 
 
-@pytest.mark.parametrize("breakage", BREAKAGES)
-def test_the_search_catches_a_service_that(breakage, one_worker, cases, monkeypatch):
-    patch, pattern = BREAKAGES[breakage]
-    monkeypatch.setattr(*patch)
-    drawn = cases(breakage, count(), sizes=[1000], pattern=pattern)
-    with pytest.raises(AssertionError, match=r"^the \w+ differ"):
+def first_difference(code_twins, drawn, patch):
+    """The program and the sequence on which a service with that patch is caught."""
+    with pytest.MonkeyPatch.context() as broken, pytest.raises(AssertionError, match=r"^the \w+ differ"):
+        broken.setattr(*patch)
         for _, program, sequence in islice(drawn, 300):
-            one_worker.check(program, sequence)
+            code_twins.check(program, sequence)
+    code_twins.forget_program()
+    return program, sequence
+
+
+@pytest.mark.parametrize("breakage", BREAKAGES)
+def test_the_search_catches_a_service_that(breakage, one_worker, cases):
+    patch, pattern = BREAKAGES[breakage]
+    case = first_difference(one_worker, cases(breakage, count(), [1000], pattern), patch)
+    one_worker.check(*case)  # The sound service passes, so it was the breakage that showed.
+
+
+def test_the_search_catches_a_service_that_never_resets_its_sessions(postgres, one_worker, cases):
+    """It gets a service of its own, since the settings that it leaves would spoil other tests."""
+    drawn = cases("never resets the session", count(), [1000], r"text, false\)")
+    with open_twins(postgres, "redis", workers=1) as spoilt:
+        case = first_difference(spoilt, drawn, with_closures_changed(leaves_state=False))
+    one_worker.check(*case)

@@ -38,6 +38,10 @@ class CodeTwins:
         assert_same_rows(rows_of(batched, self._tables), rows_of(alone, self._tables), self._tables)
         return len(failed)
 
+    def forget_program(self):
+        """The next case creates its program anew, and so the service has to read it again."""
+        self._program = None
+
     def shrunk(self, program, sequence):
         """A smaller case that still differs, as text. One that depends on timing may not shrink far."""
         deadline, errors = time.monotonic() + SHRINK_SECONDS, []
