@@ -16,13 +16,11 @@ from random import Random
 import pytest
 
 from pgsluice_coordinator.schedule import sizing
-from pgsluice_coordinator.schedule.scheduler import Dispatch, Scheduler
 from pgsluice_coordinator.settings import Bounds
 from pgsluice_writer.catalog.closure import Closure, Packing
 from pgsluice_writer.catalog.walk import Walk
 from pgsluice_writer.commit import attempt, execute, isolate, supply
 from pgsluice_writer.commit.transaction import Transactions
-from pgsluice_writer.errors import Setback
 from support import QUEUES
 from support.code_twins import CodeTwins
 from support.generated_code import Programs, Traffic
@@ -33,24 +31,6 @@ SEED = int(os.environ.get("DIFFERENTIAL_SEED", 1))
 FIRST_PROGRAM = int(os.environ.get("DIFFERENTIAL_FIRST", 0))
 # Creating a program, and the service's reading of it, cost as much as several sequences.
 SEQUENCES_A_PROGRAM = 5
-# This steps round the endless retries that `test_code_faults.py` shows. Remove it with that fault.
-AVOID_FOLLOWING_DOOMED_BATCHES = True
-
-
-def cut_nothing_while_a_batch_is_doomed(monkeypatch):
-    settle, dispatch, doomed = Scheduler.settle, Scheduler.dispatch, set()
-
-    def settle_and_note(scheduler, flight, result, now):
-        if isinstance(result, Setback):
-            doomed.update(other for other in scheduler.flights if flight in other.after)
-        doomed.discard(flight)
-        settle(scheduler, flight, result, now)
-
-    def dispatch_unless_doomed(scheduler, *arguments):
-        return dispatch(scheduler, *arguments) if doomed.isdisjoint(scheduler.flights) else Dispatch()
-
-    monkeypatch.setattr(Scheduler, "settle", settle_and_note)
-    monkeypatch.setattr(Scheduler, "dispatch", dispatch_unless_doomed)
 
 
 @contextmanager
@@ -72,8 +52,6 @@ def cases(monkeypatch):
     monkeypatch.setattr(execute, "MIN_COPY_ROWS", 3)
     monkeypatch.setattr(isolate, "MAX_REFERENCE_STRETCH", 12)
     monkeypatch.setattr(attempt, "MIN_SHARED_WRITES", 3)
-    if AVOID_FOLLOWING_DOOMED_BATCHES:
-        cut_nothing_while_a_batch_is_doomed(monkeypatch)
 
     def draw(seed, numbers, sizes=(1000, 1000, 4, 12), pattern=""):
         for number in numbers:

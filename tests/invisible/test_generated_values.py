@@ -83,8 +83,9 @@ def test_a_supplied_time_is_rounded_and_zoned_as_its_default_would_be(stack, col
 
 
 def test_a_supplied_time_is_never_in_the_future_and_a_transaction_shares_one(stack):
-    stack.sql("""create table t (n int, at timestamptz default now() check (at <= now()));
+    stack.sql("""create table t (n int, at timestamptz default now(), stamp timestamptz check (at <= stamp));
                  create table u (n int, at timestamptz default now())""")
+    stack.sql(trigger("before insert", "t", "new.stamp := now(); return new"))
     db, started = stack.producer(), stack.value("select now()")
     with db.buffered() as buffer:
         for n in range(300):
@@ -92,7 +93,7 @@ def test_a_supplied_time_is_never_in_the_future_and_a_transaction_shares_one(sta
                 tx.insert("t", {"n": n})
                 tx.insert("u", {"n": n})
     db.insert_many("t", ({"n": -1} for _ in range(30_000)))
-    drain_here(stack)
+    assert drain_here(stack).forms["unnest"] > 30_000
     assert stack.sql("select count(*), count(distinct at) from t join u using (n, at)") == [(300, 300)]
     assert stack.sql("select count(distinct at), min(at) > %s from t", [started]) == [(30_300, True)]
 

@@ -24,11 +24,6 @@ COLUMN_TYPES |= dict.fromkeys(("created_at", "updated_at", "clock"), "timestampt
 FUNCTIONS = ("first_call", "second_call")
 PRODUCERS = 3
 
-# Each of these leaves out a construct that `invisible/test_code_faults.py` shows to go wrong. Remove it with the fault.
-AVOID_CHECKS_AGAINST_NOW = True
-AVOID_DRAWS_IN_UPDATE_TRIGGERS = True
-AVOID_STAMPS_BESIDE_OTHER_WORK = True
-
 RESET_SESSION = "reset app.count; discard temp; select pg_advisory_unlock_all()"
 """A write that runs alone finds nothing that an earlier one left in the session."""
 
@@ -181,7 +176,7 @@ class Programs:
             now = self._choose(GENERATED_VALUES["created_at"])
             choices.append((0.6, f"alter table {table} alter created_at set default {now};"))
             check = f"alter table {table} add check (n <> 7 or created_at >= now());"
-            choices.append((0 if AVOID_CHECKS_AGAINST_NOW else 0.1, check))
+            choices.append((0.1, check))
             choices.append((0.2, f"alter table {table} alter ticket set default nextval('tickets');"))
             choices.append((0.1, f"alter table {table} alter clock set default clock_timestamp();"))
         return [ddl for chance, ddl in choices if self._chance(chance)]
@@ -197,7 +192,7 @@ class Programs:
     def _before_trigger(self, table):
         parts = [f"{self._code()}; new.seen := (coalesce(new.seen, 0) * 7 + coalesce(result, 0)) % 997"]
         parts += ["new.updated_at := now()"] * self._chance(0.15)
-        if self._chance(0 if AVOID_STAMPS_BESIDE_OTHER_WORK else 0.1):
+        if self._chance(0.1):
             parts += [_ADD, "new.created_at := now()"]
         parts += ["if new.n = 0 then return null; end if"] * self._chance(0.1)
         self._trigger(table, "before", self._events(table, "insert", "update"), "; ".join(parts))
@@ -237,7 +232,6 @@ class Programs:
             self._ddl.append(f"alter table {table} alter {column} set default {self._as_call(value, column, '1')};")
         else:
             events = self._events(table, "insert", "update")
-            events = "insert" if AVOID_DRAWS_IN_UPDATE_TRIGGERS and column != "tx" else events
             self._trigger(table, "before", events, f"new.{column} := {value}")
 
     def _check(self, table):

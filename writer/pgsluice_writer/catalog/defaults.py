@@ -42,14 +42,22 @@ def with_default(attribute: Attribute, relation: Relation, facts: Facts, basis: 
     routines = list(filter(None, map(facts.routine, tree.routines)))
     names = {routine.name for routine in routines}
     is_simple = tree.nodes <= _ONLY_CALLS and all(routine.oid < FIRST_USER_OID for routine in routines)
+    # A supplied time is a little before the transaction's own, which a check could tell.
+    is_compared = column.is_domain or (column.name in relation.checked and _checks_read_clock(relation))
     may_choose = any(node.startswith(("CASE", "SQLVALUE")) for node in tree.nodes)
     return replace(
         column,
         default_code=code,
         is_fresh=not may_choose and NEVER_REPEAT >= names - _INTEGER_CASTS > set(),
         sequence=sequence if is_simple and names - _INTEGER_CASTS == {"nextval"} else 0,
-        supplied_time=_time_of(text, column, relation) if is_simple and may_supply else None,
+        supplied_time=_time_of(text, column, relation) if is_simple and may_supply and not is_compared else None,
     )
+
+
+def _checks_read_clock(relation: Relation) -> bool:
+    """A user's function is taken to."""
+    trees = [read_tree(each.tree) for each in relation.expressions if each.kind == "check"]
+    return any(each.reads_clock or any(oid in _NOW or oid >= FIRST_USER_OID for oid in each.routines) for each in trees)
 
 
 def _time_of(text: str, column: Column, relation: Relation) -> Literal["now", "utc"] | None:

@@ -225,6 +225,8 @@ class Statement:
             is_deferrable = any(index.deferrable for index in self.table.unique)
             return "a unique index is deferrable" if is_deferrable else None
         # UPDATE … FROM takes rows in any order, and a unique index is checked after each.
+        if self.code.draws:
+            return "its code draws values that must rise in order"
         changes_unique = any(not self._altered.isdisjoint(index.columns) for index in self.table.unique)
         return "it changes a column of a unique index" if changes_unique else None
 

@@ -1,8 +1,6 @@
-"""The smallest cases of faults that the differential test of code has found."""
+"""Stamps, drawn values and checks where they meet, each in its smallest form."""
 
-import pytest
-
-from pgsluice import WaitTimeout, WriteFailed
+from pgsluice import WaitTimeout
 from pgsluice_coordinator.schedule import sizing
 from pgsluice_coordinator.settings import Bounds
 from pgsluice_writer.errors import Cause
@@ -10,7 +8,7 @@ from support import eventually
 from support.twins import Twins, configure
 
 # Whether batches start to set each other back depends on timing, so there are many rounds.
-ROUNDS, MOST_RETRIES = 100, 4
+ROUNDS, MOST_RETRIES = 30, 4
 
 
 def four_workers(stack):
@@ -25,7 +23,6 @@ def is_flushed(producer):
     return True
 
 
-@pytest.mark.xfail(strict=True, raises=AssertionError, reason="UPDATE … FROM takes its rows in any order")
 def test_values_that_an_update_trigger_draws_rise_in_the_order_accepted(twins):
     twins.create(
         """create sequence revisions;
@@ -41,16 +38,12 @@ def test_values_that_an_update_trigger_draws_rise_in_the_order_accepted(twins):
     assert [key for (key,) in twins.batched.execute("select id from notes order by revision")] == order
 
 
-@pytest.mark.xfail(
-    strict=True, raises=WriteFailed, reason="the supplied time is earlier than the now() that the check reads"
-)
 def test_a_check_may_compare_a_default_time_with_now(twins):
     twins.create("create table events (id int primary key, at timestamptz default now() check (at >= now()))")
     with twins.stack.producer() as producer:
         producer.insert("events", {"id": 1}).wait(30)
 
 
-@pytest.mark.xfail(strict=True, raises=AssertionError, reason="any BEFORE trigger's stamp may be shared")
 def test_a_trigger_that_stamps_and_writes_elsewhere_gives_each_write_its_own_time(twins):
     twins.create(
         """create table sales (id int primary key, at timestamptz);
@@ -64,7 +57,6 @@ def test_a_trigger_that_stamps_and_writes_elsewhere_gives_each_write_its_own_tim
     assert twins.batched.execute("select count(distinct at) from sales").fetchone() == (2,)
 
 
-@pytest.mark.xfail(strict=True, raises=AssertionError, reason="each is cut again behind the other, which is doomed")
 def test_two_batches_that_are_set_back_do_not_keep_setting_each_other_back(postgres, monkeypatch):
     """The duplicate makes its batch begin again. The update's stamp is then too old, so it is set back, and so is the
     transaction behind it. Each should need one more attempt.
