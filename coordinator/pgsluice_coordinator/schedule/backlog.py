@@ -125,9 +125,9 @@ class Stream:
     read_at: float = 0.0
 
     @property
-    def floor(self) -> float:
+    def front(self) -> float:
         """Nothing that is still to be taken lies before this position."""
-        return self.given_back if self.stale else self.window.floor
+        return self.given_back if self.stale else self.window.front
 
     @property
     def effects(self) -> Effects:

@@ -89,13 +89,13 @@ def _rows_behind_own_bulk(streams: Collection[Stream]) -> set[Stream]:
     loads: dict[str | None, list[tuple[float, Effects]]] = {}
     for stream in streams:
         if stream.channel.name.kind == "bulk":
-            oldest = min([stream.floor, *(position for position, _ in stream.flying)])
+            oldest = min([stream.front, *(position for position, _ in stream.flying)])
             loads.setdefault(stream.owner, []).append((oldest, stream.effects))
     return {
         stream
         for stream in streams
         for oldest, effects in loads.get(stream.owner, ())
-        if stream.channel.name.kind == "row" and oldest < stream.floor and must_follow(effects, stream.channel.effects)
+        if stream.channel.name.kind == "row" and oldest < stream.front and must_follow(effects, stream.channel.effects)
     }
 
 
@@ -157,16 +157,16 @@ class _Walk:
     def run(self, streams: Collection[Stream]) -> Cut:
         self._cut.streams_seen = len(streams)
         self._behind_bulk = _rows_behind_own_bulk(streams) if self._kind == "bulk" else set()
-        heap = [(floor, stream.name, stream) for stream in streams if (floor := self._floor(stream)) < math.inf]
+        heap = [(front, stream.name, stream) for stream in streams if (front := self._front(stream)) < math.inf]
         heapq.heapify(heap)
         leading = {stream for _, _, stream in heap if stream.channel is self._lead and self._is_for_this_lane(stream)}
         while leading and self._cut.limit in ("depth", "order"):
-            floor, name, stream = heapq.heappop(heap)
-            if floor > self._last:
+            front, name, stream = heapq.heappop(heap)
+            if front > self._last:
                 break
             if self._is_open(stream) and self._take(stream, min(self._last, heap[0][0] if heap else math.inf)):
-                if (floor := stream.floor) < math.inf:
-                    heapq.heappush(heap, (floor, name, stream))
+                if (front := stream.front) < math.inf:
+                    heapq.heappush(heap, (front, name, stream))
                     continue
             else:
                 self._left.add(stream, stream.channel.name.kind != "row" or bool(self._slow_positions(stream)))
@@ -179,8 +179,8 @@ class _Walk:
         """Where the stream has writes in flight that this batch must not wait for on a worker."""
         return [at for at, kind in stream.flying if kind == "call" or (kind, self._kind) == ("bulk", "row")]
 
-    def _floor(self, stream: Stream) -> float:
-        return min([stream.floor, *self._slow_positions(stream)]) if stream.flying else stream.floor
+    def _front(self, stream: Stream) -> float:
+        return min([stream.front, *self._slow_positions(stream)]) if stream.flying else stream.front
 
     def _is_for_this_lane(self, stream: Stream) -> bool:
         kind = stream.channel.name.kind

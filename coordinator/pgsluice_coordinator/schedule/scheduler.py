@@ -229,7 +229,7 @@ class Scheduler:
             return []
         if channel.was_hurried and len(channel.streams) > 1:
             return []
-        streams = [each for each in channel.streams.values() if each.floor < hurried_until(self.backlog, each)]
+        streams = [each for each in channel.streams.values() if each.front < hurried_until(self.backlog, each)]
         return [(stream.owner or "",) for stream in sorted(streams, key=lambda each: each.waiting_rows)]
 
     def _trigger(self, channel: Channel, filling: bool, now: float) -> Trigger | float:
@@ -290,7 +290,7 @@ class Scheduler:
 
 def _caller_groups(channel: Channel) -> list[Collection[str]]:
     """Whose calls may share a batch. Calls that need not keep their order get a batch for each producer."""
-    waiting = sorted((each for each in channel.streams.values() if not each.flying), key=lambda each: each.floor)
+    waiting = sorted((each for each in channel.streams.values() if not each.flying), key=lambda each: each.front)
     callers = [stream.owner or "" for stream in waiting]
     if callers and must_follow(channel.possible, channel.possible):
         return [set(callers)]

@@ -49,7 +49,7 @@ class Window:
         return self.cursor < self.last
 
     @property
-    def floor(self) -> float:
+    def front(self) -> float:
         """Nothing that is still to be taken lies before this position."""
         if self.parts:
             return self.parts[0].message.position
@@ -57,9 +57,9 @@ class Window:
 
     @property
     def priority(self) -> Priority:
-        if self.floor <= self._high_until:
+        if self.front <= self._high_until:
             return "high"
-        return "normal" if self.floor <= self._normal_until or self.has_unread else "low"
+        return "normal" if self.front <= self._normal_until or self.has_unread else "low"
 
     def extend(self, chunk: Chunk) -> None:
         last_numbers, rows, size = self._last_numbers, 0, 0
