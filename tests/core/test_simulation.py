@@ -7,6 +7,7 @@ import pytest
 
 from pgsluice_coordinator.schedule import cut, reads
 from pgsluice_coordinator.settings import Bounds, Settings
+from pgsluice_writer.errors import Cause, Setback
 from support.simulation import TICK, Database, Simulation
 
 SEEDS = [1, pytest.param(2, marks=pytest.mark.long)]
@@ -130,6 +131,55 @@ def test_a_small_bulk_load_that_a_row_write_waits_for_passes_another_producers_l
     simulation.send("row:t@web", 1)
     simulation.run(1.5)
     assert list(simulation.scheduler.backlog.streams) == ["bulk:t@job"]
+
+
+@pytest.mark.parametrize("kind", [Setback.of_one_write, Setback.of_size])
+def test_batches_are_back_at_full_size_soon_after_an_outage(kind):
+    def trouble(flight, now):
+        return kind(Setback(Cause.RESOURCES, "")) if 2 < now < 5 or 8 < now < 11 else None
+
+    simulation = Simulation(Database(row_seconds=1e-5, trouble=trouble))
+    simulation.run(16, endless(simulation))
+    assert {rows for _, rows, _, _ in simulation.run(1, endless(simulation)).batches[-5:]} & {21_845}
+
+
+def test_a_size_that_is_always_refused_is_seldom_tried_again():
+    def trouble(flight, now):
+        return Setback(Cause.RESOURCES, "").of_size() if flight.rows > 3000 else None
+
+    simulation = Simulation(Database(row_seconds=1e-5, trouble=trouble), Settings(row=Bounds(1, 1)))
+    trace = simulation.run(60, endless(simulation))
+    assert len(trace.setbacks) < 20 and statistics.mean(rows for _, rows, _, _ in trace.batches) > 1000
+
+
+@pytest.mark.parametrize("statement_seconds", [0.6, 3])
+def test_a_cost_that_does_not_grow_with_the_batch_is_spread_thin(statement_seconds):
+    simulation = Simulation(Database(row_seconds=1e-5, connections=2, statement_seconds=statement_seconds))
+    simulation.send("row:t", 20_000)
+    trace = simulation.run(20 * statement_seconds)
+    assert trace.depth[-1] == 0 and len(trace.batches) < 16
+
+
+def test_one_slow_batch_says_little_about_size():
+    simulation = Simulation(database := Database(row_seconds=1e-5), Settings(row=Bounds(1, 1)))
+    simulation.run(2, endless(simulation))
+    database.statement_seconds = 6
+    simulation.run(0.5, endless(simulation))
+    database.statement_seconds = 0
+    assert simulation.run(6 + 5, endless(simulation)).batches[-1][1] == 21_845
+
+
+@pytest.mark.parametrize("bad", [1, 777, 20_000])
+def test_batches_narrow_down_on_a_write_that_keeps_meeting_trouble(bad):
+    def trouble(flight, now):
+        has_it = any(first <= bad <= last for first, last in (part.numbers for part in flight.batch.parts))
+        return Setback(Cause.CONFLICT, "").of_one_write() if has_it else None
+
+    simulation = Simulation(Database(row_seconds=1e-5, trouble=trouble))
+    simulation.send("row:t", 30_000)
+    trace = simulation.run(3)
+    assert sum(rows for _, rows, _, _ in trace.batches) == bad - 1
+    assert trace.setbacks[-1][1] == 1
 
 
 def test_steady_single_writes_share_commits():

@@ -3,7 +3,7 @@
 import pytest
 
 from pgsluice import WriteFailed
-from pgsluice_writer.commit import transaction
+from pgsluice_writer.commit import locks
 from pgsluice_writer.errors import Cause
 from support import eventually
 from support.code import function, trigger
@@ -81,7 +81,7 @@ def test_keys_and_failures_in_one_stretch(any_stack):
 
 
 def test_a_handler_does_not_swallow_the_wait_for_a_lock(stack, monkeypatch):
-    monkeypatch.setattr(transaction, "LOCK_SECONDS", 0.1)
+    monkeypatch.setattr(locks, "LOCK_SECONDS", 0.1)
     body = "begin insert into log values (new.n); exception when others then null; end; return null"
     stack.sql(T + trigger("after insert", "t", body))
     with serve_here(stack) as seen, stack.connect() as migration:

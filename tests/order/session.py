@@ -84,9 +84,12 @@ class Ledger:
 
 class Session:
     connection = SimpleNamespace(
-        has_strict_default=False, check_durable=lambda: None, info=SimpleNamespace(parameter_status=lambda name: "UTF8")
+        has_strict_default=False,
+        deadlock_seconds=1,
+        check_durable=lambda: None,
+        info=SimpleNamespace(parameter_status=lambda name: "UTF8"),
     )
-    reset_commands, trips = (), 0
+    reset_commands, blocked_by, trips = (), (), 0
 
     def __init__(self, database, queue, catalog):
         self._database, self._queue, self._catalog = database, queue, catalog

@@ -9,7 +9,7 @@ import pytest
 from pgsluice import WaitTimeout
 from pgsluice_coordinator.schedule import scheduler, sizing
 from pgsluice_coordinator.settings import Bounds
-from pgsluice_writer.commit import transaction
+from pgsluice_writer.commit import locks
 from pgsluice_writer.errors import Cause
 from support import eventually
 from support.twins import configure, drain_here, serve_here
@@ -24,7 +24,7 @@ WAITING = "select count(*) from pg_stat_activity where wait_event = 'advisory' a
 
 @pytest.fixture
 def patient(monkeypatch):
-    monkeypatch.setattr(transaction, "LOCK_SECONDS", 60)
+    monkeypatch.setattr(locks, "LOCK_SECONDS", 60)
     monkeypatch.setattr(scheduler, "OVERDUE_SECONDS", 60)
 
 

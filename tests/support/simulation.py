@@ -5,6 +5,7 @@ This tests decisions only. Everything that touches a server is tested on real on
 
 import random
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from pgsluice.wire.message import Options
@@ -16,6 +17,7 @@ from pgsluice_coordinator.schedule.window import Chunk
 from pgsluice_coordinator.settings import Settings
 from pgsluice_writer.batch import Content, Message, Outcome, Part
 from pgsluice_writer.catalog.model import Table
+from pgsluice_writer.errors import Cause, Setback
 
 TICK = 0.02
 ROW_BYTES, WIDTH = 20, 3
@@ -28,6 +30,10 @@ class Database:
     """More batches than this at once share the same speed."""
     link_seconds: float = 0.0002
     noise: float = 0.1
+    statement_seconds: float = 0.0
+    """What a batch takes beside its rows, as when it scans a table."""
+    trouble: Callable = lambda flight, now: None
+    """Gives the setback that a batch meets, if any."""
 
 
 @dataclass
@@ -37,6 +43,8 @@ class Trace:
     depth: list = field(default_factory=list)
     batches: list = field(default_factory=list)
     """(destination, rows, seconds of work, limit)"""
+    setbacks: list = field(default_factory=list)
+    """(time, rows)"""
     waits: dict = field(default_factory=dict)
     """By channel, the longest that any write waited."""
     window_bytes: int = 0
@@ -58,7 +66,7 @@ class Simulation:
         self.scheduler.settings = settings or Settings()
         self.now, self._random = 0.0, random.Random(seed)
         self._position = self._sent = 0
-        self._unread, self._running, self._needed = {}, {}, set()
+        self._unread, self._running, self._returned, self._needed = {}, {}, {}, set()
 
     def send(self, stream, rows, priority="normal", per_message=1000):
         channel, _, owner = stream.partition("@")
@@ -98,7 +106,7 @@ class Simulation:
         for flight in dispatch.flights:
             jitter = self._random.uniform(1 - self.database.noise, 1 + self.database.noise)
             self._running[flight] = [
-                flight.rows * self.database.row_seconds * jitter,
+                (self.database.statement_seconds + flight.rows * self.database.row_seconds) * jitter,
                 0.0,
                 3 * self.database.link_seconds,
             ]
@@ -123,7 +131,24 @@ class Simulation:
             if state[0] <= 0 and state[2] <= 0 and not any(other in self._running for other in flight.after):
                 self._commit(flight, self._running.pop(flight)[1])
 
+    def _set_back(self, flight, setback):
+        """The real service reads its streams again once no batch holds any of them."""
+        self.trace.setbacks.append((self.now, flight.rows))
+        self.scheduler.settle(flight, setback, self.now)
+        for stream, parts in flight.by_stream.items():
+            returned = self._returned.setdefault(stream, [])
+            returned += parts
+            if not stream.flying:
+                parts = sorted([*self._returned.pop(stream), *stream.window.parts], key=lambda part: part.numbers)
+                stream.window.parts, stream.window.rows = deque(parts), sum(part.rows for part in parts)
+                stream.window.bytes = sum(part.message.size for part in parts if part.stop == part.message.rows)
+                stream.stale = False
+
     def _commit(self, flight, seconds):
+        doom = Setback(Cause.PREDECESSOR, "") if flight.is_doomed else None
+        if setback := doom or self.database.trouble(flight, self.now):
+            self._set_back(flight, setback)
+            return
         self.trace.batches.append((flight.lead.name.destination, flight.rows, seconds, flight.limit))
         for part in flight.batch.parts:
             waits, message = self.trace.waits, part.message

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 
 import msgspec
 
@@ -77,6 +78,16 @@ class Batch:
     """The tables and functions that it writes, as the catalog described them when it was cut."""
     most_seconds: float | None = None
     """How long it may run before it is given up, to be tried in smaller batches."""
+
+    @property
+    def is_divisible(self) -> bool:
+        """Whether it has more than one write or transaction still to apply."""
+        return is_divisible(self.parts)
+
+
+def is_divisible(parts: Sequence[Part]) -> bool:
+    units = (1 if part.message.content.is_indivisible else part.rows for part in parts if part.start < part.stop)
+    return sum(islice(units, 2)) > 1
 
 
 @dataclass

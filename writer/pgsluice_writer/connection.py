@@ -22,6 +22,8 @@ class Connection(psycopg.AsyncConnection[Any]):
     has_strict_default = False
     """The database's default isolation level is above READ COMMITTED, which the service's own SQL is written for."""
     incarnation = ""
+    deadlock_seconds = 1.0
+    """The server's `deadlock_timeout`."""
     _standby_was_skipped = False
 
     async def wait(self, gen: PQGen[T], interval: float = 0.1, timeout: float | None = None) -> T:
@@ -55,9 +57,11 @@ async def connect(options: dict[str, Any]) -> Connection:
 async def _prepare(connection: Connection) -> None:
     connection.add_notice_handler(connection._on_notice)
     await connection.set_isolation_level(psycopg.IsolationLevel.READ_COMMITTED)
-    query = f"select current_setting('default_transaction_isolation') not like 'read %', {INCARNATION}"
+    query = f"""select current_setting('default_transaction_isolation') not like 'read %', {INCARNATION},
+                extract(epoch from current_setting('deadlock_timeout')::interval)::float8"""
     connection.silence_seconds = float(connection.info.get_parameters().get("connect_timeout", 0)) or None
-    [(connection.has_strict_default, connection.incarnation)] = await (await connection.execute(query)).fetchall()
+    [row] = await (await connection.execute(query)).fetchall()
+    connection.has_strict_default, connection.incarnation, connection.deadlock_seconds = row
     connection.silence_seconds = None
 
 

@@ -5,6 +5,7 @@ it goes to the failed table. A *setback* belongs to nobody: the batch goes back 
 """
 
 from enum import StrEnum
+from typing import Self
 
 import msgspec
 
@@ -53,16 +54,27 @@ class Setback(Exception):
         """`table` is the one at fault, where that is known."""
         super().__init__(reason)
         self.cause, self.reason, self.table = cause, reason, table
+        self.may_be_one_write = False
+        """A write's own statement met the trouble, so the writes before it may be able to commit."""
+        self.may_be_size = False
+        """A smaller batch might have passed."""
+
+    def of_one_write(self) -> Self:
+        self.may_be_one_write = True
+        return self
+
+    def of_size(self) -> Self:
+        self.may_be_size = True
+        return self
 
 
 INTERNAL_ERROR = "XX000"
-CANCELLED = "57014"
+CANCELLED, TRANSACTION_TIMEOUT = "57014", "25P04"
 CATALOG_CHANGED, ALREADY_APPLIED = "SL001", "SL002"
 
 _BY_CODE = {
     "25006": (Cause.READ_ONLY, "the database is read-only"),
     "25P03": (Cause.CONNECTION, "the database ended an idle transaction"),
-    "25P04": (Cause.RESOURCES, "the transaction timed out"),
     "40001": (Cause.CONFLICT, "a serialization failure"),
     "40003": (Cause.CONNECTION, "the statement's outcome is unknown"),
     "40P01": (Cause.LOCKED, "a deadlock"),
@@ -80,6 +92,8 @@ _BY_CLASS = {
     "F0": (Cause.HELD, "the database reports a configuration error"),
     "XX": (Cause.HELD, "the database reports an internal error"),
 }
+# These are the timeouts, and the limits on memory, locks and temporary files.
+_MAY_BE_SIZE = {CANCELLED, "53200", "53400"}
 _OF_OWN_STATEMENTS = {
     CATALOG_CHANGED: (Cause.CATALOG, "a table's definition changed"),
     ALREADY_APPLIED: (Cause.OVERTAKEN, "its writes were already applied"),
@@ -93,7 +107,10 @@ def setback_for(failed: Failed) -> Setback | None:
     if is_of_a_write and code == INTERNAL_ERROR:
         return None  # Many extensions give bad input no code of its own.
     if found := _BY_CODE.get(code) or _BY_CLASS.get(code[:2]):
-        return Setback(found[0], f"{found[1]} (SQLSTATE {code})")
+        setback = Setback(found[0], f"{found[1]} (SQLSTATE {code})")
+        if code in _MAY_BE_SIZE:
+            return setback.of_size()
+        return setback.of_one_write() if is_of_a_write else setback
     if is_of_a_write:
         return None
     return Setback(*_OF_OWN_STATEMENTS.get(code, (Cause.HELD, f"it cannot be recorded (SQLSTATE {code})")))

@@ -57,6 +57,7 @@ class Watchdog:
             await self._end(connection, pid, name)
         for name, (pid, wait) in waits.items():
             if wait == "Lock" and name and (worker := at_work.get(name)):
+                await self._note_holders(connection, pid, worker)
                 await self._cancel_if_overdue(connection, pid, worker)
 
     async def _end(self, connection: Connection, pid: int, tag: str) -> None:
@@ -65,6 +66,11 @@ class Watchdog:
                 log.info("ended the abandoned database session %d", pid)
         except InsufficientPrivilege:
             log.warning("the abandoned session %d cannot be ended: run every service as the same role", pid)
+
+    async def _note_holders(self, connection: Connection, pid: int, worker: Worker) -> None:
+        [(holders,)] = await self._installation.fetch(connection, "select pg_blocking_pids(%s)", pid)
+        if worker.session:
+            worker.session.blocked_by = sorted(set(holders))
 
     async def _cancel_if_overdue(self, connection: Connection, pid: int, worker: Worker) -> None:
         if (session := worker.session) and (seconds := session.cancel_after_lock_seconds) is not None:

@@ -41,5 +41,5 @@ def tell_setback(flight: Flight, setback: Setback, observer: Observer) -> None:
     earlier = flight.lead.pace.setback
     observer.retry(setback.cause)
     if setback.cause != Cause.PREDECESSOR and (earlier is None or earlier.reason != setback.reason):
-        level = _LEVELS.get(setback.cause, logging.WARNING)
+        level = logging.DEBUG if flight.is_narrowed_after(setback) else _LEVELS.get(setback.cause, logging.WARNING)
         log.log(level, "%r waits, and will be tried again: %s", flight.lead.name.destination, setback.reason)

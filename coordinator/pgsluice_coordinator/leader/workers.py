@@ -122,6 +122,7 @@ class Pool:
                 if worker.session:
                     await worker.session.close()
                 worker.session = await Session.open(self._options)
+            worker.session.blocked_by = []
             return await commit_batch(Transactions(worker.session, flight.batch, self._ledger, self._incarnation), turn)
         except Setback as setback:
             return setback.with_traceback(None)

@@ -43,7 +43,7 @@ class Cut:
     by_stream: dict[Stream, list[Part]] = field(default_factory=dict)
     rows_by_work: Counter[str] = field(default_factory=Counter)
     limit: str = "depth"
-    """What ended it: the limit of a Size, "bytes", "order", or "depth" if it took all that there was."""
+    """What ended it: the limit of a Size, "bytes", "retry", "order", or "depth" if it took all that there was."""
     unread: list[Stream] = field(default_factory=list)
     """Reading these may let it go further."""
     waits_for: tuple[Channel, Reason] | None = None
@@ -153,6 +153,7 @@ class _Walk:
         self._sizes: dict[tuple[str, int], Size] = {}
         self._time_left, self._values_left, self._bytes_left = 1.0, MAX_BOUND_VALUES, MAX_BATCH_BYTES
         """What is left of the batch: a share of its time, its bound values, and its bytes."""
+        self._rows_left = lead.pace.most_rows
 
     def run(self, streams: Collection[Stream]) -> Cut:
         self._cut.streams_seen = len(streams)
@@ -218,6 +219,8 @@ class _Walk:
             content = window.head.content
             if is_parked and is_parked(window.head.producer):
                 break
+            if self._rows_left < math.inf and not window.parts[0].rows:
+                self._rows_left = 0  # What is applied already is acknowledged first, whatever becomes of the rest.
             rows, limit = self._room(content.work, content.width or 1)
             parts = window.take_whole(until, rows, self._bytes_left, is_parked) or self._take_some(stream, rows, limit)
             if parts:
@@ -245,6 +248,7 @@ class _Walk:
         self._cut.parts += parts
         self._cut.by_stream.setdefault(stream, []).extend(parts)
         self._cut.rows_by_work[work] += rows
+        self._rows_left -= rows
         self._time_left -= rows / self._sizes[work, width].rows
         self._values_left, self._bytes_left = self._values_left - rows * width, self._bytes_left - size
 
@@ -253,4 +257,6 @@ class _Walk:
         if (size := self._sizes.get((work, width))) is None:
             size = self._sizes[work, width] = self._costs.size(work, width)
         by_time, by_width = int(self._time_left * size.rows + 1e-6), self._values_left // width
+        if self._rows_left < min(by_time, by_width):
+            return int(self._rows_left), "retry"
         return (by_time, size.limit) if by_time <= by_width else (by_width, "width")

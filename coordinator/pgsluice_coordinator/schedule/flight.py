@@ -11,6 +11,7 @@ from pgsluice_coordinator.schedule.backlog import Channel
 from pgsluice_coordinator.schedule.cut import Cut
 from pgsluice_coordinator.schedule.pace import Trigger
 from pgsluice_writer.batch import Batch
+from pgsluice_writer.errors import Setback
 from pgsluice_writer.order.effects import code_conflict, must_follow, union
 
 
@@ -48,6 +49,10 @@ class Flight:
                 self._overtake(other)
             elif must_follow(other.effects, self.effects):
                 self.after.append(other)
+
+    def is_narrowed_after(self, setback: Setback) -> bool:
+        """Whether it is tried again at once in smaller batches, since the writes before the troubled one can commit."""
+        return setback.may_be_one_write and self.batch.is_divisible
 
     def forget_earlier(self) -> None:
         """Or each flight would keep all before it alive."""

@@ -22,6 +22,8 @@ RECOVERY_SECONDS = 30.0
 # one's preparation with the other's commit.
 MIN_EARLY_SHARE, SERIAL_BATCHES = 0.25, 2
 RATE_SECONDS = 5.0
+# A try that fails costs more than one that commits, so each takes less than half of what is under suspicion.
+NARROWING = 4
 
 
 @dataclass
@@ -44,6 +46,8 @@ class Pace:
     strikes: int = 0
     """How many setbacks it has had in a row."""
     held_until: float = -math.inf
+    suspect_rows: int = 0
+    """One of its next so many writes has met trouble. Its batches narrow down on that one."""
     serial: bool = False
     _collided_at: float = -math.inf
     _after_collision: int = 1
@@ -53,6 +57,10 @@ class Pace:
     @property
     def is_retrying(self) -> bool:
         return self.strikes > 0
+
+    @property
+    def most_rows(self) -> float:
+        return math.ceil(self.suspect_rows / NARROWING) or math.inf
 
     def due(self, priority: Priority, gather: bool, now: float) -> Trigger | float:
         """Why a partial batch may go now, or the time at which it may."""
@@ -72,7 +80,7 @@ class Pace:
         return self.flying, self.waiting_since - HEAD_START_SECONDS[priority]
 
     def most_batches(self, now: float) -> float:
-        if self.strikes:
+        if self.strikes or self.suspect_rows:
             return 1
         recovered = self._after_collision * 2 ** int(min(16, (now - self._collided_at) / RECOVERY_SECONDS))
         return min(recovered, SERIAL_BATCHES) if self.serial else recovered
@@ -83,13 +91,15 @@ class Pace:
         self.trigger, self.limit, self.waits_for = trigger, limit, None
         self.last_was_full, self.last_was_lone = trigger == "full", rows == 1
 
-    def committed(self, early_share: float | None) -> None:
+    def committed(self, rows: int, early_share: float | None) -> None:
         """`early_share` is None for a batch that had no other to follow."""
-        self.flying -= 1
+        self.flying, self.suspect_rows = self.flying - 1, max(0, self.suspect_rows - rows)
         if early_share is not None:
             self.serial = early_share < MIN_EARLY_SHARE
 
-    def set_back(self, setback: Setback, now: float) -> None:
+    def set_back(self, setback: Setback, rows: int, now: float) -> None:
+        if setback.may_be_one_write:
+            self.suspect_rows = rows
         company, self.flying, self.waits_for = self.flying, self.flying - 1, None
         # Later batches may hold what it waited for: a lock, or a pooler's last connection.
         if setback.cause in (Cause.LOCKED, Cause.CONNECTION) and company > 1:

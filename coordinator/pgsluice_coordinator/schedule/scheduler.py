@@ -14,7 +14,7 @@ from pgsluice_coordinator.schedule.pace import Trigger
 from pgsluice_coordinator.schedule.scaling import Decision, Load, Scaler
 from pgsluice_coordinator.schedule.sizing import MAX_BATCH_BYTES, Costs, Size
 from pgsluice_coordinator.settings import Settings
-from pgsluice_writer.batch import Batch, Outcome, Part
+from pgsluice_writer.batch import Batch, Outcome, Part, is_divisible
 from pgsluice_writer.errors import Cause, Setback
 from pgsluice_writer.order.effects import must_follow
 
@@ -147,11 +147,11 @@ class Scheduler:
             self.backlog.remove(stream)
 
     def _learn_from_setback(self, flight: Flight, setback: Setback, now: float) -> None:
-        flight.lead.pace.set_back(setback, now)
+        flight.lead.pace.set_back(setback, flight.rows, now)
         at_fault = [channel for channel in flight.channels if setback.table in channel.name.names] or [flight.lead]
-        for channel in at_fault if setback.cause != Cause.PREDECESSOR else ():
+        for channel in at_fault if setback.cause != Cause.PREDECESSOR and not flight.is_narrowed_after(setback) else ():
             channel.pace.hold(setback, now)
-        if setback.cause == Cause.RESOURCES:
+        if setback.may_be_size:
             self.costs.shrink(flight.rows_by_work)
         elif setback.cause == Cause.CATALOG:
             self.costs.forget(flight.rows_by_work)
@@ -159,7 +159,8 @@ class Scheduler:
     def _learn_from_commit(self, flight: Flight, outcome: Outcome, had_company: bool, now: float) -> None:
         for channel in flight.channels:
             channel.pace.strikes, channel.pace.setback = 0, None
-        flight.lead.pace.committed(outcome.early_share if had_company and flight.trigger == "full" else None)
+        is_measure = had_company and flight.trigger == "full"
+        flight.lead.pace.committed(flight.rows, outcome.early_share if is_measure else None)
         if flight.rows:
             self.costs.learn(flight.rows_by_work, outcome.work_seconds, outcome.fixed_seconds)
         if flight.trigger == "full":
@@ -277,14 +278,13 @@ class Scheduler:
         return flight
 
     def _batch_of(self, lead: Channel, taken: Cut) -> Batch:
-        first = taken.parts[0]
-        is_divisible = len(taken.parts) > 1 or (first.rows > 1 and not first.message.content.is_indivisible)
+        overdue_seconds = OVERDUE_SECONDS * self.costs.patience(lead.work) + 20 * self.costs.fixed_seconds(lead.work)
         return Batch(
             tag=next(self._tags),
             parts=taken.parts,
             by_stream={stream.name: parts for stream, parts in taken.by_stream.items()},
             destinations={key: table for each in taken.by_stream for key, table in each.channel.destinations.items()},
-            most_seconds=OVERDUE_SECONDS + 20 * self.costs.fixed_seconds(lead.work) if is_divisible else None,
+            most_seconds=overdue_seconds if is_divisible(taken.parts) else None,
         )
 
 

@@ -1,4 +1,12 @@
-"""How many rows go in a batch: the parameter limit, and below it whatever takes about half a second."""
+"""How many rows go in a batch: the parameter limit, and below it whatever takes about half a second.
+
+A batch costs a fixed part, and a part for each row. The fixed part is mostly round trips, but a statement can have
+one too: an update by a column with no index scans its whole table, however few its rows. So a slow batch is followed
+by a smaller one only as an experiment. If that is no quicker, the time is fixed, and batches grow to spread it thin.
+
+Nor is one refusal proof that a batch was too large, since an outage or one slow row looks the same. After the first,
+batches grow back at once. Each time that they are refused again on the way, they stay small for longer.
+"""
 
 import math
 from collections.abc import Mapping
@@ -18,14 +26,19 @@ MAX_BATCH_BYTES = 4 << 20
 FIRST_ROWS, GROWTH = 32, 8
 # How much of the past each new batch leaves. Weighing by rows keeps a small batch from undoing a large one.
 MEMORY = 0.5
-# A size that the server refused is tried again only after some 700 commits.
-CEILING_RISE = 1.001
+# After each refusal in a series, batches stay below that size for so many commits.
+CEILING_COMMITS = (1, 4, 16, 64, 256, 1024)
 MAX_KNOWN = 10_000
 
 
 class Size(NamedTuple):
     rows: int
     limit: Limit
+
+
+class Timing(NamedTuple):
+    rows: int
+    seconds: float
 
 
 @dataclass
@@ -36,8 +49,22 @@ class Cost:
     fixed_seconds: float
     proven_rows: int
     """The largest batch that has committed."""
-    ceiling_rows: float = math.inf
-    """Below a size that was too much. It rises a little with each commit."""
+    statement_seconds: float = 0.0
+    """The time that its statements take whatever their size."""
+    slow_batch: Timing | None = None
+    """The first of the latest batches, if they have all been slow."""
+    is_understood: bool = False
+    """False while its first batches have all been slow, and it is not yet known why."""
+    refused_rows: int = 0
+    """The size of the last batch that was too much."""
+    refusals: int = 0
+    """How often that has happened since a batch as large has committed. Those with no commit between count once."""
+    commits_since_refusal: int = 0
+
+    @property
+    def ceiling_rows(self) -> float:
+        commits = CEILING_COMMITS[min(self.refusals, len(CEILING_COMMITS)) - 1] if self.refusals else 0
+        return self.refused_rows / 2 if self.commits_since_refusal < commits else math.inf
 
     @property
     def row_seconds(self) -> float:
@@ -48,13 +75,35 @@ def size_for(cost: Cost | None, width: int) -> Size:
     sizes = [Size(batch_limit(width), "width")]
     if cost is None:
         return min(*sizes, Size(FIRST_ROWS, "growth"), key=lambda size: size.rows)
-    # Where round trips are slow, a longer batch keeps them a small share of the whole.
-    seconds = TARGET_SECONDS + 2 * cost.fixed_seconds
-    sizes += [
-        Size(max(1, int(min(seconds / cost.row_seconds, cost.ceiling_rows))), "time"),
-        Size(_grown(cost.proven_rows), "growth"),
-    ]
+    # Where the fixed part is long, a longer batch keeps it a small share of the whole.
+    seconds = TARGET_SECONDS + 2 * cost.fixed_seconds + cost.statement_seconds
+    by_time = max(1, int(min(seconds / cost.row_seconds, cost.ceiling_rows)))
+    sizes += [Size(by_time, "time" if cost.is_understood else "growth"), Size(_grown(cost.proven_rows), "growth")]
     return min(sizes, key=lambda size: size.rows)
+
+
+def fixed_part(large: Timing, small: Timing) -> float:
+    """The time that two slow batches show not to depend on their size. It is 0 if they show no such thing."""
+    if large.rows < 2 * small.rows:
+        return 0.0
+    row_seconds = max(0.0, large.seconds - small.seconds) / (large.rows - small.rows)
+    seconds = small.seconds - small.rows * row_seconds
+    return seconds if seconds > small.seconds / 2 else 0.0
+
+
+def _learn(cost: Cost, timing: Timing) -> None:
+    is_slow = timing.seconds > TARGET_SECONDS
+    if is_slow and cost.slow_batch and (fixed := fixed_part(cost.slow_batch, timing)):
+        cost.statement_seconds, cost.rows, cost.seconds = fixed, 0, 0
+    cost.slow_batch = (cost.slow_batch or timing) if is_slow else None
+    cost.statement_seconds = min(cost.statement_seconds, timing.seconds) if is_slow else 0.0
+    cost.rows = cost.rows * MEMORY + timing.rows
+    cost.seconds = cost.seconds * MEMORY + timing.seconds - cost.statement_seconds
+    cost.proven_rows = max(cost.proven_rows, timing.rows)
+    cost.is_understood |= not is_slow or timing.rows == 1 or bool(cost.statement_seconds)
+    cost.commits_since_refusal += 1
+    if timing.rows >= cost.refused_rows:
+        cost.refusals = 0
 
 
 def _grown(proven_rows: int) -> int:
@@ -75,6 +124,11 @@ class Costs:
     def fixed_seconds(self, work: str) -> float:
         return cost.fixed_seconds if (cost := self._known.get(work)) else 0.0
 
+    def patience(self, work: str) -> int:
+        """How many times longer than usual a batch may run. If the last was given up, it may hold one slow row."""
+        cost = self._known.get(work)
+        return 4 if cost and (cost.refusals or cost.statement_seconds) else 1
+
     def learn(self, rows: Mapping[str, int], work_seconds: float, fixed_seconds: float) -> None:
         """A mixed batch's time is shared out as it was expected to be."""
         usual = work_seconds / max(1, sum(rows.values()))
@@ -86,12 +140,9 @@ class Costs:
         total = sum(expected.values()) or 1.0
         for work, share in expected.items():
             cost = self._known.pop(work, None) or Cost(0, 0, fixed_seconds, 0)
-            cost.rows = cost.rows * MEMORY + rows[work]
-            cost.seconds = cost.seconds * MEMORY + work_seconds * share / total
+            _learn(cost, Timing(rows[work], work_seconds * share / total))
             # A busy moment only ever adds to a round trip, so the lowest figure is the truest.
             cost.fixed_seconds = min(fixed_seconds, cost.fixed_seconds * 0.95 + fixed_seconds * 0.05)
-            cost.proven_rows = max(cost.proven_rows, rows[work])
-            cost.ceiling_rows *= CEILING_RISE
             self._known[work] = cost
         while len(self._known) > MAX_KNOWN:
             del self._known[next(iter(self._known))]
@@ -99,8 +150,9 @@ class Costs:
     def shrink(self, rows: Mapping[str, int]) -> None:
         """After a batch that was too much for the server, or that ran too long."""
         for work, count in rows.items():
-            smaller = max(1, count // GROWTH)
-            self._known[work] = Cost(smaller, TARGET_SECONDS, 0.0, smaller, count / 2)
+            smaller, before = max(1, count // GROWTH), self._known.get(work)
+            refusals = before.refusals + bool(before.commits_since_refusal) if before else 1
+            self._known[work] = Cost(smaller, TARGET_SECONDS, 0.0, smaller, refused_rows=count, refusals=refusals)
 
     def forget(self, rows: Mapping[str, int]) -> None:
         for work in rows:

@@ -20,6 +20,7 @@ from pgsluice_writer.batch import Content, Outcome, Part
 from pgsluice_writer.catalog.model import Destinations, key_of
 from pgsluice_writer.commit.each import commit_each
 from pgsluice_writer.commit.isolate import isolate_failures, plan_or_keep_order
+from pgsluice_writer.commit.locks import takes_contested_locks
 from pgsluice_writer.commit.supply import Supply, demand_of
 from pgsluice_writer.commit.transaction import IMMEDIATE, Transactions
 from pgsluice_writer.decode.runs import Run, digest_of, joined, runs_of, units_of
@@ -63,6 +64,8 @@ async def commit_batch(transactions: Transactions, turn: Turn) -> Outcome:
     statements = {content: [statement_for(shape, destinations) for shape in content.shapes] for content in contents}
     every_statement = {statement for each in statements.values() for statement in each}
     _check_privileges(every_statement, destinations)
+    if transactions.batch.is_divisible and any(map(takes_contested_locks, every_statement)):
+        transactions.yield_locks()
     is_strict = transactions.default_is_strict
     alone = {content for content in contents if any(s.needs_own_transaction(is_strict) for s in statements[content])}
     if not parts:
@@ -191,7 +194,7 @@ async def _execute_in_time(transactions: Transactions, steps: list[Step]) -> Non
     with anyio.move_on_after(transactions.batch.most_seconds) as scope:
         await transactions.execute(steps)
     if scope.cancelled_caught:
-        raise Setback(Cause.RESOURCES, "the batch ran far longer than expected")
+        raise Setback(Cause.RESOURCES, "the batch ran far longer than expected").of_size()
 
 
 def _without_used_keys(

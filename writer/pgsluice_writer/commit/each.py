@@ -40,7 +40,7 @@ async def commit_each(transactions: Transactions, units: Sequence[Unit], taken: 
     while start < len(units):
         most_seconds = transactions.batch.most_seconds
         if most_seconds is not None and time.monotonic() - began_at > most_seconds:
-            raise Setback(Cause.RESOURCES, "the batch ran far longer than expected")
+            raise Setback(Cause.RESOURCES, "the batch ran far longer than expected").of_size()
         stretch = units[start : start + length]
         settled = await _Stretch(transactions, stretch, taken).commit(checks_catalog=start == 0)
         start += settled

@@ -18,7 +18,7 @@ from psycopg.pq.abc import PGresult
 
 from pgsluice.queues.postgres.connection import is_ready
 from pgsluice_writer.connection import Connection, connect, lost_connection
-from pgsluice_writer.errors import Cause, Failed, Failure, Setback
+from pgsluice_writer.errors import TRANSACTION_TIMEOUT, Cause, Failed, Failure, Setback
 from pgsluice_writer.forms.command import MANY_WRITES, Command, Reply
 
 # This many statements are sent before the event loop gets a turn, and an early error can stop the rest.
@@ -46,6 +46,8 @@ class Session:
         self.cancel_after_lock_seconds: float | None = None
         """If set, its statements have no lock timeout, and the watchdog is to cancel one that waits this long."""
         self.was_cancelled = False
+        self.blocked_by: list[int] = []
+        """The server processes that the watchdog last saw it wait for."""
         self.reset_commands = _reset_commands(connection)
 
     @classmethod
@@ -225,6 +227,8 @@ def failure_of(result: PGresult, is_parsing: bool) -> Failure:
         return None if value is None else value.decode(errors="replace")
 
     sqlstate, context = field(DiagnosticField.SQLSTATE), field(DiagnosticField.CONTEXT)
+    if sqlstate == TRANSACTION_TIMEOUT:  # It ends the connection too.
+        raise Setback(Cause.RESOURCES, f"the transaction timed out (SQLSTATE {sqlstate})").of_size()
     if sqlstate is None or field(DiagnosticField.SEVERITY_NONLOCALIZED) != "ERROR":
         raise Setback(Cause.CONNECTION, f"the database closed the connection (SQLSTATE {sqlstate or 'none'})")
     lacks_grant = field(DiagnosticField.SOURCE_FUNCTION) == "aclcheck_error" and context is None

@@ -11,6 +11,7 @@ import msgspec
 from pgsluice_writer.batch import Batch, Outcome, Part
 from pgsluice_writer.catalog.closure import Closure
 from pgsluice_writer.catalog.model import FunctionName
+from pgsluice_writer.commit import locks
 from pgsluice_writer.commit.execute import Execution, Tally
 from pgsluice_writer.commit.session import Session
 from pgsluice_writer.commit.supply import TICK, Demand, Supply
@@ -23,9 +24,6 @@ from pgsluice_writer.ledger.failures import Describer, FailedWrite
 from pgsluice_writer.ledger.records import Ledger
 from pgsluice_writer.order.plan import Step
 from pgsluice_writer.statement.statement import Statement
-
-# A locked table must not pin workers. A call that is restarted loses more, so it waits longer.
-LOCK_SECONDS, CALL_LOCK_SECONDS = 1.0, 30.0
 
 IMMEDIATE = Command(b"set constraints all immediate")
 SAVE, RELEASE, UNDO = (Command(verb + b" attempt") for verb in (b"savepoint", b"release", b"rollback to"))
@@ -56,9 +54,10 @@ class Transactions:
         self.binder, self.outcome = Binder(session.connection), Outcome()
         self.default_is_strict = session.connection.has_strict_default
         has_calls = any(isinstance(key, FunctionName) for key in batch.destinations)
-        self._lock_seconds = CALL_LOCK_SECONDS if has_calls else LOCK_SECONDS
+        self._lock_seconds = locks.lock_seconds(has_calls)
         self._lock_milliseconds = b"%d" % (self._lock_seconds * 1000)
-        self._settings = Command(_SETTINGS, [batch.tag.encode(), self._lock_milliseconds])
+        self._settings = self._shared_settings = Command(_SETTINGS, [batch.tag.encode(), self._lock_milliseconds])
+        self._yields, self._began_at = False, 0.0
         self._describer = Describer(session.connection.info.parameter_status("server_encoding") == "UTF8")
         self._trip_seconds = float("inf")
         self._tallies: list[Tally] = []
@@ -66,10 +65,15 @@ class Transactions:
         """The code of a stretch that ended before its barrier, until the next transaction has begun."""
         self._stretch_code = Closure()
 
+    def yield_locks(self) -> None:
+        """From now on, a transaction that writes share waits only briefly for a lock. `locks` says why."""
+        milliseconds = b"%d" % (locks.yielding_seconds(self.session.connection.deadlock_seconds) * 1000)
+        self._yields, self._shared_settings = True, Command(_SETTINGS, [self.batch.tag.encode(), milliseconds])
+
     async def begin(self, *then: Command) -> list[Reply]:
         """Begin a transaction that writes can share. Returns the replies to `then`."""
-        self._tallies, started = [], time.monotonic()
-        settings = msgspec.structs.replace(self._settings, wants_reply=True)
+        self._began_at = started = time.monotonic()
+        self._tallies, settings = [], msgspec.structs.replace(self._shared_settings, wants_reply=True)
         first, *rest = await self.run_own([*self._tidying(), _BEGIN, settings, _DISCARD_SEQUENCES, *then])
         backend, incarnation = int(first.rows[0][0] or 0), (first.rows[0][1] or b"").decode()
         if self._incarnation not in (None, incarnation):
@@ -82,11 +86,11 @@ class Transactions:
         return rest
 
     async def execute(
-        self, steps: Iterable[Step], before: Sequence[Command] = (), after: Sequence[Command] = ()
+        self, steps: Sequence[Step], before: Sequence[Command] = (), after: Sequence[Command] = ()
     ) -> None:
         execution = Execution(self.session, self.binder)
         with self.timing_work():
-            execution.add_own(before)
+            execution.add_own([*before, *self._when_held_long()] if steps else before)
             await execution.add_planned(self.session, steps)
             execution.add_own(after)
             self._tallies.append(await execution.finish())
@@ -97,7 +101,7 @@ class Transactions:
         """In the reference form, so that a failure names its unit by index."""
         execution = Execution(self.session, self.binder)
         with self.timing_work():
-            execution.add_own(before)
+            execution.add_own([*before, *self._when_held_long()])
             await execution.add_in_order(enumerate(units))
             execution.add_own(after)
             self._tallies.append(await execution.finish())
@@ -211,6 +215,10 @@ class Transactions:
         [reply] = await self.run_own([Command(_FIND_BACKEND, [b"%d" % self.session.backend], wants_reply=True)])
         return bool(reply.rows)
 
+    def _when_held_long(self) -> list[Command]:
+        limit = locks.HELD_LONG_SHARE * self.session.connection.deadlock_seconds
+        return [locks.STOP_WAITING] if self._yields and time.monotonic() - self._began_at > limit else []
+
     def _tidying(self) -> list[Command]:
         """What a failure left behind goes in the same round trip as the next BEGIN, so that a pooler cannot step in."""
         commands = [] if self.session.is_idle else [_ROLLBACK]
@@ -241,8 +249,13 @@ class Transactions:
             yield
         except Failed as failed:
             if failed.failure.sqlstate == CANCELLED and self.session.take_cancellation():
-                raise Setback(Cause.LOCKED, "waiting for a lock") from None
-            raise setback_for(failed) or failed from None
+                setback: Setback | None = Setback(Cause.LOCKED, "waiting for a lock").of_one_write()
+            else:
+                setback = setback_for(failed)
+            holders, self.session.blocked_by = self.session.blocked_by, []
+            if setback and setback.cause == Cause.LOCKED and holders:
+                setback.reason += f", behind the database's process {', '.join(map(str, holders))}"
+            raise setback or failed from None
 
 
 def _note_on_record(statements: Iterable[Statement]) -> None:

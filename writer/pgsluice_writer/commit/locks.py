@@ -1,0 +1,40 @@
+"""How long a transaction may wait for a lock, so that the application never pays for our batching. No I/O.
+
+Alone, a write that waits for a row holds no other. A batch holds thousands, and the application may want one of those.
+If the application also has the row that the batch wants, they are in a deadlock that no single write could have caused.
+
+A session that waits looks for a deadlock just once, after `deadlock_timeout`, and is itself the victim if it finds one.
+So a batch *yields*: it waits only for a small part of that time, and then rolls back. The scheduler narrows it down,
+the writes before the contended one commit, and that one waits by itself. A batch that has held its locks for long, as
+while it waited for its turn, may be blocking a session whose look is about to come. Then it does not wait at all.
+"""
+
+from pgsluice_writer.forms.command import Command
+from pgsluice_writer.statement.statement import Statement
+
+# A locked table must not pin workers. A call that is restarted loses more, so it waits longer.
+LOCK_SECONDS, CALL_LOCK_SECONDS = 1.0, 30.0
+# Both are shares of `deadlock_timeout`.
+YIELD_SHARE, HELD_LONG_SHARE = 0.05, 0.5
+
+# A session that only starts to wait after this will not look for a deadlock before the batch is over.
+STOP_WAITING = Command(
+    b"""select set_config('lock_timeout', '1ms', true) from pg_locks
+        where not granted and pg_backend_pid() = any(pg_blocking_pids(pid)) limit 1"""
+)
+
+
+def lock_seconds(has_calls: bool) -> float:
+    """For a write that holds only what it would hold alone."""
+    return CALL_LOCK_SECONDS if has_calls else LOCK_SECONDS
+
+
+def yielding_seconds(deadlock_seconds: float) -> float:
+    return max(0.001, min(LOCK_SECONDS, deadlock_seconds * YIELD_SHARE))
+
+
+def takes_contested_locks(statement: Statement) -> bool:
+    """A plain insert locks only its new row. Whoever waited for that would be sending a duplicate."""
+    effects = statement.effects
+    uses_other_rows = effects.needs_keys or effects.code_reads or effects.code_writes or statement.table.is_indirect
+    return statement.verb != "insert" or statement.shape.ignore_conflict or bool(uses_other_rows)
