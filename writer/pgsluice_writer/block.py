@@ -1,7 +1,7 @@
 """The values of many writes of one shape. No I/O."""
 
 from collections.abc import Iterable, Sequence
-from operator import itemgetter
+from operator import add, itemgetter
 from typing import Any
 
 Row = tuple[Any, ...]
@@ -35,7 +35,7 @@ class Block:
         return self if start == 0 and stop >= len(self.rows) else Block(self.rows[start:stop])
 
     def with_columns(self, extra: Sequence[Iterable[Any]]) -> "Block":
-        return Block(list(map(tuple.__add__, self.rows, zip(*extra, strict=False))))
+        return Block(list(map(add, self.rows, zip(*extra, strict=False))))
 
     def extend(self, other: "Block") -> None:
         self.rows += other.rows

@@ -83,8 +83,8 @@ class Sender:
             raise
         if not parcel.accepted:
             process.outbox.withdraw(parcel)
-        if not parcel.accepted:
-            raise _error_for(parcel, failure)
+            if not parcel.accepted:  # Another caller's send may have been answered meanwhile.
+                raise _error_for(parcel, failure)
 
     async def wait(self, spans: list[Span], timeout: float | None) -> None:
         await self.process.waiter.wait(spans, timeout)

@@ -34,8 +34,11 @@ class Timeout:
 
     def deadline(self) -> Deadline:
         """For an attempt that starts now."""
+        deadline = Deadline(self._runtime, self._end)
         least = ONLY_ATTEMPT_SECONDS if self.seconds == 0 else MIN_ATTEMPT_SECONDS
-        return Deadline(self._runtime, max(self._end, monotonic() + least))
+        if deadline.at < deadline.alive_at + least:
+            deadline.at = deadline.alive_at + least
+        return deadline
 
     async def pause(self) -> None:
         now = monotonic()

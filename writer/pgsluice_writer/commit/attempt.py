@@ -175,6 +175,7 @@ async def _run(transactions: Transactions, planned: Plan, touched: Touched, turn
     since then, the rows that the two share would get an older time from this one, which therefore starts afresh.
     """
     stamps, began_before_turn = _has_stamps(planned.early + planned.late), bool(await turn.earlier())
+    await transactions.let_clock_pass()
     await turn.give_way(planned.touched, stamps)
     if not stamps:
         turn.announce(touched)

@@ -14,6 +14,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from itertools import accumulate, islice, repeat
+from operator import add
 from typing import NamedTuple
 
 from pgsluice_writer.decode.runs import Run
@@ -61,7 +62,7 @@ class Supply:
             first = first.replace(tzinfo=None)
         if run.in_transaction:
             return [first] * len(run.block)
-        return list(accumulate(repeat(TICK, len(run.block) - 1), datetime.__add__, initial=first))
+        return list(accumulate(repeat(TICK, len(run.block) - 1), add, initial=first))
 
 
 def demand_of(runs: Sequence[Run], with_ids: bool) -> Demand:

@@ -57,7 +57,7 @@ class Transactions:
         self._lock_seconds = locks.lock_seconds(has_calls)
         self._lock_milliseconds = b"%d" % (self._lock_seconds * 1000)
         self._settings = self._shared_settings = Command(_SETTINGS, [batch.tag.encode(), self._lock_milliseconds])
-        self._yields, self._began_at = False, 0.0
+        self._yields, self._began_at, self._clock_passes_at = False, 0.0, 0.0
         self._describer = Describer(session.connection.info.parameter_status("server_encoding") == "UTF8")
         self._trip_seconds = float("inf")
         self._tallies: list[Tally] = []
@@ -72,6 +72,7 @@ class Transactions:
 
     async def begin(self, *then: Command) -> list[Reply]:
         """Begin a transaction that writes can share. Returns the replies to `then`."""
+        await self.let_clock_pass()
         self._began_at = started = time.monotonic()
         self._tallies, settings = [], msgspec.structs.replace(self._shared_settings, wants_reply=True)
         first, *rest = await self.run_own([*self._tidying(), _BEGIN, settings, _DISCARD_SEQUENCES, *then])
@@ -133,7 +134,7 @@ class Transactions:
         await self.session.rollback()
 
     async def draw(self, demand: Demand) -> Supply:
-        """In a transaction of its own. It returns once the server's clock has passed the last time that it supplies."""
+        """In a transaction of its own. Call `let_clock_pass` before any later batch may draw."""
         if not (demand.ids or demand.times):
             return Supply()
         draws = [
@@ -142,13 +143,17 @@ class Transactions:
         ]
         started, fixed_before = time.monotonic(), self.outcome.fixed_seconds
         *drawn, clock = (reply.rows[0][0] or b"" for reply in await self.begin(*draws, _CLOCK, Command(b"commit")))
-        clock_passes_at = time.monotonic() + demand.times * TICK.total_seconds()
+        self._clock_passes_at = time.monotonic() + demand.times * TICK.total_seconds()
         ids = dict(zip(demand.ids, map(msgspec.json.decode, drawn), strict=True))
-        if (left := clock_passes_at - time.monotonic()) > 0:
-            await anyio.sleep(left)
         self.outcome.fixed_seconds, self._trip_seconds = fixed_before, float("inf")
         self.outcome.work_seconds += time.monotonic() - started
         return Supply(ids, _EPOCH + timedelta(microseconds=int(clock)) + TICK)
+
+    async def let_clock_pass(self) -> None:
+        """Wait until the server's clock has passed the last time that was drawn. Planning mostly takes that long."""
+        if (left := self._clock_passes_at - time.monotonic()) > 0:
+            await anyio.sleep(left)
+        self._clock_passes_at = 0.0
 
     async def taken_keys(self, digests: Collection[str | None]) -> set[str]:
         if not (wanted := list(filter(None, digests))):

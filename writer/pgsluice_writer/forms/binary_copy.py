@@ -11,7 +11,7 @@ from pgsluice.wire.values import Typed
 from pgsluice_writer import oids
 from pgsluice_writer.block import Block
 from pgsluice_writer.statement.statement import Statement
-from pgsluice_writer.statement.values import UNKNOWN, Values, by_column
+from pgsluice_writer.statement.values import UNKNOWN, Values
 
 # Checking and encoding take several passes, which are far quicker while the rows stay in the processor's cache.
 SLICE_ROWS = 1024
@@ -45,13 +45,17 @@ def copy_data(connection: Any, statement: Statement, block: Block) -> memoryview
 
 
 def _write(copy: psycopg.Copy, statement: Statement, block: Block) -> bool:
-    columns, rows = by_column(statement.columns, block), block.rows
-    if not all(types := [_dumper_type(values) for values in columns]):
-        return False
-    if any(Typed in values.classes for values in columns):
-        rows = list(zip(*(_jsonb(each) if Typed in each.classes else each.all for each in columns), strict=True))
+    columns, rows, types = list(block.columns()), block.rows, []
+    for at, column in enumerate(statement.columns):
+        # The service's own values in one column are all of one type, so the first speaks for the rest.
+        values = Values(column, columns[at][:1] if column in statement.supplied else columns[at])
+        if not (dumper_type := _dumper_type(values)):
+            return False
+        types.append(dumper_type)
+        if Typed in values.classes:
+            columns[at], rows = _jsonb(values), []
     copy.set_types(types)
-    deque(map(copy.write_row, rows), maxlen=0)
+    deque(map(copy.write_row, rows or zip(*columns, strict=True)), maxlen=0)
     return True
 
 
