@@ -65,6 +65,9 @@ class Channel:
     width: int = 1
     """These two describe the message that was last seen at its head."""
 
+    def __post_init__(self) -> None:
+        self.lane = self.name.lane  # Each turn of the loop asks every channel for it, several times.
+
     @property
     def depth(self) -> int:
         return sum(stream.depth for stream in self.streams.values())

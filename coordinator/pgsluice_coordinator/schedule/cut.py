@@ -54,9 +54,8 @@ def cut(backlog: Backlog, lead: Channel, costs: Costs, now: float, owners: Colle
     """It takes the messages from the streams' windows. `owners` says whose calls, or whose hurried writes, to take."""
     if lead.name.kind == "call":
         return _Walk(lead, costs, now, owners).run(_streams_for_calls(backlog, owners))
-    last = max(
-        (hurried_until(backlog, each) for each in lead.streams.values() if each.owner in owners), default=math.inf
-    )
+    hurried = [each for owner in owners for each in backlog.by_owner[owner] if each.channel is lead]
+    last = max((hurried_until(backlog, stream) for stream in hurried), default=math.inf)
     return _Walk(lead, costs, now, owners, last).run(_streams_of(backlog.needed_by([lead])))
 
 
@@ -86,16 +85,17 @@ def _streams_for_calls(backlog: Backlog, callers: Collection[str]) -> set[Stream
 
 def _rows_behind_own_bulk(streams: Collection[Stream]) -> set[Stream]:
     """The row streams whose next write must follow an unfinished bulk write of its own producer's."""
-    loads: dict[str | None, list[tuple[float, Effects]]] = {}
+    rows = [stream for stream in streams if stream.channel.lane == "row"]
+    loads: dict[str | None, list[tuple[float, Effects]]] = {stream.owner: [] for stream in rows}
     for stream in streams:
-        if stream.channel.name.kind == "bulk":
+        if stream.owner in loads and stream.channel.name.kind == "bulk":
             oldest = min([stream.front, *(position for position, _ in stream.flying)])
-            loads.setdefault(stream.owner, []).append((oldest, stream.effects))
+            loads[stream.owner].append((oldest, stream.effects))
     return {
         stream
-        for stream in streams
-        for oldest, effects in loads.get(stream.owner, ())
-        if stream.channel.name.kind == "row" and oldest < stream.front and must_follow(effects, stream.channel.effects)
+        for stream in rows
+        for oldest, effects in loads[stream.owner]
+        if oldest < stream.front and must_follow(effects, stream.channel.effects)
     }
 
 

@@ -24,7 +24,7 @@ def plan_reads(backlog: Backlog, needed: Collection[Stream], costs: Costs, now: 
     """Streams that a batch is waiting for are read in any case, at the expense of the least recently read."""
     reads: list[Read] = []
     for lane in ("row", "bulk"):
-        streams = [stream for stream in backlog.streams.values() if stream.channel.name.lane == lane]
+        streams = [stream for stream in backlog.streams.values() if stream.channel.lane == lane]
         reads += _plan_lane(streams, needed, costs, now)
     return reads
 
@@ -33,7 +33,8 @@ def _plan_lane(streams: list[Stream], needed: Collection[Stream], costs: Costs, 
     held = sum(stream.window.bytes for stream in streams)
     if held > 2 * WINDOW_BYTES:
         held = _shed(streams, held)
-    wanting = [s for s in streams if (held < WINDOW_BYTES or s in needed) and wants_more(s, costs)]
+    unread = [stream for stream in streams if stream.window.cursor < stream.window.last]
+    wanting = [s for s in unread if (held < WINDOW_BYTES or s in needed) and wants_more(s, costs)]
     wanting.sort(key=lambda stream: (stream not in needed, stream.window.bytes, stream.read_at, stream.window.cursor))
     reads, room = [], ROUND_BYTES
     for stream in wanting:

@@ -77,9 +77,8 @@ class Scheduler:
 
     def dispatch(self, free: Mapping[Lane, int], filling: set[Channel], now: float) -> Dispatch:
         """`free` counts idle workers. Channels in `filling` are being read, and will soon have a fuller batch."""
-        result = Dispatch(
-            waiting_channels=1 + sum(bool(each.pace.waits_for) for each in self.backlog.channels.values())
-        )
+        waiting = [channel for channel in self.backlog.channels.values() if channel.pace.waits_for]
+        result = Dispatch(waiting_channels=1 + len(waiting))
         for lane in LANES:
             room = free[lane]
             candidates = self._channels(lane) if room else []
@@ -167,7 +166,7 @@ class Scheduler:
             self.scalers[flight.lane].observe(flight.rows, flight.company, flight.started, now)
 
     def _channels(self, lane: Lane) -> list[Channel]:
-        return [channel for channel in self.backlog.channels.values() if channel.name.lane == lane]
+        return [channel for channel in self.backlog.channels.values() if channel.lane == lane]
 
     def _demand_of(self, channel: Channel, now: float) -> int:
         pace = channel.pace
@@ -230,7 +229,9 @@ class Scheduler:
             return []
         if channel.was_hurried and len(channel.streams) > 1:
             return []
-        streams = [each for each in channel.streams.values() if each.front < hurried_until(self.backlog, each)]
+        owners = {stream.owner or "" for each in self._channels("row") for stream in each.streams.values()}
+        theirs = [stream for stream in channel.streams.values() if stream.owner in owners]
+        streams = [stream for stream in theirs if stream.front < hurried_until(self.backlog, stream)]
         return [(stream.owner or "",) for stream in sorted(streams, key=lambda each: each.waiting_rows)]
 
     def _trigger(self, channel: Channel, filling: bool, now: float) -> Trigger | float:
@@ -298,5 +299,10 @@ def _caller_groups(channel: Channel) -> list[Collection[str]]:
 
 
 def _priority(channel: Channel) -> Priority:
-    found = {stream.window.priority for stream in channel.streams.values()}
-    return "high" if "high" in found else "normal" if "normal" in found else "low"
+    highest: Priority = "low"
+    for stream in channel.streams.values():
+        if (priority := stream.window.priority) == "high":
+            return priority
+        if priority == "normal":
+            highest = priority
+    return highest

@@ -57,9 +57,10 @@ class Window:
 
     @property
     def priority(self) -> Priority:
-        if self.front <= self._high_until:
+        front = self.parts[0].message.position if self.parts else self.front
+        if front <= self._high_until:
             return "high"
-        return "normal" if self.front <= self._normal_until or self.has_unread else "low"
+        return "normal" if front <= self._normal_until or self.has_unread else "low"
 
     def extend(self, chunk: Chunk) -> None:
         last_numbers, rows, size = self._last_numbers, 0, 0
