@@ -61,8 +61,12 @@ def blocks_of(message: Message) -> list[Block]:
         blocks = [Block(decode_rows(encoded)) for encoded in encoded_runs(message)]
     except UNDECODABLE:
         raise Failed(_UNREADABLE) from None
-    fits = (set(map(len, b.rows)) == {shape.width} for b, shape in zip(blocks, message.content.shapes, strict=True))
-    if not all(fits) or sum(map(len, blocks)) != message.rows:
+    count = 0
+    for block, shape in zip(blocks, message.content.shapes, strict=True):
+        count += len(block.rows)
+        if set(map(len, block.rows)) != {shape.width}:
+            raise Failed(_UNREADABLE)
+    if count != message.rows:
         raise Failed(_UNREADABLE)
     return blocks
 

@@ -131,8 +131,8 @@ def _transaction(message: Message, destinations: Destinations) -> list[Run]:
         Run(statement_for(shape, destinations), block, in_transaction=True, continues=True)
         for block, shape in zip(blocks_of(message), message.content.shapes, strict=True)
     ]
-    values = (value for run in runs for row in run.block.rows for value in row)
-    if referenced := {value.write for value in values if type(value) is Reference}:
+    rows = [row for run in runs for row in run.block.rows]
+    if referenced := {value.write for row in rows for value in row if type(value) is Reference}:
         runs = _with_references(runs, referenced)
     runs[0].continues = False
     return runs

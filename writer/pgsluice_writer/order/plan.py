@@ -129,7 +129,8 @@ class _Planner:
 
     def _place(self, run: Run, statement: Statement, block: Block, keys: Keys, floor: int) -> None:
         group = self._group_of.get(statement) or self._new_group_of(statement)
-        floor, placed, busy = max(floor, group.floor), group.placed_rows, set[Hashable]()
+        floor, placed = max(floor, group.floor), group.placed_rows
+        busy: set[Hashable] = set()
         for rows in group.busy_rows:
             busy |= rows.intersection(keys)
         if not busy and (not placed or placed.keys().isdisjoint(keys)):
