@@ -4,20 +4,19 @@ from collections.abc import Iterable, Sequence
 from operator import add, itemgetter
 from typing import Any
 
+import msgspec
+
 Row = tuple[Any, ...]
 
 
-class Block:
+class Block(msgspec.Struct, eq=False, gc=False):
     """A table of values, with a row for each write. Planning and the statement forms see values only through this.
 
     It holds decoded rows. Code that works column by column should ask for `column` or `columns`, and leave `rows`
     to the reference form.
     """
 
-    __slots__ = ("rows",)
-
-    def __init__(self, rows: list[Row]) -> None:
-        self.rows = rows
+    rows: list[Row]
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -10,20 +10,21 @@ Between such writes, a long run of ordinary ones still takes the shared way.
 """
 
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import chain, groupby
 from operator import attrgetter
 from typing import Protocol
 
 import anyio
 
-from pgsluice_writer.batch import Content, Outcome, Part
+from pgsluice.wire.shape import Shape
+from pgsluice_writer.batch import Outcome, Part
 from pgsluice_writer.catalog.model import Destinations, key_of
 from pgsluice_writer.commit.each import commit_each
 from pgsluice_writer.commit.isolate import isolate_failures, plan_or_keep_order
 from pgsluice_writer.commit.locks import takes_contested_locks
 from pgsluice_writer.commit.supply import Supply, demand_of
 from pgsluice_writer.commit.transaction import IMMEDIATE, Transactions
-from pgsluice_writer.decode.runs import Run, digest_of, joined, runs_of, units_of
+from pgsluice_writer.decode.runs import Run, digest_of, joined, runs_of, statements_of, units_of
 from pgsluice_writer.errors import Cause, Failed, Setback
 from pgsluice_writer.order.effects import Touched
 from pgsluice_writer.order.plan import Plan, Step
@@ -60,14 +61,14 @@ async def commit_batch(transactions: Transactions, turn: Turn) -> Outcome:
     """Raises Setback if the batch must go back to the queue. Some of it may have committed even so."""
     destinations = transactions.batch.destinations
     parts = [part for part in transactions.batch.parts if part.start < part.stop]
-    contents = set(map(attrgetter("message.content"), parts))
-    statements = {content: [statement_for(shape, destinations) for shape in content.shapes] for content in contents}
-    every_statement = {statement for each in statements.values() for statement in each}
+    shapes = set(chain.from_iterable(set(map(attrgetter("message.content.shapes"), parts))))
+    statements = {shape: statement_for(shape, destinations) for shape in shapes}
+    every_statement = set(statements.values())
     _check_privileges(every_statement, destinations)
     if transactions.batch.is_divisible and any(map(takes_contested_locks, every_statement)):
         transactions.yield_locks()
     is_strict = transactions.default_is_strict
-    alone = {content for content in contents if any(s.needs_own_transaction(is_strict) for s in statements[content])}
+    alone = {shape for shape, statement in statements.items() if statement.needs_own_transaction(is_strict)}
     if not parts:
         await _confirm_earlier_commit(transactions, turn)
     elif not alone:
@@ -98,10 +99,10 @@ async def _wait_for_whole_turn(turn: Turn, stamps: bool) -> None:
     await turn.wait()
 
 
-def _segments(parts: list[Part], alone: set[Content]) -> list[tuple[bool, list[Part]]]:
+def _segments(parts: list[Part], alone: set[Shape]) -> list[tuple[bool, list[Part]]]:
     """Consecutive parts, each with whether its writes share a transaction."""
     segments: list[tuple[bool, list[Part]]] = []
-    for needs_own, group in groupby(parts, lambda part: part.message.content in alone):
+    for needs_own, group in groupby(parts, lambda part: not alone.isdisjoint(part.message.content.shapes)):
         members = list(group)
         is_shared = not needs_own and sum(part.rows for part in members) >= MIN_SHARED_WRITES
         if segments and not (is_shared or segments[-1][0]):
@@ -115,7 +116,7 @@ async def _commit_shared(transactions: Transactions, parts: list[Part], turn: Tu
     destinations, supply = transactions.batch.destinations, None
     try:
         runs = runs_of(parts, destinations)
-        if not any(run.statement.failure for run in runs):
+        if not any(statement.failure for statement in statements_of(runs)):
             supply = await _draw(transactions, runs, turn)
             await _commit_planned(transactions, parts, runs, supply, turn)
             return
@@ -130,7 +131,7 @@ async def _commit_shared(transactions: Transactions, parts: list[Part], turn: Tu
 
 
 async def _draw(transactions: Transactions, runs: list[Run], turn: Turn) -> Supply:
-    earlier, with_ids = await turn.earlier(), not any(run.statement.draws_other_values for run in runs)
+    earlier, with_ids = await turn.earlier(), not any(each.draws_other_values for each in statements_of(runs))
     demand = demand_of(runs, with_ids)
     if not with_ids:
         await _wait_for_whole_turn(turn, _has_stamps(runs))
@@ -163,7 +164,7 @@ async def _commit_planned(
     touched = Touched.everything() if has_repeats else planned.touched
     touched.digests = digests
     await _run(transactions, planned, touched, turn)
-    await transactions.commit(parts, {run.statement for run in runs}, digests - taken)
+    await transactions.commit(parts, statements_of(runs), digests - taken)
     outcome.deduplicated += repeated_writes
     outcome.early_share = 1 - _rows(planned.late) / max(1, _rows(planned.early) + _rows(planned.late))
 
@@ -213,7 +214,7 @@ def _without_used_keys(
 
 
 def _has_stamps(writes: Sequence[Run] | Sequence[Step]) -> bool:
-    return any(each.statement.code.stamps for each in writes)
+    return any(statement.code.stamps for statement in set(map(attrgetter("statement"), writes)))
 
 
 def _rows(steps: list[Step]) -> int:

@@ -17,7 +17,7 @@ from itertools import accumulate, islice, repeat
 from operator import add
 from typing import NamedTuple
 
-from pgsluice_writer.decode.runs import Run
+from pgsluice_writer.decode.runs import Run, statements_of
 
 TICK = timedelta(microseconds=1)
 
@@ -36,6 +36,8 @@ class Supply:
 
     def apply_to(self, runs: Iterable[Run]) -> None:
         """Extend each run with its values. The same writes get the same values, however they are grouped in runs."""
+        if not self.ids and self.first_time is None:
+            return
         ids = {sequence: iter(values) for sequence, values in self.ids.items()}
         for run, offset in _with_time_offsets(runs):
             statement = run.statement.with_ids_and_times if self.ids else run.statement.with_times
@@ -66,11 +68,11 @@ class Supply:
 
 
 def demand_of(runs: Sequence[Run], with_ids: bool) -> Demand:
-    ids = Counter[int]()
-    for run in runs if with_ids else ():
+    ids, statements = Counter[int](), statements_of(runs)
+    for run in runs if with_ids and any(statement.suppliable_ids for statement in statements) else ():
         for column in run.statement.suppliable_ids:
             ids[column.sequence] += len(run.block)
-    has_times = any(run.statement.suppliable_times for run in runs)
+    has_times = any(statement.suppliable_times for statement in statements)
     return Demand(ids, sum(map(_ticks, runs)) if has_times else 0)
 
 

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterable, Iterator
 from collections.abc import Set as AbstractSet
+from operator import attrgetter
 
 import msgspec
 
@@ -34,7 +35,7 @@ class Awaited(msgspec.Struct, eq=False):
     column: str
 
 
-class Run(msgspec.Struct):
+class Run(msgspec.Struct, gc=False):
     statement: Statement
     block: Block
     in_transaction: bool = False
@@ -115,6 +116,11 @@ def joined(units: Iterable[Unit]) -> list[Run]:
         else:
             runs.append(Run(head.statement, Block(list(head.block.rows))))
     return runs
+
+
+def statements_of(runs: Iterable[Run]) -> set[Statement]:
+    """There are far fewer of these than runs."""
+    return set(map(attrgetter("statement"), runs))
 
 
 def digest_of(content: Content, destinations: Destinations) -> str | None:

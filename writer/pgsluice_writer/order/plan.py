@@ -136,8 +136,11 @@ class _Planner:
         if not busy and (not placed or placed.keys().isdisjoint(keys)):
             self._put(run, statement, group, block, keys, floor)
             return
+        if len(keys) == 1:
+            self._put(run, statement, group, block, keys, max(floor, placed.get(keys[0], 0), LATE if busy else 0))
+            return
         indexes: Iterable[int] = range(len(keys))
-        if statement.commutes and len(keys) > 1:
+        if statement.commutes:
             # Most rows of a long run meet no other, and can go together without a look at each.
             contended = busy.union(placed.keys() & keys)
             if free := [index for index, key in enumerate(keys) if key not in contended]:
