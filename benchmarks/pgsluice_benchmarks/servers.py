@@ -24,6 +24,11 @@ CONNECT_TIMEOUT_SECONDS = 10
 ONE_REDIS = "measuring needs one plain Redis server, not Sentinel or a cluster: give a primary's own URL"
 
 
+def on_queue(work: str, queue: Queue) -> str:
+    """A row's name. Redis is the default, and goes without saying."""
+    return work if queue == "redis" else f"{work}, {QUEUE_NAMES[queue]}"
+
+
 @dataclass(frozen=True)
 class Servers:
     """`command` runs `pgsluice`. Settings are changed, and checkpoints forced, only on `private` servers."""

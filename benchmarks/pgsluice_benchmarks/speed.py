@@ -9,7 +9,7 @@ from pgsluice_benchmarks.calls import producer_calls
 from pgsluice_benchmarks.figures import Baseline, Reading, Target
 from pgsluice_benchmarks.measure import direct_rate, drain_rate, end_to_end_rate
 from pgsluice_benchmarks.peers.race import race
-from pgsluice_benchmarks.servers import QUEUE_NAMES, Queue
+from pgsluice_benchmarks.servers import Queue, on_queue
 from pgsluice_benchmarks.workloads.counters import Counters
 from pgsluice_benchmarks.workloads.orders import Orders
 from pgsluice_benchmarks.workloads.readings import Readings
@@ -74,7 +74,7 @@ class Drain:
         baseline: Baseline,
         target: Target | None,
     ) -> Reading:
-        work, rate = _on_queue(self.work, queue), drain_rate(bench, queue, workload)
+        work, rate = on_queue(self.work, queue), drain_rate(bench, queue, workload)
         if workload.style == "single":
             workload = replace(workload, count=workload.count // SINGLE_CALL_SHARE)
         return Reading(work, rate, self.unit, baseline, target, end_to_end_rate(bench, queue, workload))
@@ -94,7 +94,7 @@ class EndToEnd:
         rival = Baseline(self.rival.name, direct_rate(bench, rivals_share, self.rival.direct))
         for queue in bench.queues:
             rate = end_to_end_rate(bench, queue, _scaled(bench, self.workload))
-            yield Reading(_on_queue(self.work, queue), rate, "writes/s", rival, self.target, rate)
+            yield Reading(on_queue(self.work, queue), rate, "writes/s", rival, self.target, rate)
 
 
 @dataclass(frozen=True)
@@ -108,16 +108,12 @@ class BesidePlain:
     def __call__(self, bench: Bench) -> Iterator[Reading]:
         workload, queue = _scaled(bench, self.workload), bench.queues[0]
         plain = Baseline("a plain table", drain_rate(bench, queue, Readings(**asdict(workload))))
-        yield Reading(_on_queue(self.work, queue), drain_rate(bench, queue, workload), "writes/s", plain, self.target)
+        yield Reading(on_queue(self.work, queue), drain_rate(bench, queue, workload), "writes/s", plain, self.target)
 
 
 def _scaled(bench: Bench, workload: Readings) -> Readings:
     table_rows = bench.scaled(workload.table_rows) if workload.table_rows else 0
     return replace(workload, count=bench.scaled(workload.count), table_rows=table_rows)
-
-
-def _on_queue(work: str, queue: Queue) -> str:
-    return work if queue == "redis" else f"{work}, {QUEUE_NAMES[queue]}"
 
 
 def _statements(direct: baselines.Direct, count: int = STATEMENTS) -> Rival:

@@ -1,17 +1,17 @@
-"""The three suites of `pgsluice bench`, behind one call."""
+"""The suites of `pgsluice bench`, behind one call."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from pgsluice_benchmarks import speed, tuning
+from pgsluice_benchmarks import load, speed, tuning
 from pgsluice_benchmarks.bench import DEFAULT_REPEATS, Bench, Case, choose, run_cases
 from pgsluice_benchmarks.hardware import describe
 from pgsluice_benchmarks.report import Report
 from pgsluice_benchmarks.sweep.knee import knee
 from pgsluice_benchmarks.sweep.run import sweep
 
-Suite = Literal["speed", "tuning", "sweep"]
+Suite = Literal["speed", "load", "tuning", "sweep"]
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,8 @@ class Plan:
 
 
 def cases_of(suite: Suite, only: Sequence[str]) -> list[Case]:
-    return [] if suite == "sweep" else choose({"speed": speed.CASES, "tuning": tuning.CASES}[suite], only)
+    cases = {"speed": speed.CASES, "load": load.CASES, "tuning": tuning.CASES}
+    return [] if suite == "sweep" else choose(cases[suite], only)
 
 
 def run_suite(bench: Bench, plan: Plan) -> Report:

@@ -27,10 +27,10 @@ SWEEP = "The sweep"
 
 def bench(
     suite: Annotated[
-        Literal["speed", "tuning", "sweep"],
+        Literal["speed", "load", "tuning", "sweep"],
         typer.Argument(
-            help="speed: beside what you would use instead. tuning: the pool, latency and fairness. "
-            "sweep: the rate at each size of the pool."
+            help="speed: beside what you would use instead. load: what the database spends on each write. "
+            "tuning: the pool, latency and fairness. sweep: the rate at each size of the pool."
         ),
     ] = "speed",
     only: Annotated[
@@ -79,7 +79,7 @@ def bench(
         _refuse(json and markdown, "choose --json or --markdown; --output FILE saves the JSON beside either")
         _refuse(suite != "sweep" and (apply or max_workers or producers), SWEEP_OPTIONS)
         _refuse(suite == "sweep" and only, "the sweep is one workload: leave out --only")
-        _refuse(suite != "speed" and queue == "both", f"run `bench {suite}` once for each queue")
+        _refuse(suite in ("tuning", "sweep") and queue == "both", f"run `bench {suite}` once for each queue")
         _refuse(apply and not urls, "a private server's knee is not yours: add --own-servers to --apply")
         if peers:
             _refuse(suite != "speed" or urls or queue == "postgres", PEERS_NEED)

@@ -1,0 +1,108 @@
+"""The database's CPU time, WAL and commits for each write, beside direct statements at the same pace."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+
+from pgsluice_benchmarks.bench import Bench
+from pgsluice_benchmarks.configuration import install
+from pgsluice_benchmarks.figures import Baseline, Reading, Target
+from pgsluice_benchmarks.load.paced import Paced, Senders, senders
+from pgsluice_benchmarks.load.usage import Usage, require_usage, usage_of
+from pgsluice_benchmarks.scratch import Scratch, scratch_space
+from pgsluice_benchmarks.servers import Queue, on_queue
+from pgsluice_benchmarks.service import running_service
+from pgsluice_benchmarks.steady import Schedule, steady_load
+from pgsluice_benchmarks.workloads.spread import Scattered
+
+# By then every connection has opened every table, and has prepared its statements.
+WARM_UP_SECONDS = 2
+# The PostgreSQL queue is vacuumed once in this time, and that is part of its cost.
+MEASURED_SECONDS = 10
+PROBES_PER_SECOND = 100
+
+
+@dataclass(frozen=True)
+class Load:
+    name: str
+    work: str
+    rate: int
+    workload: Scattered
+    targets: Mapping[Queue, float] = field(default_factory=dict)
+    """The most CPU time that it may take, as a share of what direct statements take."""
+
+
+def _inserts(rate: int, tables: int, targets: Mapping[Queue, float] | None = None) -> Load:
+    work = f"{rate:,} inserts a second over {tables} table{'s' if tables > 1 else ''}"
+    return Load(f"{rate}-over-{tables}", work, rate, Scattered(0, tables), targets or {})
+
+
+LOADS = [
+    _inserts(100, 1),
+    _inserts(100, 40, {"redis": 0.8}),
+    _inserts(500, 1),
+    _inserts(500, 40, {"redis": 0.33, "postgres": 2.5}),
+    _inserts(2000, 1),
+    _inserts(2000, 40),
+]
+
+
+def compare(load: Load, bench: Bench) -> Iterator[Reading]:
+    require_usage(bench.servers)
+    direct = _usage(bench, load, None)
+    for queue in bench.queues:
+        usage, work = _usage(bench, load, queue), on_queue(load.work, queue)
+        target = Target(load.targets[queue], at_most=True) if queue in load.targets else None
+        cpu = Baseline("direct", direct.cpu_seconds * 1e6)
+        yield Reading(f"{work}: CPU", usage.cpu_seconds * 1e6, "µs a write", cpu, target)
+        yield Reading(f"{work}: WAL", usage.wal_bytes, "bytes a write", Baseline("direct", direct.wal_bytes))
+        yield Reading(f"{work}: commits", usage.commits, "a write", Baseline("direct", direct.commits))
+
+
+def latency(bench: Bench) -> Iterator[Reading]:
+    """It has a run of its own, since looking for each write would add to the database's load."""
+    load = _inserts(500, 40)
+    schedule = Schedule(PROBES_PER_SECOND, bench.scaled_seconds(MEASURED_SECONDS), producers=1)
+    for queue in bench.queues:
+        with _ready(bench, load, queue) as (scratch, team, watch), steady_load(bench, scratch, schedule) as probes:
+            team.begin(None)
+            timings = probes.run(watch)
+            team.finish()
+        yield Reading(f"{on_queue(load.work, queue)}: p99", timings.p99_ms(), "ms", target=Target(200, at_most=True))
+
+
+@contextmanager
+def sending(
+    bench: Bench, workload: Paced, rate: float, queue: Queue | None
+) -> Iterator[tuple[Scratch, Senders, Callable[[], None]]]:
+    """Tables, their senders, and a check on the service. With no queue they write directly. The result is checked."""
+    bench.progress.doing(on_queue("pgsluice", queue) if queue else "baseline")
+    with scratch_space(bench.servers, queue or "postgres") as scratch, ExitStack() as stack:
+        workload.create(scratch)
+        install(scratch)
+        watch = None
+        if queue:
+            service = stack.enter_context(running_service(scratch))
+            service.wait_until_serving()
+            watch = service.check_alive
+        scratch.settle()
+        yield scratch, stack.enter_context(senders(bench, scratch, workload, rate, watch)), watch or (lambda: None)
+        scratch.expect_failed(workload.check(scratch))
+
+
+@contextmanager
+def _ready(bench: Bench, load: Load, queue: Queue | None) -> Iterator[tuple[Scratch, Senders, Callable[[], None]]]:
+    warm_up, measured = bench.scaled_seconds(WARM_UP_SECONDS), bench.scaled_seconds(MEASURED_SECONDS)
+    workload = replace(load.workload, count=round(load.rate * (warm_up + measured)))
+    with sending(bench, workload, load.rate, queue) as (scratch, team, watch):
+        team.begin(warm_up)
+        team.finish()
+        yield scratch, team, watch
+
+
+def _usage(bench: Bench, load: Load, queue: Queue | None) -> Usage:
+    with _ready(bench, load, queue) as (scratch, team, _):
+        before = usage_of(scratch)
+        team.begin(None)
+        writes = team.finish()
+        return usage_of(scratch).since(before, writes)
