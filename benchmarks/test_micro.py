@@ -1,5 +1,6 @@
 """The Python on a write's path, stage by stage, for one full batch. Run `pytest benchmarks`."""
 
+import math
 import tempfile
 
 import anyio
@@ -12,7 +13,8 @@ from pgsluice.wire.message import batch_limit
 from pgsluice.wire.names import parse_target
 from pgsluice_benchmarks.workloads.readings import COLUMNS, Readings
 from pgsluice_coordinator.schedule.backlog import Backlog, StreamState
-from pgsluice_coordinator.schedule.cut import cut
+from pgsluice_coordinator.schedule.cut import Cut, cut
+from pgsluice_coordinator.schedule.room import Room
 from pgsluice_coordinator.schedule.sizing import Costs
 from pgsluice_coordinator.schedule.window import Chunk
 from pgsluice_ops.servers import PrivatePostgres
@@ -102,10 +104,12 @@ def test_cut(benchmark, tables, rows_a_message):
         backlog.describe(backlog.channels[name], tables)
         backlog.streams[name].take_in(Chunk(parts, through=len(parts)))
         costs.learn({parts[0].message.content.work: ROWS}, work_seconds=0.1, fixed_seconds=0.001)
-        return (backlog, backlog.channels[name], costs, 1.0), {}
+        cuts.append(Cut(Room(costs)))
+        return (backlog, backlog.channels[name], cuts[-1], 1.0, math.inf), {}
 
-    taken = benchmark.pedantic(cut, setup=full_window, rounds=20)
-    assert sum(part.rows for part in taken.parts) == ROWS
+    cuts = []
+    benchmark.pedantic(cut, setup=full_window, rounds=20)
+    assert sum(part.rows for part in cuts[-1].parts) == ROWS
 
 
 @pytest.mark.benchmark(group="plan")

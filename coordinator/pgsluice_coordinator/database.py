@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
+import anyio
 import psycopg
 
 from pgsluice_coordinator.installation import Installation
@@ -17,17 +18,18 @@ class Database:
 
     def __init__(self, installation: Installation, connection: Connection) -> None:
         self.installation, self.connection = installation, connection
-        self._first = connection
+        self._first, self._in_use = connection, anyio.Lock(fast_acquire=True)
 
     async def run(self, operation: Callable[[Connection], Awaitable[T]]) -> T:
         """`operation` runs again if it finds the connection closed, so it must be safe to repeat."""
-        try:
+        async with self._in_use:
+            try:
+                return await operation(self.connection)
+            except psycopg.Error:
+                if not self.connection.closed:
+                    raise
+            await self._reconnect()
             return await operation(self.connection)
-        except psycopg.Error:
-            if not self.connection.closed:
-                raise
-        await self._reconnect()
-        return await operation(self.connection)
 
     async def fetch(self, sql: str, *values: Any) -> list[Any]:
         return await self.run(lambda connection: self.installation.fetch(connection, sql, *values))

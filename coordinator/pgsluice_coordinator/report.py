@@ -31,7 +31,7 @@ class ChannelReport(msgspec.Struct):
     oldest_seconds: float
     batch_rows: int
     size_limit: str
-    """What bounds `batch_rows`: width, time or growth."""
+    """What bounds `batch_rows`: width, time, growth or locks."""
     trigger: str | None
     limit: str | None
     """Why its last batch went, and what ended it."""
@@ -53,13 +53,24 @@ class Report(msgspec.Struct):
 
 
 @dataclass
-class BatchReport:
-    lane: Lane
+class DestinationReport:
+    """One destination's share of a batch."""
+
     destination: str
     exists: bool
-    """Whether the destination is a real table or function, and so fit for a label."""
+    """Whether it is a real table or function, and so fit for a label."""
     rows: int
     """How many writes were committed, failed or deduplicated."""
+    failed: int
+    deduplicated: int
+    unmatched: int
+
+
+@dataclass
+class BatchReport:
+    lane: Lane
+    destinations: list[DestinationReport]
+    rows: int
     trigger: str
     limit: str
     seconds: float

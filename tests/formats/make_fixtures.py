@@ -28,7 +28,7 @@ VALUES = [Decimal("1.10"), uuid.UUID(int=7), date(2031, 1, 2), time(3, 4), datet
 VALUES += [datetime(2031, 1, 2, tzinfo=UTC), timedelta(days=1), ipaddress.ip_address("::1"), b"\0", "é", None]
 TABLES = ["things", "log", *(f"pgsluice.{name}" for name in ["marks", "idempotency_keys", "failed", "verdicts"])]
 TABLES += [f"pgsluice.{name}" for name in ["written", "history", "queue", "producers", "installation"]]
-TABLES += [f"pgsluice.{name}" for name in ["enlisted", "unconfirmed", "high_water", "losses"]]
+TABLES += [f"pgsluice.{name}" for name in ["placed", "enlisted", "unconfirmed", "high_water", "losses"]]
 NUMBERED_TABLES = ("failed", "queue", "unconfirmed", "losses")
 
 

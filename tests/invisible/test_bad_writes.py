@@ -113,4 +113,4 @@ def test_an_update_that_matches_nothing_is_counted(stack):
     db.update_many("orders", [{"id": n % 4, "note": "a"} for n in range(16)])
     db.update_many("orders", [{"note": note, "total": 1} for note in "abcde"], key="note")
     db.delete("orders", where={"id": 9})
-    assert sum(batch.outcome.unmatched for batch in drain_here(stack).batches) == 8 + 4 + 1
+    assert sum(batch.outcome.unmatched.total() for batch in drain_here(stack).batches) == 8 + 4 + 1

@@ -49,7 +49,7 @@ def open_search(postgres, queue, monkeypatch, prepare):
     """Yields a function that checks one case, and a count of the statement forms and all else that cases reach."""
     batch_rows, reached = [0], Counter()
     # Tiny batches and thresholds put a few dozen writes across batch boundaries, and through every form.
-    monkeypatch.setattr(sizing, "size_for", lambda cost, width: sizing.Size(batch_rows[0] or 1, "time"))
+    monkeypatch.setattr(sizing, "size_for", lambda cost, width, guess: sizing.Size(batch_rows[0] or 1, "time", 1e-6))
     monkeypatch.setattr(execute, "MIN_UNNEST_ROWS", 2)
     monkeypatch.setattr(execute, "MIN_COPY_ROWS", 3)
     monkeypatch.setattr(isolate, "MAX_REFERENCE_STRETCH", 12)

@@ -47,7 +47,7 @@ def cases(monkeypatch):
     """A function that yields (name, program, sequence), having set the batch size for each."""
     batch_rows = [1000]
     # Tiny batches and thresholds put a few dozen writes across batch boundaries, and through every form.
-    monkeypatch.setattr(sizing, "size_for", lambda cost, width: sizing.Size(batch_rows[0], "time"))
+    monkeypatch.setattr(sizing, "size_for", lambda cost, width, guess: sizing.Size(batch_rows[0], "time", 1e-6))
     monkeypatch.setattr(execute, "MIN_UNNEST_ROWS", 2)
     monkeypatch.setattr(execute, "MIN_COPY_ROWS", 3)
     monkeypatch.setattr(isolate, "MAX_REFERENCE_STRETCH", 12)

@@ -61,7 +61,7 @@ def test_two_batches_that_are_set_back_do_not_keep_setting_each_other_back(postg
     """The duplicate makes its batch begin again. The update's stamp is then too old, so it is set back, and so is the
     transaction behind it. Each should need one more attempt.
     """
-    monkeypatch.setattr(sizing, "size_for", lambda cost, width: sizing.Size(1, "time"))
+    monkeypatch.setattr(sizing, "size_for", lambda cost, width, guess: sizing.Size(1, "time", 1e-6))
     with Twins(postgres, "redis", four_workers) as twins:
         twins.create(
             """create table accounts (id int primary key, n int, updated_at timestamptz);

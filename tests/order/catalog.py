@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import cache
 
 from order import schema
+from pgsluice.wire.names import Name
 from pgsluice_writer import oids
 from pgsluice_writer.catalog.describe import describe_function, describe_table
 from pgsluice_writer.catalog.facts import FIRST_USER_OID, Attribute, Facts, Index, Meaning, Relation, Routine, Trigger
@@ -29,8 +30,8 @@ class Catalog:
     async def load_destinations(self, connection, installation, keys, reaches):
         return {key: describe(key, tuple(self._database.foreign_keys)) for key in keys}
 
-    async def are_current(self, connection, installation, tables):
-        return self.is_current(tables)
+    async def find_changed(self, connection, installation, tables):
+        return {key for key, table in tables.items() if not self.is_current([table])}
 
     def is_current(self, tables):
         return all(table.fingerprint == _fingerprint(table, tuple(self._database.foreign_keys)) for table in tables)
@@ -53,21 +54,21 @@ def describe(key, foreign_keys):
 
 @cache
 def _fingerprint(table, foreign_keys):
-    """As on a server, it changes when a table that the description rests on becomes either end of a foreign key."""
-    watched = table.families | table.ancestors | table.descendants | table.all_code.reads | table.all_code.writes
-    return b"%d" % sum(_OIDS[key.child] in watched or _OIDS[key.parent] in watched for key in foreign_keys)
+    """As on a server, it changes when a foreign key appears at an end that the description rests on."""
+    children, parents = table.basis.relations | table.basis.referring, table.basis.referred
+    return b"%d" % sum(_OIDS[key.child] in children or _OIDS[key.parent] in parents for key in foreign_keys)
 
 
 def _facts(foreign_keys):
     keys = [
-        ForeignKey(_OIDS[key.child], _OIDS[key.parent], "c" if key.cascades else "a", "a", [key.column], ["id"])
+        ForeignKey(_OIDS[key.child], _OIDS[key.parent], "c" if key.cascades else "a", "a", (key.column,), ("id",))
         for key in foreign_keys
     ]
     return Facts(
-        Graph(Edges(inherits=[], rewrites=[], foreign_keys=keys, triggered=[_OIDS[table] for table in _TRIGGERS])),
+        Graph(Edges(foreign_keys=set(keys), triggered={_OIDS[table] for table in _TRIGGERS})),
         relations={oid: _relation(table) for table, oid in _OIDS.items()},
         routines={routine.oid: routine for routine in (_NOW, *_TRIGGERS.values(), *_FUNCTIONS.values())},
-        meanings={table: [Meaning(table, "relation", oid)] for table, oid in _OIDS.items()},
+        meanings={Name(None, table): [Meaning(Name(None, table), "relation", oid)] for table, oid in _OIDS.items()},
     )
 
 

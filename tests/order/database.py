@@ -65,7 +65,7 @@ class Transaction:
         """A deleted row is None."""
         self._locks = set()
         self._began_at, self._records, self._marks = database.read_clock(), [], {}
-        self.is_call = False
+        self.is_call = self.guards_stamps = False
 
     def record(self, function, argument):
         """Call the function if the transaction commits."""
@@ -141,6 +141,8 @@ class Transaction:
         if "stamp" in old:
             values["stamp"] = self._began_at
             if self._began_at < (old["stamp"] or 0):
+                if self.guards_stamps:
+                    raise Violation("22012")
                 values["history"] = (*values.get("history", old["history"]), "time ran backwards")
         await self._store(place, old | values)
 

@@ -43,14 +43,18 @@ class Service:
         """The Task of each flight. The oldest comes first."""
         self.setbacks = []
         """The cause of each setback so far."""
+        self.catalog_is_slow = False
+        """While this is set, no lookup finishes."""
         self._catalog, self._workers = Catalog(database), workers
         costs = Costs()
-        costs.size = lambda work, width: Size(batch_rows, "time")
+        costs.size = lambda work, width, guess: Size(batch_rows, "time", 1e-6, full_seconds=batch_rows * 1e-6)
         costs.learn = lambda *measurements: None
         self._scheduler, self._commit_order = Scheduler(costs), CommitOrder()
         self._intake = intake.Intake(self._scheduler, Source(database, queue, read_messages))
-        own_connection = SimpleNamespace(installation=SimpleNamespace(name="pgsluice"), run=lambda query: query(None))
-        self._tables = tables.Tables(self._scheduler, own_connection)
+        self._own_connection = SimpleNamespace(
+            installation=SimpleNamespace(name="pgsluice"), run=lambda query: query(None)
+        )
+        self._tables = tables.Tables(self._scheduler)
         self._needed = set()
         self.pause([])
 
@@ -60,7 +64,7 @@ class Service:
         for module, replacements in {
             anyio: {"Event": Event, "sleep": self._sleep, "move_on_after": _never_cancelled},
             intake: {"time": SimpleNamespace(monotonic=lambda: self.now)},
-            tables: {"load_destinations": self._catalog.load_destinations, "are_current": self._catalog.are_current},
+            tables: {"load_destinations": self._catalog.load_destinations, "find_changed": self._catalog.find_changed},
             attempt: {"MIN_SHARED_WRITES": 2},  # Or no batch here would be large enough to have segments.
             transaction: {"time": stopped_clock, "Binder": session.Binder, "Describer": session.Describer},
             execute: {"unnest_command": lambda *round: None, "report_bug": _raise},
@@ -89,7 +93,7 @@ class Service:
             self._rechecked_at = self.now
             scheduler.tidy(self.now)
         run_alone(self._intake.survey())
-        run_alone(self._tables.look_up())
+        self._describe_channels()
         filling = run_alone(self._intake.read(self._needed))
         free = {lane: scheduler.scale(lane, self.now).workers - len(scheduler.flying(lane)) for lane in self._workers}
         dispatch = scheduler.dispatch(free, filling, self.now)
@@ -104,6 +108,13 @@ class Service:
 
     def time_out(self, batch):
         batch.step(Setback(Cause.LOCKED, "waiting for a lock"))
+
+    def _describe_channels(self):
+        self._tables.describe()
+        while not self.catalog_is_slow and (lookup := self._tables.next_lookup()):
+            run_alone(lookup.run(self._own_connection))
+            self._tables.learn(lookup)
+            self._tables.describe()
 
     async def _work(self, flight, turn):
         connection = session.Session(self.database, self.queue, self._catalog)
@@ -123,7 +134,7 @@ class Service:
         if isinstance(result, Setback):
             self.setbacks.append(str(result.cause))
             if result.cause == Cause.CATALOG:
-                self._tables.forget()
+                self._tables.suspect({**flight.batch.destinations, **flight.batch.bystanders})
             return
         for part in flight.batch.parts:
             if part.stop == part.message.rows:

@@ -14,6 +14,7 @@ from order.world import MOMENT_SECONDS, open_world
 # A run that needs more rounds than this has stopped making progress.
 MAX_ROUNDS = 3000
 SPEEDS = (1, 30, 1000)
+SLOW_CATALOG_CHANCE = 0.2
 
 
 def play(workload, random):
@@ -51,6 +52,7 @@ class _Player:
                     self._send()
             if random.random() < self._pause_chance:
                 world.service.pause(random.choice([[], [random.choice(self._tables)]]))
+            world.service.catalog_is_slow = random.random() < SLOW_CATALOG_CHANCE
             world.service.lead(MOMENT_SECONDS)
             if not world.ready:
                 world.wait()

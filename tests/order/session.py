@@ -11,7 +11,7 @@ from types import SimpleNamespace
 from order.database import Violation
 from order.tasks import Pause
 from order.writes import Write
-from pgsluice_writer.commit import transaction
+from pgsluice_writer.commit import probe, transaction
 from pgsluice_writer.commit.supply import TICK
 from pgsluice_writer.errors import ALREADY_APPLIED, CATALOG_CHANGED, Failed, Failure
 from pgsluice_writer.forms.command import Command, Reply
@@ -34,7 +34,9 @@ class Binder:
             if "at" in supplied:
                 supplied["at"] = (supplied["at"] - _EPOCH) // TICK
             write = Write(statement.shape.operation, statement.shape.table.name, values.pop("id"), values)
-            yield Command(b"write", [write, supplied], write=index, wants_reply=not statement.inserts)
+            yield Command(
+                b"write", [write, supplied, statement.guards_stamps], write=index, wants_reply=not statement.inserts
+            )
 
 
 class Describer:
@@ -89,7 +91,7 @@ class Session:
         check_durable=lambda: None,
         info=SimpleNamespace(parameter_status=lambda name: "UTF8"),
     )
-    reset_commands, blocked_by, trips = (), (), 0
+    reset_commands, blocked_by, trips, trip_seconds, backend = (), (), 0, 0, 0
 
     def __init__(self, database, queue, catalog):
         self._database, self._queue, self._catalog = database, queue, catalog
@@ -109,6 +111,15 @@ class Session:
                 raise Failed(Failure(violation.sqlstate, "a constraint is violated"), command.write) from None
             if command.wants_reply:
                 replies.append(Reply(1, [[str(value).encode() for value in row] for row in rows or ()]))
+
+    async def run_apart(self, groups):
+        errors = []
+        for commands in groups:
+            try:
+                errors.append(await self.run(commands, []))
+            except Failed as failed:
+                errors.append(failed)
+        return errors
 
     async def rollback(self):
         if self._open:
@@ -131,6 +142,10 @@ class Session:
         await self._commit()
         await self._begin()
 
+    async def _start_afresh(self):
+        await self.rollback()
+        await self._begin()
+
     async def _save(self):
         self._savepoints.append(self._open.savepoint())
 
@@ -140,7 +155,7 @@ class Session:
     async def _release(self):
         self._savepoints.pop()
 
-    async def _nothing(self):
+    async def _nothing(self, *values):
         pass
 
     async def _settings(self, tag, lock_milliseconds):
@@ -152,8 +167,9 @@ class Session:
     async def _clock(self):
         return [[self._database.read_clock()]]
 
-    async def _write(self, write, supplied):
+    async def _write(self, write, supplied, guards_stamps=False):
         await Pause()
+        self._open.guards_stamps = guards_stamps
         await self._open.apply(write, supplied)
 
     async def _call(self, position):
@@ -196,6 +212,9 @@ _ACTIONS = {
     transaction.RELEASE.sql: Session._release,
     transaction.IMMEDIATE.sql: Session._nothing,
     transaction._DISCARD_SEQUENCES.sql: Session._nothing,
+    transaction._TAKE_ID.sql: Session._nothing,
+    probe._START_AFRESH.sql: Session._start_afresh,
+    probe._SETTINGS: Session._nothing,
     transaction._SETTINGS: Session._settings,
     transaction._DRAW: Session._draw,
     transaction._CLOCK.sql: Session._clock,

@@ -157,7 +157,7 @@ class Queue:
             with redis.Redis.from_url(self.installation.queue_url) as client:
                 client.delete(*client.keys(f"{{{self.installation.name}}}:*"))
         else:
-            self.sql("truncate {schema}.queue, {schema}.producers; update {schema}.installation set position = 0")
+            self.sql("truncate {schema}.queue, {schema}.producers; update {schema}.placed set position = 0")
             # A database goes back only by way of another server process.
             self.sql("update {schema}.installation set applied_position = 0, incarnation = 'earlier'")
             self.leadership.high_water.queue = "earlier"

@@ -98,7 +98,7 @@ def test_the_first_write_to_commit_under_a_key_wins(any_stack):
     for key in (6, 7):
         with second.transaction(idempotency_key="k") as tx:
             tx.insert("t", {"id": key})
-    assert sum(batch.outcome.deduplicated for batch in drain_here(any_stack).batches) == 2
+    assert sum(batch.outcome.deduplicated.total() for batch in drain_here(any_stack).batches) == 2
     assert any_stack.sql("select id from t union all select id from u order by 1") == [(1,), (3,), (4,), (6,)]
     assert outcome(repeat) is None
 

@@ -9,9 +9,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from pgsluice.wire.message import Options
+from pgsluice.wire.names import LANES
 from pgsluice_coordinator.schedule.backlog import StreamState
 from pgsluice_coordinator.schedule.reads import plan_reads
-from pgsluice_coordinator.schedule.scheduler import LANES, Scheduler
+from pgsluice_coordinator.schedule.scheduler import Scheduler
 from pgsluice_coordinator.schedule.sizing import Costs
 from pgsluice_coordinator.schedule.window import Chunk
 from pgsluice_coordinator.settings import Settings
@@ -142,7 +143,7 @@ class Simulation:
                 parts = sorted([*self._returned.pop(stream), *stream.window.parts], key=lambda part: part.numbers)
                 stream.window.parts, stream.window.rows = deque(parts), sum(part.rows for part in parts)
                 stream.window.bytes = sum(part.message.size for part in parts if part.stop == part.message.rows)
-                stream.stale = False
+                stream.stale, stream.channel.pace.released = False, "age"
 
     def _commit(self, flight, seconds):
         doom = Setback(Cause.PREDECESSOR, "") if flight.is_doomed else None

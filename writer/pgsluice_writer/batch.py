@@ -4,10 +4,12 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
+from typing import NamedTuple
 
 import msgspec
 
 from pgsluice.wire.message import Options, Result
+from pgsluice.wire.names import Name
 from pgsluice.wire.shape import Shape
 from pgsluice_writer.catalog.model import Destinations
 
@@ -72,12 +74,14 @@ class Batch:
     tag: str
     """It names the batch's sessions to the server, so that they can be ended if they are orphaned."""
     parts: Sequence[Part]
-    """They are in the order accepted."""
+    """Those that could notice each other are in the order accepted."""
     by_stream: Mapping[str, Sequence[Part]]
     destinations: Destinations
     """The tables and functions that it writes, as the catalog described them when it was cut."""
     most_seconds: float | None = None
     """How long it may run before it is given up, to be tried in smaller batches."""
+    bystanders: Destinations = field(default_factory=dict)
+    """Other tables that have writes waiting. It may pass those only if their descriptions, too, still hold."""
 
     @property
     def is_divisible(self) -> bool:
@@ -96,10 +100,12 @@ class Outcome:
 
     results: list[tuple[str, Result]] = field(default_factory=list)
     """Each comes with its producer."""
-    failed: Counter[str] = field(default_factory=Counter)
-    """How many writes failed, by SQLSTATE."""
-    deduplicated: int = 0
-    unmatched: int = 0
+    failed: Counter[tuple[str, str]] = field(default_factory=Counter)
+    """How many writes failed, by channel and SQLSTATE."""
+    deduplicated: Counter[str] = field(default_factory=Counter)
+    """By channel."""
+    unmatched: Counter[Name] = field(default_factory=Counter)
+    """By table, as the producer spelled it."""
     forms: Counter[str] = field(default_factory=Counter)
     """How many writes were sent in each statement form."""
     work_seconds: float = 0.0
@@ -108,3 +114,12 @@ class Outcome:
     """The time of round trips and the commit. Waiting for the batch's turn is in neither figure."""
     early_share: float = 1.0
     """The share of its writes that could run while earlier batches were still open."""
+    locks: "LockUse | None" = None
+    """It is measured only for a table with many partitions."""
+
+
+class LockUse(NamedTuple):
+    share: float
+    """Of all the locks that the server has room for."""
+    grows_with_rows: bool
+    """Each write locks only its own partition. Otherwise even one write locks them all."""

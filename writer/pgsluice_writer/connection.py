@@ -24,6 +24,8 @@ class Connection(psycopg.AsyncConnection[Any]):
     incarnation = ""
     deadlock_seconds = 1.0
     """The server's `deadlock_timeout`."""
+    trip_seconds = 0.0
+    """How long its first statement took."""
     _standby_was_skipped = False
 
     async def wait(self, gen: PQGen[T], interval: float = 0.1, timeout: float | None = None) -> T:
@@ -60,7 +62,9 @@ async def _prepare(connection: Connection) -> None:
     query = f"""select current_setting('default_transaction_isolation') not like 'read %', {INCARNATION},
                 extract(epoch from current_setting('deadlock_timeout')::interval)::float8"""
     connection.silence_seconds = float(connection.info.get_parameters().get("connect_timeout", 0)) or None
+    started = time.monotonic()
     [row] = await (await connection.execute(query)).fetchall()
+    connection.trip_seconds = time.monotonic() - started
     connection.has_strict_default, connection.incarnation, connection.deadlock_seconds = row
     connection.silence_seconds = None
 

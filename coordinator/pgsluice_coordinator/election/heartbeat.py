@@ -94,7 +94,8 @@ class Heartbeat:
         shared.leadership.renewed_at = time.monotonic()
         if not self.elected.is_set():
             log.info("leading")
-        if self.report.channels or not self.report.lanes:  # An idle leader has no sessions to watch.
+        # Looking costs the database more than a commit does, and there is nothing to see unless something is waiting.
+        if shared.at_work or not self.report.lanes or any(channel.held for channel in self.report.channels.values()):
             await self._watchdog.patrol(connection, shared.at_work)
         self.elected.set()
 

@@ -38,7 +38,7 @@ class FlightTurn:
         self._started = flight.started
         self._touched = Touched.everything()
         self._announced, self._ended = anyio.Event(), anyio.Event()
-        self._committed = self._began_again = False
+        self._committed = False
 
     async def earlier(self) -> Sequence[Touched]:
         for turn in self._after:
@@ -46,21 +46,15 @@ class FlightTurn:
         still_open = [turn for turn in self._after if not turn._committed]
         return [Touched.everything() if turn in self._untrusted else turn._touched for turn in still_open]
 
-    async def give_way(self, touched: Touched, stamps: bool) -> None:
+    async def give_way(self, touched: Touched) -> None:
         for turn in self._calls:
             with anyio.move_on_after(turn._started + LONG_CALL_SECONDS - time.monotonic()):
                 await turn._ended.wait()
         for turn in self._apart_from:
             await turn._ended.wait()
         for turn in self._beside:
-            if stamps:
-                # The bulk batch may have begun earlier, and would then stamp a shared row with an older time.
-                await turn._announced.wait()
-                is_in_the_way = touched.may_share_a_row_with(turn._touched)
-            else:
-                # The row's lock would hold us up anyway, and taking other locks first could deadlock.
-                is_in_the_way = touched.shares_a_row_with(turn._touched)
-            if is_in_the_way:
+            # The row's lock would hold us up anyway, and taking other locks first could deadlock.
+            if touched.shares_a_row_with(turn._touched):
                 await turn._ended.wait()
 
     def announce(self, touched: Touched) -> None:
@@ -73,13 +67,6 @@ class FlightTurn:
             await turn._ended.wait()
             if not turn._committed:
                 raise Setback(Cause.PREDECESSOR, "an earlier batch did not commit")
-
-    def begin_again(self) -> None:
-        self._began_again = self._announced.is_set()
-
-    @property
-    def earlier_began_again(self) -> bool:
-        return any(turn._began_again for turn in self._after)
 
     def end(self, committed: bool) -> None:
         self._committed = committed

@@ -24,6 +24,8 @@ MARK_LIFETIME = "7 days"
 FIRST_PURGE_SECONDS, PURGE_SECONDS = 5.0, 600.0
 # Autovacuum looks only once a minute, by when a busy queue is mostly dead rows.
 VACUUM_SECONDS = 10.0
+# Under an open snapshot each takes longer than the last, and removes nothing. So their share of time is bounded.
+MAX_VACUUM_SHARE = 0.02
 # Keeps each purge's transaction short.
 PURGE_ROWS = 10_000
 
@@ -47,9 +49,9 @@ _PURGES = [
                 select ctid from {{schema}}.verdicts
                 where decided_at < now() - interval '{MARK_LIFETIME}' limit {PURGE_ROWS})) returning producer, last),
         noted as (
-            insert into {{schema}}.producers as p (id, forgotten)
-            select producer, max(last) from gone where last < {FIRST_ENLISTED} group by 1
-            on conflict (id) do update set forgotten = greatest(p.forgotten, excluded.forgotten), seen_at = now())
+            update {{schema}}.producers set forgotten = greatest(forgotten, last), seen_at = now()
+            from (select producer, max(last) as last from gone where last < {FIRST_ENLISTED} group by 1) latest
+            where id = producer)
         select count(*) from gone""",
     f"""with gone as (
             delete from {{schema}}.producers where id = any(array(
@@ -59,7 +61,8 @@ _PURGES = [
     """with gone as (delete from {schema}.processes where seen_at < now() - interval '1 hour' returning 1)
        select count(*) from gone""",
 ]
-_VACUUM = "vacuum (skip_locked, index_cleanup on) {schema}.queue, {schema}.unconfirmed"
+_VACUUM = """vacuum (skip_locked, index_cleanup on)
+             {schema}.queue, {schema}.unconfirmed, {schema}.producers, {schema}.placed"""
 _OLD = f"moved_at < now() - interval '{MARK_LIFETIME}'"
 _OLD_MARKS = f"""select distinct producer from {{schema}}.marks
                  where {_OLD} and producer > %s order by 1 limit {PURGE_ROWS}"""
@@ -100,11 +103,13 @@ async def _purge_marks(installation: Installation, connection: Connection, sourc
 
 
 async def keep_vacuuming(installation: Installation, batches_committed: Callable[[], int]) -> None:
-    vacuumed_after = 0
+    vacuumed_after, seconds = 0, 0.0
     while True:
-        await anyio.sleep(VACUUM_SECONDS)
+        await anyio.sleep(max(VACUUM_SECONDS, min(PURGE_SECONDS, seconds / MAX_VACUUM_SHARE)))
+        started = anyio.current_time()
         if (committed := batches_committed()) != vacuumed_after:
             with contextlib.suppress(Setback, psycopg.Error):  # Autovacuum still does it, only later.
                 async with installation.connection() as connection:
                     await connection.execute(own_sql(_VACUUM, installation.name))
             vacuumed_after = committed
+        seconds = anyio.current_time() - started

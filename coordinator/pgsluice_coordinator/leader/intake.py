@@ -4,7 +4,7 @@ import time
 from collections.abc import Collection
 
 from pgsluice_coordinator.queues import Source, Survey
-from pgsluice_coordinator.schedule.backlog import Channel, Stream
+from pgsluice_coordinator.schedule.backlog import Channel, Read, Stream, StreamState
 from pgsluice_coordinator.schedule.reads import plan_reads, wants_more
 from pgsluice_coordinator.schedule.scheduler import Scheduler
 from pgsluice_coordinator.schedule.window import Chunk
@@ -17,6 +17,8 @@ class Intake:
         self.surveyed_at = 0.0
         self.strays: set[str] = set()
         """Streams to ask about, though they may not be in the backlog."""
+        self._fresh: dict[str, tuple[int, Chunk]] = {}
+        """The messages that came with the last survey, by stream, and the position after which they begin."""
 
     @property
     def queue_now(self) -> float:
@@ -42,6 +44,8 @@ class Intake:
         # A queue that has forgotten writes may have been sent some of them again.
         replayed = self.latest is None or survey.losses != self.latest.losses
         self.latest, self.surveyed_at = survey, time.monotonic()
+        grown = [state for state in survey.streams if state.name not in asked]
+        self._fresh = {state.name: (self._last_before(state), state.fresh) for state in grown if state.fresh}
         self._backlog.update(survey.streams, asked, self.surveyed_at, replayed)
 
     async def read(self, needed: Collection[Stream]) -> set[Channel]:
@@ -51,14 +55,24 @@ class Intake:
             return set()
         streams = [self._backlog.streams[read.stream] for read in reads]
         chunks = {
-            stream: _readable(stream, chunk)
-            for stream, chunk in zip(streams, await self._source.read(reads), strict=True)
+            stream: _readable(stream, chunk) for stream, chunk in zip(streams, await self._chunks(reads), strict=True)
         }
         chunks |= await self._without_applied({stream: chunk for stream, chunk in chunks.items() if stream.replayed})
         await self._find_earlier_writes({s: c for s, c in chunks.items() if s.channel.name.kind == "call" and c.parts})
         for stream, chunk in chunks.items():
             stream.take_in(chunk)
         return {stream.channel for stream in streams if wants_more(stream, self._scheduler.costs)}
+
+    def _last_before(self, state: StreamState) -> int:
+        stream = self._backlog.streams.get(state.name)
+        return stream.window.last if stream else state.head - 1
+
+    async def _chunks(self, reads: list[Read]) -> list[Chunk]:
+        fresh = {read: self._fresh.pop(read.stream) for read in reads if read.stream in self._fresh}
+        chunks = {read: chunk for read, (after, chunk) in fresh.items() if after == read.after}
+        if others := [read for read in reads if read not in chunks]:
+            chunks |= zip(others, await self._source.read(others), strict=True)
+        return [chunks[read] for read in reads]
 
     async def _without_applied(self, chunks: dict[Stream, Chunk]) -> dict[Stream, Chunk]:
         """A batch may have committed, and not lived to tell the queue."""

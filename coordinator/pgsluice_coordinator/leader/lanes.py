@@ -3,10 +3,10 @@
 import logging
 from collections.abc import Mapping
 
-from pgsluice.wire.names import Lane
+from pgsluice.wire.names import LANES, Lane
 from pgsluice_coordinator.leader.workers import Pool
 from pgsluice_coordinator.report import LaneReport, Observer
-from pgsluice_coordinator.schedule.scheduler import LANES, Scheduler
+from pgsluice_coordinator.schedule.scheduler import Scheduler
 from pgsluice_writer.errors import Cause, Setback
 
 log = logging.getLogger("pgsluice")

@@ -13,18 +13,19 @@ from operator import attrgetter
 import anyio
 from anyio.abc import TaskGroup
 
+from pgsluice.wire.names import LANES
 from pgsluice_coordinator.database import Database
 from pgsluice_coordinator.leader.commit_order import CommitOrder
 from pgsluice_coordinator.leader.intake import Intake
 from pgsluice_coordinator.leader.lanes import Lanes
-from pgsluice_coordinator.leader.tables import Tables
+from pgsluice_coordinator.leader.tables import Lookup, Tables
 from pgsluice_coordinator.leader.telling import tell_commit, tell_setback
 from pgsluice_coordinator.leader.workers import Pool
 from pgsluice_coordinator.losses import MAX_DESTINATIONS, Backlog
 from pgsluice_coordinator.queues import Source
 from pgsluice_coordinator.report import Report, channel_reports
 from pgsluice_coordinator.schedule.flight import Flight
-from pgsluice_coordinator.schedule.scheduler import LANES, Dispatch, Scheduler
+from pgsluice_coordinator.schedule.scheduler import Dispatch, Scheduler
 from pgsluice_coordinator.shared import Shared
 from pgsluice_writer.batch import Outcome
 from pgsluice_writer.errors import Cause, Setback
@@ -42,7 +43,9 @@ class LeaderLoop:
     def __init__(self, shared: Shared, source: Source, database: Database, group: TaskGroup) -> None:
         self._shared, self._source, self._incarnation = shared, source, database.connection.incarnation
         self._scheduler = Scheduler(shared.costs, shared.tags)
-        self._intake, self._tables = Intake(self._scheduler, source), Tables(self._scheduler, database)
+        self._intake, self._tables = Intake(self._scheduler, source), Tables(self._scheduler)
+        self._database, self._group = database, group
+        self._is_looking_up, self._looked_up = False, list[Lookup]()
         self._commit_order = CommitOrder()
         pools = {
             lane: Pool(shared.installation, self._incarnation, group, self._on_finished, self.wake) for lane in LANES
@@ -118,7 +121,7 @@ class LeaderLoop:
             await self._survey()
         if time.monotonic() - self._noted_at >= TICK_SECONDS:
             await self._store_high_water()
-        await self._tables.look_up()
+        self._describe_channels()
         filling = await intake.read(self._dispatch.needed)
         now = time.monotonic()
         self._lanes.resize(now)
@@ -126,7 +129,8 @@ class LeaderLoop:
         for flight in self._dispatch.flights:
             pool, turn = self._lanes.pools[flight.lane], self._commit_order.turn_for(flight)
             self._shared.at_work[flight.batch.tag] = pool.give(flight, turn)
-        if not any(channel.paused for flight in scheduler.flights for channel in flight.channels):
+        in_flight = [channel for flight in scheduler.flights for channel in flight.channels]
+        if all(channel.destinations and not channel.paused for channel in in_flight):
             self._version_in_force = self._version
         if filling or self._dispatch.needed or self._dispatch.flights or intake.to_ask_about:
             return now
@@ -136,6 +140,20 @@ class LeaderLoop:
     def _survey_due(self) -> float:
         intake = self._intake
         return intake.surveyed_at + SURVEY_SECONDS if self._news or (intake.latest and intake.latest.more) else math.inf
+
+    def _describe_channels(self) -> None:
+        while self._looked_up:
+            self._tables.learn(self._looked_up.pop())
+            self._is_looking_up = False
+        self._tables.describe()
+        if not self._is_looking_up and (lookup := self._tables.next_lookup()):
+            self._is_looking_up = True
+            self._group.start_soon(self._look_up, lookup)
+
+    async def _look_up(self, lookup: Lookup) -> None:
+        await lookup.run(self._database)
+        self._looked_up.append(lookup)
+        self.wake()
 
     async def _survey(self) -> None:
         self._news = False
@@ -202,9 +220,9 @@ class LeaderLoop:
         if setback.cause == Cause.HELD:
             self._tables.forget(flight.batch.destinations)
         elif setback.cause == Cause.CATALOG:
-            if flight.lead.pace.strikes > MAX_CATALOG_SETBACKS:
+            if flight.lead.pace.strikes > MAX_CATALOG_SETBACKS and self._tables.found_no_change:
                 raise Setback(Cause.CATALOG, "its connections disagree about the tables, and are opened again")
-            self._tables.forget()
+            self._tables.suspect({**flight.batch.destinations, **flight.batch.bystanders})
 
 
 def _with_recalled_results(flight: Flight, outcome: Outcome) -> Outcome:

@@ -1,73 +1,109 @@
-"""Keeps each channel's description in step with the database's catalog, and with the pauses."""
+"""Keeps each channel's description in step with the database's catalog, and with the pauses.
 
+A description is kept until a batch finds that it no longer holds. The catalog is then asked which tables have changed,
+and only those are loaded again. Both questions are `Lookup`s, which run beside the leader's loop, one at a time. Until
+a channel is described, nothing is known of what its writes may do, so only older writes than its own can go.
+"""
+
+import heapq
 from collections.abc import Iterable
+from dataclasses import dataclass, field
+from operator import attrgetter
 
 from pgsluice.wire.names import Name, parse_destination
 from pgsluice_coordinator.database import Database
 from pgsluice_coordinator.schedule.backlog import Channel
 from pgsluice_coordinator.schedule.scheduler import Scheduler
-from pgsluice_writer.catalog.load import are_current, load_destinations
-from pgsluice_writer.catalog.model import Table, keys_of
-from pgsluice_writer.catalog.query import Key
+from pgsluice_writer.catalog.facts import Reaches
+from pgsluice_writer.catalog.load import find_changed, load_destinations
+from pgsluice_writer.catalog.model import Destinations, Key, Table, keys_of
 
 # Producers choose the names, so their number needs a bound.
 MAX_TABLES = 20_000
+# One lookup then has the leader's connection, and the event loop, for about a tenth of a second at most.
+CHANNELS_A_LOOKUP = 250
+
+
+@dataclass
+class Lookup:
+    suspects: Destinations
+    wanted: set[Key]
+    reaches: Reaches
+    changed: set[Key] = field(default_factory=set)
+    loaded: Destinations = field(default_factory=dict)
+
+    async def run(self, database: Database) -> None:
+        schema = database.installation.name
+        if self.suspects:
+            self.changed = await database.run(lambda connection: find_changed(connection, schema, self.suspects))
+        if self.wanted:
+            self.loaded = await database.run(lambda each: load_destinations(each, schema, self.wanted, self.reaches))
 
 
 class Tables:
-    def __init__(self, scheduler: Scheduler, database: Database) -> None:
-        self._scheduler, self._backlog, self._database = scheduler, scheduler.backlog, database
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler, self._backlog = scheduler, scheduler.backlog
         self._known: dict[Key, Table] = {}
-        self._checked: set[Channel] = set()
+        self._suspects: dict[Key, Table] = {}
+        self.found_no_change = False
+        """The last batch that found a table changed was not borne out by the leader's own connection."""
 
     def forget(self, keys: Iterable[Key] | None = None) -> None:
-        """By default all are forgotten, since a change to one table's foreign keys changes what others can reach."""
-        for key in list(self._known) if keys is None else keys:
-            self._known.pop(key, None)
-        if keys is None:
-            for flight in self._scheduler.flights:
-                flight.outdated = True
-        self.reconsider()
+        """By default all are forgotten."""
+        forgotten = {key for key in (list(self._known) if keys is None else keys) if self._known.pop(key, None)}
+        for flight in self._scheduler.flights:
+            flight.outdated |= not forgotten.isdisjoint(flight.batch.destinations)
+        self.reconsider(forgotten)
 
-    def reconsider(self) -> None:
+    def suspect(self, tables: Destinations) -> None:
+        """A batch has found that one of these has changed."""
+        self._suspects |= {key: table for key, table in tables.items() if self._known.get(key) is table}
+        self.reconsider(set(self._suspects))
+
+    def reconsider(self, keys: set[Key] | None = None) -> None:
+        """Have the channels that use these tables described again. By default, or for a paused table, all are."""
+        chosen = None if keys is None or not keys.isdisjoint(self._paused_names) else keys
         for channel in self._backlog.channels.values():
-            self._backlog.describe(channel, {})
+            if chosen is None or not chosen.isdisjoint(channel.destinations):
+                self._backlog.describe(channel, {})
 
-    async def look_up(self) -> None:
-        """Afterwards every channel has its destinations, and knows whether it is paused."""
-        if len(self._known) > MAX_TABLES + 2 * len(self._backlog.channels):
-            self.forget()
-        if all(channel.destinations for channel in self._backlog.channels.values()):
+    def describe(self) -> None:
+        """Give each channel its destinations, if they are known, and tell it whether it is paused."""
+        paused = self._paused_names
+        if not self._backlog.undescribed or not all(map(self._is_known, paused)):
             return
-        settings = self._scheduler.settings
-        paused = [parse_destination(text) for text in settings.paused]
-        await self._check_known(paused)
-        channels = [channel for channel in self._backlog.channels.values() if not channel.destinations]
-        if unknown := _keys_of(channels).union(paused) - self._known.keys():
-            schema = self._database.installation.name
-            self._known |= await self._database.run(lambda c: load_destinations(c, schema, unknown, settings.reaches))
-        paused_tables = frozenset().union(*(self._known[name].families for name in paused))
-        for channel in channels:
+        self._backlog.paused_tables = {name: self._known[name] for name in paused}
+        paused_families = frozenset().union(*(self._known[name].families for name in paused))
+        for channel in [each for each in self._backlog.undescribed if all(map(self._is_known, keys_of(each.name)))]:
             self._backlog.describe(channel, {key: self._known[key] for key in keys_of(channel.name)})
-            is_call = channel.name.kind == "call"
-            by_name = is_call and any(name.may_be(channel.name.names[0]) for name in paused)
-            channel.paused = settings.paused_all or by_name or not channel.possible.tables.isdisjoint(paused_tables)
+            by_name = channel.name.kind == "call" and any(name.may_be(channel.name.names[0]) for name in paused)
+            by_table = not channel.possible.tables.isdisjoint(paused_families)
+            channel.paused = self._scheduler.settings.paused_all or by_name or by_table
 
-    async def _check_known(self, paused: list[Name]) -> None:
-        """A batch checks its own tables, but one that is out of date could let another's batch overtake it."""
-        channels = self._backlog.channels.values()
-        self._checked.intersection_update(channel for channel in channels if channel.destinations)
-        if len(channels) == 1 and not paused:
-            return
-        any_new = not self._known.keys() >= _keys_of(channels)
-        keys = _keys_of(channel for channel in channels if any_new or channel not in self._checked)
-        known, schema = (
-            [self._known[key] for key in keys.union(paused) if key in self._known],
-            self._database.installation.name,
-        )
-        if known and not await self._database.run(lambda connection: are_current(connection, schema, known)):
-            self.forget()
-        self._checked = set(channels)
+    def next_lookup(self) -> Lookup | None:
+        oldest = heapq.nsmallest(CHANNELS_A_LOOKUP, self._backlog.undescribed, attrgetter("oldest_position"))
+        wanted = _keys_of(oldest).union(self._paused_names if oldest else ()) - self._known.keys()
+        if not (wanted or self._suspects):
+            return None
+        return Lookup(dict(self._suspects), wanted, self._scheduler.settings.reaches)
+
+    def learn(self, lookup: Lookup) -> None:
+        for key in lookup.suspects:
+            del self._suspects[key]
+        if lookup.suspects:
+            self.found_no_change = not lookup.changed
+        self.forget(lookup.changed)
+        if len(self._known) > MAX_TABLES + 2 * len(self._backlog.channels):
+            self.forget(self._known.keys() - _keys_of(self._backlog.channels.values()))
+        if lookup.reaches == self._scheduler.settings.reaches:
+            self._known |= lookup.loaded
+
+    @property
+    def _paused_names(self) -> list[Name]:
+        return [parse_destination(text) for text in self._scheduler.settings.paused]
+
+    def _is_known(self, key: Key) -> bool:
+        return key in self._known and key not in self._suspects
 
 
 def _keys_of(channels: Iterable[Channel]) -> set[Key]:

@@ -1,10 +1,13 @@
 """Tells the log and the metrics how each batch ended."""
 
 import logging
+from collections import Counter
 
-from pgsluice_coordinator.report import BatchReport, Observer
+from pgsluice.wire.names import StreamName
+from pgsluice_coordinator.report import BatchReport, DestinationReport, Observer
 from pgsluice_coordinator.schedule.flight import Flight
 from pgsluice_writer.batch import Outcome
+from pgsluice_writer.catalog.model import keys_of
 from pgsluice_writer.errors import Cause, Setback
 
 log = logging.getLogger("pgsluice")
@@ -18,8 +21,7 @@ def tell_commit(flight: Flight, outcome: Outcome, observer: Observer, now: float
     sample = parts[:: len(parts) // LATENCY_SAMPLES + 1]
     report = BatchReport(
         lane=flight.lane,
-        destination=flight.lead.name.destination,
-        exists=all(table.exists for table in flight.batch.destinations.values()),
+        destinations=_by_destination(flight, outcome),
         rows=flight.rows,
         trigger=flight.trigger,
         limit=flight.limit,
@@ -28,13 +30,36 @@ def tell_commit(flight: Flight, outcome: Outcome, observer: Observer, now: float
         outcome=outcome,
     )
     observer.batch(report)
-    where = report.destination
+    where = "; ".join(each.destination for each in report.destinations)
     log.debug(
         "%r: %d rows in %.3f s (%s; limited by %s)", where, report.rows, report.seconds, report.trigger, report.limit
     )
-    if outcome.failed:
-        count, causes = outcome.failed.total(), ", ".join(sorted(outcome.failed))
-        log.warning("%r: %d writes failed (SQLSTATE %s): see `pgsluice failed list`", where, count, causes)
+    for channel in sorted({channel for channel, _ in outcome.failed}):
+        counts = {sqlstate: count for (other, sqlstate), count in outcome.failed.items() if other == channel}
+        where, causes = StreamName.parse(channel).destination, ", ".join(sorted(counts))
+        log.warning(
+            "%r: %d writes failed (SQLSTATE %s): see `pgsluice failed list`", where, sum(counts.values()), causes
+        )
+
+
+def _by_destination(flight: Flight, outcome: Outcome) -> list[DestinationReport]:
+    rows, failed, unmatched = Counter[StreamName](), Counter[str](), outcome.unmatched.copy()
+    for stream, parts in flight.by_stream.items():
+        rows[stream.channel.name] += sum([part.stop - part.start for part in parts])
+    for (channel, _), count in outcome.failed.items():
+        failed[channel] += count
+    return [
+        DestinationReport(
+            name.destination,
+            exists=all(flight.batch.destinations[key].exists for key in keys_of(name)),
+            rows=rows[name],
+            failed=failed[name.channel],
+            deduplicated=outcome.deduplicated[name.channel],
+            # A table's misses go to its own destination, if the batch has that, and otherwise to a transaction's.
+            unmatched=sum(unmatched.pop(table, 0) for table in name.names),
+        )
+        for name in sorted(rows, key=lambda each: len(each.names))
+    ]
 
 
 def tell_setback(flight: Flight, setback: Setback, observer: Observer) -> None:

@@ -1,19 +1,24 @@
 """What the leader knows of the queue: every channel, every stream's extent, and how they are related."""
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pgsluice.wire.message import Result
-from pgsluice.wire.names import Kind, StreamName
+from pgsluice.wire.names import LANES, Kind, StreamName
 from pgsluice.wire.shape import Shape
+from pgsluice_coordinator.schedule.gathering import Gathering
 from pgsluice_coordinator.schedule.pace import Pace
+from pgsluice_coordinator.schedule.sizing import ANY_WORK, PLAIN_INSERT, PLAIN_SEARCH, Guess
 from pgsluice_coordinator.schedule.window import Chunk, Window
-from pgsluice_writer.catalog.model import Destinations
+from pgsluice_writer.catalog.closure import Packing
+from pgsluice_writer.catalog.model import MANY_PARTITIONS, Destinations
 from pgsluice_writer.errors import Cause
 from pgsluice_writer.order.effects import Effects, must_follow, possible_effects, union
 from pgsluice_writer.statement.binding import statement_for
+from pgsluice_writer.statement.statement import Statement
 
 # Producers choose the shapes, so their number needs a bound.
 MAX_SHAPES = 100_000
@@ -32,6 +37,8 @@ class StreamState(NamedTuple):
     head_accepted_at: float
     additional: bool = False
     """Its rows and bytes are only what was added since the last report."""
+    fresh: Chunk | None = None
+    """The very messages that were added, if the queue has them to hand."""
 
 
 class Read(NamedTuple):
@@ -58,6 +65,9 @@ class Channel:
     """The union of the effects of `shapes`."""
     shapes: set[Shape] = field(default_factory=set)
     """The shapes that have been read since it was last empty."""
+    first_guess: Guess = ANY_WORK
+    may_share: bool = False
+    """These two hold for all of `shapes`. The second says that they can be in one transaction with other tables'."""
     paused: bool = False
     was_hurried: bool = False
     """Its last batch took one producer's bulk writes out of turn."""
@@ -67,10 +77,19 @@ class Channel:
 
     def __post_init__(self) -> None:
         self.lane = self.name.lane  # Each turn of the loop asks every channel for it, several times.
+        self._traits: set[tuple[Guess, bool]] = set()
 
     @property
     def depth(self) -> int:
         return sum(stream.depth for stream in self.streams.values())
+
+    @property
+    def oldest_position(self) -> float:
+        return min(stream.oldest_position for stream in self.streams.values())
+
+    @property
+    def last_position(self) -> int:
+        return max(stream.window.last for stream in self.streams.values())
 
     @property
     def needs_operator(self) -> bool:
@@ -87,16 +106,20 @@ class Channel:
                     shape for each in windows for part in each.parts for shape in part.message.content.shapes
                 }
             self.shapes |= fresh
-            self.effects = self._widened(self.effects, fresh)
+            self._widen(fresh)
 
     def describe(self, destinations: Destinations) -> None:
         self.destinations, self.possible = destinations, union(map(possible_effects, destinations.values()))
         # Even a message that cannot be read keeps its place among the writes to its table.
-        self.effects = self._widened(Effects(tables=self.possible.tables), self.shapes)
+        self.effects, self._traits = Effects(tables=self.possible.tables), set()
+        self._widen(self.shapes)
 
-    def _widened(self, effects: Effects, shapes: set[Shape]) -> Effects:
-        known = shapes if self.destinations else ()
-        return union({effects, *(statement_for(shape, self.destinations).effects for shape in known)})
+    def _widen(self, shapes: set[Shape]) -> None:
+        fresh = {statement_for(shape, self.destinations) for shape in shapes} if self.destinations else set()
+        self.effects = union({self.effects, *(statement.effects for statement in fresh)})
+        self._traits |= {(_first_guess(statement), _may_share(statement)) for statement in fresh}
+        self.first_guess = min((guess for guess, _ in self._traits), default=ANY_WORK)
+        self.may_share = bool(self._traits) and all(may_share for _, may_share in self._traits)
 
 
 @dataclass(eq=False, slots=True)
@@ -133,6 +156,11 @@ class Stream:
         return self.given_back if self.stale else self.window.front
 
     @property
+    def oldest_position(self) -> float:
+        """That of its first message which has not been committed."""
+        return min([self.front, *(position for position, _ in self.flying)])
+
+    @property
     def effects(self) -> Effects:
         """What its messages may do, those that have not been read included."""
         return self.channel.possible if self.stale or self.window.has_unread else self.channel.effects
@@ -167,6 +195,12 @@ class Backlog:
         self.resting: dict[str, Channel] = {}
         """The channels that had some lately, whose pace is remembered."""
         self.by_owner: dict[str, set[Stream]] = {}
+        self.gatherings = {lane: Gathering[Channel]() for lane in LANES}
+        self.undescribed: set[Channel] = set()
+        self.paused_tables: Destinations = {}
+        self.last_position = 0
+        self.checked_until = 0
+        """Each write up to this position has had its table's description checked, at some time since it was sent."""
         self._by_table: dict[Hashable, set[Channel]] = defaultdict(set)
         """The channels that may use each table. Those that may use any table are under None."""
 
@@ -176,14 +210,22 @@ class Backlog:
         for stale in forgotten.values():
             self.remove(stale)
         for state in states:
-            if (stream := self.streams.get(state.name)) is None:
+            stream = self.streams.get(state.name)
+            last = stream.window.last if stream else 0
+            if stream is None:
                 stream = self._add(state, now)
                 stream.replayed = replayed or state.name in forgotten
                 if before := forgotten.get(state.name):
                     stream.depth, stream.bytes = before.depth, before.bytes
+            if state.name in forgotten:
+                stream.channel.pace.released = "age"  # Its writes have done their waiting.
+            elif state.last > last:
+                arrived = state.rows if state.additional else state.rows - stream.depth
+                self.gatherings[stream.channel.lane].add(stream.channel, arrived, now)
             if not state.additional:
                 stream.depth = stream.bytes = 0
             stream.window.last = max(stream.window.last, state.last)
+            self.last_position = max(self.last_position, state.last)
             stream.depth, stream.bytes = stream.depth + state.rows, stream.bytes + state.bytes
 
     def remove(self, stream: Stream) -> None:
@@ -196,6 +238,7 @@ class Backlog:
         if not channel.streams:
             channel.shapes = set()
             self.describe(channel, {})
+            self.undescribed.remove(channel)
             self.resting[channel.name.channel] = self.channels.pop(channel.name.channel)
 
     def describe(self, channel: Channel, destinations: Destinations) -> None:
@@ -207,6 +250,18 @@ class Backlog:
         channel.describe(destinations)
         for table in _tables_in(channel.possible):
             self._by_table[table].add(channel)
+        (self.undescribed.discard if destinations else self.undescribed.add)(channel)
+
+    @property
+    def horizon(self) -> float:
+        """The position of the oldest write of which nothing is known yet. Any later one may have to follow it."""
+        return min((channel.oldest_position for channel in self.undescribed), default=math.inf)
+
+    def bystanders(self, taken: set[Channel], last: int) -> Destinations:
+        """The tables whose descriptions a batch must check beside its own, since it may pass their writes."""
+        others = self.channels.values() if last > self.checked_until else ()
+        unchecked = [each for each in others if each not in taken and each.last_position > self.checked_until]
+        return {**self.paused_tables, **{key: table for each in unchecked for key, table in each.destinations.items()}}
 
     def needed_by(self, leads: Iterable[Channel]) -> set[Channel]:
         """The leads, and every channel whose older writes they may have to follow, directly or through others."""
@@ -228,7 +283,8 @@ class Backlog:
         name = StreamName.parse(state.name)
         if (channel := self.channels.get(name.channel)) is None:
             channel = self.resting.pop(name.channel, None) or Channel(name._replace(owner=None), width=state.width)
-            channel.pace.waiting_since = now
+            channel.pace.waiting_since, channel.pace.released = now, None
+            self.undescribed.add(channel)
             self.channels[name.channel] = channel
         stream = Stream(state.name, channel, name.owner, Window(state.head, state.last), state.head_accepted_at)
         self.streams[state.name] = channel.streams[state.name] = stream
@@ -238,4 +294,15 @@ class Backlog:
 
 
 def _tables_in(effects: Effects) -> frozenset[Hashable]:
-    return effects.changes | effects.code_reads | ({None} if effects.unbounded else set())
+    return frozenset([None]) if effects.unbounded else effects.changes | effects.code_reads
+
+
+def _first_guess(statement: Statement) -> Guess:
+    if not statement.is_plain:
+        return ANY_WORK
+    return PLAIN_INSERT if statement.verb == "insert" else PLAIN_SEARCH
+
+
+def _may_share(statement: Statement) -> bool:
+    is_alone = statement.failure or statement.packing[0] == Packing.TRANSACTION_EACH
+    return not is_alone and statement.table.partitions <= MANY_PARTITIONS

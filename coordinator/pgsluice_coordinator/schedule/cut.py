@@ -6,7 +6,7 @@ interleaved, only waiting for the orders would commit one row at a time. A batch
 messages, so what has been applied is a prefix of every stream, and one mark can say how far it goes.
 
 A stream that cannot be taken is *left behind*: it may be paused, not read yet, or in another lane. From then on, a
-stream that must follow it is left behind too. Four rules go beyond `must_follow`.
+stream that must follow it is left behind too. Five rules go beyond `must_follow`.
 
 1. A row write may overtake *other* producers' bulk writes and calls, and what waits behind those. So such a stream
    holds back only the bulk lane, and its own producer. That producer is also *parked* in the shared row stream.
@@ -15,6 +15,8 @@ stream that must follow it is left behind too. Four rules go beyond `must_follow
 3. A call follows all of its own producer's earlier writes, whatever they touch.
 4. A row batch must not occupy a worker while it waits for a bulk batch, and no batch must for a call. So writes that
    are in flight in such a batch count as left behind, until it has committed.
+5. A row write does not overtake a call that has started, if the write's own code writes a table that the call uses.
+   The two would run at once, and could fork a hash-chained log, say.
 
 For example, Ann sends a bulk load to `prices` at position 1 and an update of a price at 2, and Bob updates a price
 at 3. Ann's update has a stream of its own, because her load was unfinished when she sent it. The row lane leaves
@@ -23,25 +25,23 @@ her load behind, and so her update. It takes Bob's. The bulk lane takes her load
 
 import heapq
 import math
-from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import partial
 
-from pgsluice.wire.message import MAX_BOUND_VALUES
 from pgsluice_coordinator.schedule.backlog import Backlog, Channel, Stream
-from pgsluice_coordinator.schedule.sizing import MAX_BATCH_BYTES, Costs, Size
+from pgsluice_coordinator.schedule.room import Room
 from pgsluice_writer.batch import Part
-from pgsluice_writer.order.effects import Effects, Reason, must_follow
+from pgsluice_writer.order.effects import Effects, Reason, code_writes_what_is_used, must_follow
 
 
 @dataclass
 class Cut:
-    """The result of one walk. If it took nothing, it says what would have to happen first."""
+    """What one walk has taken, or several that share a commit. If it took nothing, it says what must happen first."""
 
+    room: Room
     parts: list[Part] = field(default_factory=list)
     by_stream: dict[Stream, list[Part]] = field(default_factory=dict)
-    rows_by_work: Counter[str] = field(default_factory=Counter)
     limit: str = "depth"
     """What ended it: the limit of a Size, "bytes", "retry", "order", or "depth" if it took all that there was."""
     unread: list[Stream] = field(default_factory=list)
@@ -49,14 +49,22 @@ class Cut:
     waits_for: tuple[Channel, Reason] | None = None
     streams_seen: int = 0
 
+    @property
+    def is_full(self) -> bool:
+        return self.limit not in ("depth", "order")
 
-def cut(backlog: Backlog, lead: Channel, costs: Costs, now: float, owners: Collection[str] = ()) -> Cut:
-    """It takes the messages from the streams' windows. `owners` says whose calls, or whose hurried writes, to take."""
+
+def cut(backlog: Backlog, lead: Channel, taken: Cut, now: float, last: float, owners: Collection[str] = ()) -> None:
+    """Move messages from the streams' windows to `taken`, up to the position `last`.
+
+    `owners` says whose calls, or whose hurried writes, to take.
+    """
     if lead.name.kind == "call":
-        return _Walk(lead, costs, now, owners).run(_streams_for_calls(backlog, owners))
+        _Walk(lead, taken, now, owners, last).run(_streams_for_calls(backlog, owners))
+        return
     hurried = [each for owner in owners for each in backlog.by_owner[owner] if each.channel is lead]
-    last = max((hurried_until(backlog, stream) for stream in hurried), default=math.inf)
-    return _Walk(lead, costs, now, owners, last).run(_streams_of(backlog.needed_by([lead])))
+    last = min(last, max((hurried_until(backlog, stream) for stream in hurried), default=math.inf))
+    _Walk(lead, taken, now, owners, last).run(_streams_of(backlog.needed_by([lead])))
 
 
 def hurried_until(backlog: Backlog, bulk: Stream) -> float:
@@ -89,8 +97,7 @@ def _rows_behind_own_bulk(streams: Collection[Stream]) -> set[Stream]:
     loads: dict[str | None, list[tuple[float, Effects]]] = {stream.owner: [] for stream in rows}
     for stream in streams:
         if stream.owner in loads and stream.channel.name.kind == "bulk":
-            oldest = min([stream.front, *(position for position, _ in stream.flying)])
-            loads[stream.owner].append((oldest, stream.effects))
+            loads[stream.owner].append((stream.oldest_position, stream.effects))
     return {
         stream
         for stream in rows
@@ -109,9 +116,12 @@ class _LeftBehind:
         """These are the streams that other producers' row writes may overtake."""
         self._by_place: dict[str | None, Stream] = {}
         """One stream for each owner, and each shared stream under its name."""
+        self._running_calls: dict[Effects, Stream] = {}
 
     def add(self, stream: Stream, in_bulk_lane: bool) -> None:
         self._by_place.setdefault(stream.owner or stream.name, stream)
+        if stream.flying and stream.channel.name.kind == "call":
+            self._running_calls.setdefault(stream.effects, stream)
         if in_bulk_lane or self.own_obstacle(stream.channel.effects, stream.owner):
             self._holding_bulk_lane.setdefault(stream.effects, stream)
             self._holding_owner.setdefault(stream.owner, []).append(stream)
@@ -134,6 +144,9 @@ class _LeftBehind:
             for older_effects, older in holding.items():
                 if reason := must_follow(older_effects, effects):
                     return older, reason
+        for call_effects, call in self._running_calls.items():
+            if code_writes_what_is_used(effects, call_effects):
+                return call, Reason.SHARED_CODE
         return self.own_obstacle(effects, stream.owner)
 
     def own_obstacle(self, effects: Effects, producer: str | None) -> tuple[Stream, Reason] | None:
@@ -144,24 +157,20 @@ class _LeftBehind:
 
 
 class _Walk:
-    def __init__(self, lead: Channel, costs: Costs, now: float, owners: Collection[str], last: float = math.inf):
-        self._lead, self._kind, self._costs, self._now = lead, lead.name.kind, costs, now
+    def __init__(self, lead: Channel, taken: Cut, now: float, owners: Collection[str], last: float) -> None:
+        self._lead, self._kind, self._now = lead, lead.name.kind, now
         self._owners, self._last = owners, last
         self._is_hurried = bool(owners) and self._kind == "bulk"
-        self._cut, self._left = Cut(), _LeftBehind()
+        self._cut, self._room, self._left = taken, taken.room, _LeftBehind()
         self._behind_bulk: set[Stream] = set()
-        self._sizes: dict[tuple[str, int], Size] = {}
-        self._time_left, self._values_left, self._bytes_left = 1.0, MAX_BOUND_VALUES, MAX_BATCH_BYTES
-        """What is left of the batch: a share of its time, its bound values, and its bytes."""
-        self._rows_left = lead.pace.most_rows
 
-    def run(self, streams: Collection[Stream]) -> Cut:
-        self._cut.streams_seen = len(streams)
+    def run(self, streams: Collection[Stream]) -> None:
+        self._cut.streams_seen += len(streams)
         self._behind_bulk = _rows_behind_own_bulk(streams) if self._kind == "bulk" else set()
         heap = [(front, stream.name, stream) for stream in streams if (front := self._front(stream)) < math.inf]
         heapq.heapify(heap)
         leading = {stream for _, _, stream in heap if stream.channel is self._lead and self._is_for_this_lane(stream)}
-        while leading and self._cut.limit in ("depth", "order"):
+        while leading and not self._cut.is_full:
             front, name, stream = heapq.heappop(heap)
             if front > self._last:
                 break
@@ -174,7 +183,6 @@ class _Walk:
                 if stream in leading and self._cut.limit == "depth":
                     self._cut.limit = "order"
             leading.discard(stream)
-        return self._cut
 
     def _slow_positions(self, stream: Stream) -> list[int]:
         """Where the stream has writes in flight that this batch must not wait for on a worker."""
@@ -213,25 +221,27 @@ class _Walk:
 
     def _take(self, stream: Stream, until: float) -> bool:
         """Take the stream's messages up to a position. False if the first of them cannot go."""
-        window, took_any = stream.window, False
+        window, room, took_any = stream.window, self._room, False
         is_parked = partial(self._is_parked, stream) if self._left.parks_anyone and not stream.owner else None
-        while window and window.head.position <= until and self._cut.limit in ("depth", "order"):
+        while window and window.head.position <= until and not self._cut.is_full:
             content = window.head.content
             if is_parked and is_parked(window.head.producer):
                 break
-            if self._rows_left < math.inf and not window.parts[0].rows:
-                self._rows_left = 0  # What is applied already is acknowledged first, whatever becomes of the rest.
-            rows, limit = self._room(content.work, content.width or 1)
-            parts = window.take_whole(until, rows, self._bytes_left, is_parked) or self._take_some(stream, rows, limit)
+            if room.rows_left < math.inf and not window.parts[0].rows:
+                room.rows_left = 0  # What is applied already is acknowledged first, whatever becomes of the rest.
+            rows, limit = room.rows_for(content, stream.channel.first_guess)
+            parts = window.take_whole(until, rows, room.bytes_left, is_parked) or self._take_some(stream, rows, limit)
             if parts:
-                self._add(stream, parts, content.work, content.width or 1)
+                self._cut.parts += parts
+                self._cut.by_stream.setdefault(stream, []).extend(parts)
+                room.fill(content, parts)
                 took_any = True
         return took_any
 
     def _take_some(self, stream: Stream, rows: int, limit: str) -> list[Part]:
         """The first message does not fit, which ends the batch. A batch's first write always goes, however large."""
         part = stream.window.parts[0]
-        rows_by_bytes = self._bytes_left * part.message.rows // (part.message.size or 1)
+        rows_by_bytes = self._room.bytes_left * part.message.rows // (part.message.size or 1)
         self._cut.limit = "bytes" if rows_by_bytes < rows else limit
         count = min(rows, rows_by_bytes)
         if part.message.content.is_indivisible and count < part.rows:
@@ -239,24 +249,3 @@ class _Walk:
         if not self._cut.parts:
             count = max(count, 1)
         return [stream.window.take_rows(count)] if count > 0 else []
-
-    def _add(self, stream: Stream, parts: list[Part], work: str, width: int) -> None:
-        rows = size = 0
-        for part in parts:
-            rows += part.stop - part.start
-            size += part.message.size
-        self._cut.parts += parts
-        self._cut.by_stream.setdefault(stream, []).extend(parts)
-        self._cut.rows_by_work[work] += rows
-        self._rows_left -= rows
-        self._time_left -= rows / self._sizes[work, width].rows
-        self._values_left, self._bytes_left = self._values_left - rows * width, self._bytes_left - size
-
-    def _room(self, work: str, width: int) -> tuple[int, str]:
-        """How many more rows of this kind of work fit, and what limits them."""
-        if (size := self._sizes.get((work, width))) is None:
-            size = self._sizes[work, width] = self._costs.size(work, width)
-        by_time, by_width = int(self._time_left * size.rows + 1e-6), self._values_left // width
-        if self._rows_left < min(by_time, by_width):
-            return int(self._rows_left), "retry"
-        return (by_time, size.limit) if by_time <= by_width else (by_width, "width")

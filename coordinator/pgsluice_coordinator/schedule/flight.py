@@ -16,12 +16,16 @@ from pgsluice_writer.order.effects import code_conflict, must_follow, union
 
 
 class Flight:
-    def __init__(self, batch: Batch, lead: Channel, cut: Cut, trigger: Trigger, now: float) -> None:
-        self.batch, self.lead, self.trigger, self.started = batch, lead, trigger, now
-        self.by_stream, self.rows_by_work, self.limit = cut.by_stream, cut.rows_by_work, cut.limit
-        self.lane, self.is_call, self.rows = lead.name.lane, lead.name.kind == "call", cut.rows_by_work.total()
+    def __init__(self, batch: Batch, leads: list[Channel], cut: Cut, trigger: Trigger, now: float) -> None:
+        self.batch, self.trigger, self.started = batch, trigger, now
+        self.leads, self.lead = leads, leads[0]
+        """The channels that it was cut for. There are several if they share its commit."""
+        self.by_stream, self.rows_by_work, self.limit = cut.by_stream, cut.room.rows_by_work, cut.limit
+        self.lane, self.is_call, self.rows = self.lead.lane, self.lead.name.kind == "call", self.rows_by_work.total()
         self.channels = {stream.channel for stream in cut.by_stream}
         self.effects = union(channel.effects for channel in self.channels)
+        self.checks_until = 0
+        """Once it has committed, the descriptions have been checked for all writes up to this position."""
         self.outdated = False
         """The catalog has changed since it was cut, so nothing that it says of itself can be trusted."""
         self.is_doomed = False
@@ -50,9 +54,13 @@ class Flight:
             elif must_follow(other.effects, self.effects):
                 self.after.append(other)
 
+    @property
+    def is_shared(self) -> bool:
+        return len(self.leads) > 1
+
     def is_narrowed_after(self, setback: Setback) -> bool:
-        """Whether it is tried again at once in smaller batches, since the writes before the troubled one can commit."""
-        return setback.may_be_one_write and self.batch.is_divisible
+        """Whether it is tried again at once in smaller batches, since some of its writes may be able to commit."""
+        return self.is_shared or (setback.may_be_one_write and self.batch.is_divisible)
 
     def forget_earlier(self) -> None:
         """Or each flight would keep all before it alive."""

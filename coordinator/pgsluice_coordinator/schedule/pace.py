@@ -9,8 +9,8 @@ from pgsluice_writer.errors import Cause, Setback
 
 Trigger = Literal["full", "age", "quiet", "flush", "call"]
 
-# How long a partial batch may wait for company. At 2,000 writes a second, "normal" gathers 50.
-LINGER_SECONDS: dict[Priority, float] = {"high": 0.002, "normal": 0.025, "low": 0.25}
+# How long a partial batch may wait for company. For "normal", `gathering` decides.
+LINGER_SECONDS: dict[Priority, float] = {"high": 0.002, "low": 0.25}
 # While one batch is still running, a partial one waits at most this long before it takes another worker.
 OVERLAP_SECONDS = 0.1
 # When workers are scarce, a priority is worth this much waiting time, and no more, so none starves.
@@ -24,6 +24,9 @@ MIN_EARLY_SHARE, SERIAL_BATCHES = 0.25, 2
 RATE_SECONDS = 5.0
 # A try that fails costs more than one that commits, so each takes less than half of what is under suspicion.
 NARROWING = 4
+# After trouble in a shared commit, a destination goes alone for this long. It is four times longer each time that the
+# trouble is back within the last of these.
+FIRST_ALONE_SECONDS, MAX_ALONE_SECONDS, PEACE_SECONDS = 0.5, 30.0, 10.0
 
 
 @dataclass
@@ -33,7 +36,8 @@ class Pace:
     """When it last became non-empty, or was served."""
     served_at: float = -math.inf
     last_was_full: bool = False
-    last_was_lone: bool = False
+    released: Trigger | None = None
+    """Set once a gathering has let its waiting writes go."""
     trigger: Trigger | None = None
     limit: str | None = None
     """Why its last batch went, and what ended that batch."""
@@ -49,6 +53,8 @@ class Pace:
     suspect_rows: int = 0
     """One of its next so many writes has met trouble. Its batches narrow down on that one."""
     serial: bool = False
+    _alone_until: float = -math.inf
+    _alone_seconds: float = 0.0
     _collided_at: float = -math.inf
     _after_collision: int = 1
     _rate: float = 0.0
@@ -64,16 +70,26 @@ class Pace:
 
     def due(self, priority: Priority, gather: bool, now: float) -> Trigger | float:
         """Why a partial batch may go now, or the time at which it may."""
-        linger = LINGER_SECONDS[priority]
         if not gather:
             return "flush"
         if self.last_was_full:
             return "age"
+        linger = LINGER_SECONDS.get(priority, 0.0)
         if self.flying:
-            return "age" if now >= (at := self.served_at + max(linger, OVERLAP_SECONDS)) else at
-        if self.last_was_lone or self.waiting_since >= self.served_at + linger:
-            return "quiet"
-        return "age" if now >= (at := self.served_at + linger) else at
+            at = self.served_at + max(linger, OVERLAP_SECONDS)
+        elif priority == "normal" or self.released == "quiet":
+            return self.released or math.inf
+        else:
+            at = (self.served_at if priority == "high" else self.waiting_since) + linger
+        return "age" if now >= at else at
+
+    def is_untroubled(self, now: float) -> bool:
+        return not (self.strikes or self.suspect_rows) and now >= self._alone_until
+
+    def go_alone(self, now: float) -> None:
+        is_back = now - self._alone_until < PEACE_SECONDS
+        self._alone_seconds = min(MAX_ALONE_SECONDS, 4 * self._alone_seconds) if is_back else FIRST_ALONE_SECONDS
+        self._alone_until = now + self._alone_seconds
 
     def rank(self, priority: Priority) -> tuple[int, float]:
         """Lowest goes first. Size plays no part, so a small table never waits behind a large one."""
@@ -85,11 +101,11 @@ class Pace:
         recovered = self._after_collision * 2 ** int(min(16, (now - self._collided_at) / RECOVERY_SECONDS))
         return min(recovered, SERIAL_BATCHES) if self.serial else recovered
 
-    def dispatched(self, trigger: Trigger, limit: str, rows: int, now: float) -> None:
+    def dispatched(self, trigger: Trigger, limit: str, now: float) -> None:
         self.flying += 1
         self.served_at = self.waiting_since = now
         self.trigger, self.limit, self.waits_for = trigger, limit, None
-        self.last_was_full, self.last_was_lone = trigger == "full", rows == 1
+        self.last_was_full = trigger == "full"
 
     def committed(self, rows: int, early_share: float | None) -> None:
         """`early_share` is None for a batch that had no other to follow."""
@@ -98,6 +114,7 @@ class Pace:
             self.serial = early_share < MIN_EARLY_SHARE
 
     def set_back(self, setback: Setback, rows: int, now: float) -> None:
+        """`rows` is 0 if the trouble may have been another destination's."""
         if setback.may_be_one_write:
             self.suspect_rows = rows
         company, self.flying, self.waits_for = self.flying, self.flying - 1, None

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from pgsluice.wire.names import LANES
 from pgsluice_coordinator.schedule.backlog import Backlog, Read, Stream
 from pgsluice_coordinator.schedule.sizing import MAX_BATCH_BYTES, Costs
 
@@ -17,13 +18,16 @@ def wants_more(stream: Stream, costs: Costs) -> bool:
     channel = stream.channel
     if not stream.window.has_unread or stream.stale or stream.needs_upgrade or channel.paused:
         return False
-    return stream.window.bytes < MAX_BATCH_BYTES and stream.window.rows <= costs.size(channel.work, channel.width).rows
+    if not stream.window:
+        return True
+    size = costs.size(channel.work, channel.width, channel.first_guess)
+    return stream.window.bytes < MAX_BATCH_BYTES and stream.window.rows <= size.rows
 
 
 def plan_reads(backlog: Backlog, needed: Collection[Stream], costs: Costs, now: float) -> list[Read]:
     """Streams that a batch is waiting for are read in any case, at the expense of the least recently read."""
     reads: list[Read] = []
-    for lane in ("row", "bulk"):
+    for lane in LANES:
         streams = [stream for stream in backlog.streams.values() if stream.channel.lane == lane]
         reads += _plan_lane(streams, needed, costs, now)
     return reads

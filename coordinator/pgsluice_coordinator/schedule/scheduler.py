@@ -6,19 +6,20 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from pgsluice.wire.message import Priority
-from pgsluice.wire.names import Lane
+from pgsluice.wire.names import LANES, Lane
+from pgsluice_coordinator.schedule import sharing
 from pgsluice_coordinator.schedule.backlog import Backlog, Channel, Stream
 from pgsluice_coordinator.schedule.cut import Cut, cut, hurried_until
 from pgsluice_coordinator.schedule.flight import Flight
 from pgsluice_coordinator.schedule.pace import Trigger
+from pgsluice_coordinator.schedule.room import Room
 from pgsluice_coordinator.schedule.scaling import Decision, Load, Scaler
-from pgsluice_coordinator.schedule.sizing import MAX_BATCH_BYTES, Costs, Size
+from pgsluice_coordinator.schedule.sizing import FIRST_ROWS, MAX_BATCH_BYTES, Costs, Size
 from pgsluice_coordinator.settings import Settings
 from pgsluice_writer.batch import Batch, Outcome, Part, is_divisible
 from pgsluice_writer.errors import Cause, Setback
 from pgsluice_writer.order.effects import must_follow
 
-LANES: tuple[Lane, Lane] = ("row", "bulk")
 # A busy channel leaves the last worker free while another has had writes this recently.
 COMPANY_SECONDS = 10.0
 REST_SECONDS = 60.0
@@ -40,6 +41,8 @@ class Dispatch:
     """How many channels are waiting for another channel, plus one."""
     wasted: int = 0
     """How many streams were looked at for batches that could not be cut."""
+    horizon: float = math.inf
+    """No write at or after this position may be taken."""
 
 
 class Scheduler:
@@ -63,23 +66,24 @@ class Scheduler:
         return [flight for flight in self.flights if flight.lane == lane]
 
     def size(self, channel: Channel) -> Size:
-        return self.costs.size(channel.work, channel.width)
+        return self.costs.size(channel.work, channel.width, channel.first_guess)
 
     def scale(self, lane: Lane, now: float) -> Decision:
-        channels = self._channels(lane)
-        # Each wants a worker at least. Where that is too many already, the exact figure would cost much for nothing.
-        if (demand := sum(not channel.paused for channel in channels)) <= 2 * self.settings.bounds(lane).max:
-            demand = sum(self._demand_of(channel, now) for channel in channels)
-        self.demand[lane] = demand
-        flying = self.flying(lane)
+        flying, bounds = self.flying(lane), self.settings.bounds(lane)
+        demand = float(sum(flight.is_shared for flight in flying))
+        for channel in self._channels(lane):
+            if (demand := demand + self._demand_of(channel, now)) > 2 * bounds.max:
+                break  # The exact figure would cost much for nothing.
+        self.demand[lane] = math.ceil(demand)
         load = Load(self.demand[lane], len(flying), sum(flight.is_call for flight in flying))
-        return self.scalers[lane].decide(load, self.settings.bounds(lane), now)
+        return self.scalers[lane].decide(load, bounds, now)
 
     def dispatch(self, free: Mapping[Lane, int], filling: set[Channel], now: float) -> Dispatch:
         """`free` counts idle workers. Channels in `filling` are being read, and will soon have a fuller batch."""
         waiting = [channel for channel in self.backlog.channels.values() if channel.pace.waits_for]
-        result = Dispatch(waiting_channels=1 + len(waiting))
+        result = Dispatch(waiting_channels=1 + len(waiting), horizon=self.backlog.horizon)
         for lane in LANES:
+            result.wake_at = min(result.wake_at, self._release_gathering(lane, now))
             room = free[lane]
             candidates = self._channels(lane) if room else []
             while room and candidates:
@@ -87,7 +91,7 @@ class Scheduler:
                 served = []
                 for channel in candidates:
                     before = len(result.needed)
-                    if room and (flight := self._serve(channel, channel in filling, result, now)):
+                    if room and (flight := self._serve(channel, filling, result, now)):
                         result.flights.append(flight)
                         served.append(channel)
                         if any(stream.window.has_unread for stream in channel.streams.values()):
@@ -146,43 +150,70 @@ class Scheduler:
             self.backlog.remove(stream)
 
     def _learn_from_setback(self, flight: Flight, setback: Setback, now: float) -> None:
-        flight.lead.pace.set_back(setback, flight.rows, now)
+        for lead in flight.leads:
+            lead.pace.set_back(setback, 0 if flight.is_shared else flight.rows, now)
+            if setback.cause == Cause.LOCKED or (flight.is_shared and setback.cause != Cause.PREDECESSOR):
+                lead.pace.go_alone(now)
         at_fault = [channel for channel in flight.channels if setback.table in channel.name.names] or [flight.lead]
         for channel in at_fault if setback.cause != Cause.PREDECESSOR and not flight.is_narrowed_after(setback) else ():
             channel.pace.hold(setback, now)
-        if setback.may_be_size:
+        if setback.may_be_size and not flight.is_shared:
             self.costs.shrink(flight.rows_by_work)
-        elif setback.cause == Cause.CATALOG:
+        elif setback.cause == Cause.CATALOG and not flight.is_shared:
             self.costs.forget(flight.rows_by_work)
 
     def _learn_from_commit(self, flight: Flight, outcome: Outcome, had_company: bool, now: float) -> None:
+        had_failures = {channel for channel, _ in outcome.failed}
         for channel in flight.channels:
             channel.pace.strikes, channel.pace.setback = 0, None
+            if channel.name.channel in had_failures:
+                channel.pace.go_alone(now)
         is_measure = had_company and flight.trigger == "full"
-        flight.lead.pace.committed(flight.rows, outcome.early_share if is_measure else None)
+        for lead in flight.leads:
+            lead.pace.committed(flight.rows, outcome.early_share if is_measure else None)
         if flight.rows:
             self.costs.learn(flight.rows_by_work, outcome.work_seconds, outcome.fixed_seconds)
+            self.backlog.checked_until = max(self.backlog.checked_until, flight.checks_until)
+        if outcome.locks:
+            self.costs.learn_locks(flight.rows_by_work, outcome.locks)
         if flight.trigger == "full":
             self.scalers[flight.lane].observe(flight.rows, flight.company, flight.started, now)
+
+    def _release_gathering(self, lane: Lane, now: float) -> float:
+        """Returns when it will next be due."""
+        gathering = self.backlog.gatherings[lane]
+        if now >= gathering.due_at:
+            channels, why = gathering.release()
+            for channel in channels:
+                channel.pace.released = why
+        return gathering.due_at
 
     def _channels(self, lane: Lane) -> list[Channel]:
         return [channel for channel in self.backlog.channels.values() if channel.lane == lane]
 
-    def _demand_of(self, channel: Channel, now: float) -> int:
+    def _demand_of(self, channel: Channel, now: float) -> float:
+        """How many workers it could use. A shared commit in flight is counted elsewhere."""
         pace = channel.pace
         if channel.paused or (pace.waits_for and channel.name.kind != "call"):
             return pace.flying + (not channel.paused)
+        is_unread = not channel.shapes and channel.depth < FIRST_ROWS
+        if not channel.destinations or (
+            pace.is_untroubled(now) and (is_unread or sharing.is_small(channel, self.costs))
+        ):
+            return 1 / sharing.MAX_CHANNELS
         if channel.name.kind == "call":
             return 1 if must_follow(channel.possible, channel.possible) else len(channel.streams)
         size = sum(stream.bytes for stream in channel.streams.values())
         batches = math.ceil(max(1, channel.depth / self.size(channel).rows, size / MAX_BATCH_BYTES))
-        return int(max(pace.flying, min(batches, self._most_batches(channel, now))))
+        return max(pace.flying, min(batches, self._most_batches(channel, now)))
 
     def _most_batches(self, channel: Channel, now: float) -> float:
         # Until its size is known, batches go one at a time: that measures each undisturbed, and takes moments.
-        return 1 if self.size(channel).limit == "growth" else channel.pace.most_batches(now)
+        if self.size(channel).limit == "growth":
+            return 1
+        return min(channel.pace.most_batches(now), self.costs.most_batches(channel.work))
 
-    def _serve(self, channel: Channel, filling: bool, result: Dispatch, now: float) -> Flight | None:
+    def _serve(self, channel: Channel, filling: set[Channel], result: Dispatch, now: float) -> Flight | None:
         pace = channel.pace
         if channel.paused or not channel.destinations or self._must_leave_a_worker(channel, now):
             return None
@@ -190,26 +221,33 @@ class Scheduler:
             result.wake_at = min(result.wake_at, until)
             return None
         if channel.name.kind == "call":
-            return self._cut(channel, "call", result, now)
+            return self._cut(channel, "call", filling, result, now)
         if pace.flying >= self._most_batches(channel, now):
             return None
-        trigger = self._trigger(channel, filling, now)
+        trigger = self._trigger(channel, channel in filling, now)
+        if trigger != "full" and result.horizon < math.inf and channel.last_position >= result.horizon:
+            return None  # It could take only some of its writes now, and all of them in a moment.
         if not isinstance(trigger, str):
             result.wake_at = min(result.wake_at, trigger)
             return None
-        return self._cut(channel, trigger, result, now)
+        return self._cut(channel, trigger, filling, result, now)
 
-    def _cut(self, channel: Channel, trigger: Trigger, result: Dispatch, now: float) -> Flight | None:
+    def _cut(
+        self, channel: Channel, trigger: Trigger, filling: set[Channel], result: Dispatch, now: float
+    ) -> Flight | None:
         if result.wasted > MAX_WASTED_STREAMS:
             result.wake_at = now
             return None
-        wasted_before = result.wasted
+        wasted_before, is_urgent = result.wasted, _priority(channel) == "high"
         for owners in _caller_groups(channel) if channel.name.kind == "call" else [*self._hurried(channel), ()]:
-            taken = cut(self.backlog, channel, self.costs, now, owners)
+            taken = Cut(Room(self.costs, channel.pace.most_rows))
+            cut(self.backlog, channel, taken, now, result.horizon - 1, owners)
             if taken.parts:
                 channel.was_hurried = bool(owners)
-                is_full = trigger != "call" and taken.limit not in ("depth", "order")
-                return self._launch(channel, taken, "full" if is_full else trigger, now)
+                if trigger != "call" and taken.is_full:
+                    return self._launch([channel], taken, "full", now)
+                company = [] if owners or is_urgent else self._add_company(channel, taken, filling, result.horizon, now)
+                return self._launch([channel, *company], taken, trigger, now)
             result.needed.update(taken.unread)
             result.wasted += taken.streams_seen
             older = None if taken.unread else taken.waits_for
@@ -219,6 +257,27 @@ class Scheduler:
         wasted = result.wasted - wasted_before
         channel.pace.blocked_until = now + min(MAX_BLOCKED_SECONDS, wasted * result.waiting_channels * LOOK_SECONDS)
         return None
+
+    def _add_company(
+        self, lead: Channel, taken: Cut, filling: set[Channel], horizon: float, now: float
+    ) -> list[Channel]:
+        """Add other destinations' partial batches to the lead's, and return their channels."""
+        rules, company = sharing.Sharing(self.backlog, self.costs, now), list[Channel]()
+        others = [each for each in self._channels(lead.lane) if each is not lead and each.may_share]
+        if not (others and rules.admits(lead)):
+            return []
+        for other in others:
+            if (
+                taken.is_full
+                or taken.room.expected_seconds > sharing.MAX_SECONDS
+                or len(company) + 1 >= sharing.MAX_CHANNELS
+            ):
+                break
+            if other not in filling and rules.admits(other) and other.last_position < horizon:
+                before = len(taken.parts)
+                cut(self.backlog, other, taken, now, horizon - 1)
+                company += [other] if len(taken.parts) > before else []
+        return company
 
     def _hurried(self, channel: Channel) -> list[Collection[str]]:
         """The producers whose row writes wait for their own bulk writes here, with the shortest wait first.
@@ -260,8 +319,9 @@ class Scheduler:
         others = [at for other, at in self._recent[lane].items() if other is not channel]
         return pace.flying > 0 and now - max(others, default=-math.inf) < COMPANY_SECONDS
 
-    def _launch(self, lead: Channel, taken: Cut, trigger: Trigger, now: float) -> Flight:
-        flight = Flight(self._batch_of(lead, taken), lead, taken, trigger, now)
+    def _launch(self, leads: list[Channel], taken: Cut, trigger: Trigger, now: float) -> Flight:
+        flight = Flight(self._batch_of(lead := leads[0], taken), leads, taken, trigger, now)
+        flight.checks_until = int(min(self.backlog.last_position, self.backlog.horizon - 1))
         flight.place_among(self.flights)
         self.flights.append(flight)
         company = [other for other in self.flying(flight.lane) if not other.is_call]
@@ -272,7 +332,10 @@ class Scheduler:
             stream.flying_rows += sum([part.stop - part.start for part in parts])
             channel, content = stream.channel, (stream.window.head if stream.window else parts[-1].message).content
             channel.pace.waits_for, channel.work, channel.width = None, content.work, content.width
-        lead.pace.dispatched(trigger, taken.limit, flight.rows, now)
+        for each in leads:
+            each.pace.dispatched(trigger, taken.limit, now)
+            if not any(stream.window or stream.window.has_unread for stream in each.streams.values()):
+                each.pace.released = None
         recent = self._recent[flight.lane]
         recent.pop(lead, None)
         self._recent[flight.lane] = dict([*recent.items(), (lead, now)][-2:])
@@ -280,12 +343,14 @@ class Scheduler:
 
     def _batch_of(self, lead: Channel, taken: Cut) -> Batch:
         overdue_seconds = OVERDUE_SECONDS * self.costs.patience(lead.work) + 20 * self.costs.fixed_seconds(lead.work)
+        last = max(parts[-1].message.position for parts in taken.by_stream.values())
         return Batch(
             tag=next(self._tags),
             parts=taken.parts,
             by_stream={stream.name: parts for stream, parts in taken.by_stream.items()},
             destinations={key: table for each in taken.by_stream for key, table in each.channel.destinations.items()},
             most_seconds=overdue_seconds if is_divisible(taken.parts) else None,
+            bystanders=self.backlog.bystanders({stream.channel for stream in taken.by_stream}, last),
         )
 
 

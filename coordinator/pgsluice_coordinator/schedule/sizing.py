@@ -14,9 +14,10 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from pgsluice.wire.message import batch_limit
+from pgsluice_writer.batch import LockUse
 from pgsluice_writer.decode.body import CALL_WORK
 
-Limit = Literal["width", "time", "growth"]
+Limit = Literal["width", "time", "growth", "locks"]
 
 # Long enough that a commit's fixed cost vanishes, and short enough that nobody notices the locks.
 TARGET_SECONDS = 0.5
@@ -29,11 +30,33 @@ MEMORY = 0.5
 # After each refusal in a series, batches stay below that size for so many commits.
 CEILING_COMMITS = (1, 4, 16, 64, 256, 1024)
 MAX_KNOWN = 10_000
+# The shares of the server's supply of locks that one batch, and all of one destination's, may take.
+BATCH_LOCK_SHARE, DESTINATION_LOCK_SHARE = 1 / 8, 1 / 4
 
 
 class Size(NamedTuple):
     rows: int
     limit: Limit
+    row_seconds: float
+    fixed_seconds: float = 0.0
+    """What a row is expected to take, and a statement whatever its rows."""
+    full_seconds: float = TARGET_SECONDS
+    """A batch is full when its rows are expected to take this long."""
+
+
+class Guess(NamedTuple):
+    """What is assumed of work that has not been timed yet. The more careful guess is the lesser."""
+
+    rows: int
+    row_seconds: float
+
+
+# A statement that runs no function is quick, unless it has to wait for the disk to find its rows.
+ANY_WORK, PLAIN_SEARCH, PLAIN_INSERT = (
+    Guess(FIRST_ROWS, TARGET_SECONDS / FIRST_ROWS),
+    Guess(256, 200e-6),
+    Guess(1024, 5e-6),
+)
 
 
 class Timing(NamedTuple):
@@ -60,6 +83,9 @@ class Cost:
     refusals: int = 0
     """How often that has happened since a batch as large has committed. Those with no commit between count once."""
     commits_since_refusal: int = 0
+    lock_share: float = 0.0
+    """The share of the server's locks that its last large batch took."""
+    rows_by_locks: int | None = None
 
     @property
     def ceiling_rows(self) -> float:
@@ -71,15 +97,24 @@ class Cost:
         return max(self.seconds, 1e-9) / self.rows
 
 
-def size_for(cost: Cost | None, width: int) -> Size:
-    sizes = [Size(batch_limit(width), "width")]
+def size_for(cost: Cost | None, width: int, guess: Guess) -> Size:
+    limits: dict[Limit, int] = {"width": batch_limit(width)}
     if cost is None:
-        return min(*sizes, Size(FIRST_ROWS, "growth"), key=lambda size: size.rows)
+        limits["growth"] = guess.rows
+        return Size(*_least(limits), guess.row_seconds, fixed_seconds=TARGET_SECONDS if guess == ANY_WORK else 0.0)
     # Where the fixed part is long, a longer batch keeps it a small share of the whole.
     seconds = TARGET_SECONDS + 2 * cost.fixed_seconds + cost.statement_seconds
     by_time = max(1, int(min(seconds / cost.row_seconds, cost.ceiling_rows)))
-    sizes += [Size(by_time, "time" if cost.is_understood else "growth"), Size(_grown(cost.proven_rows), "growth")]
-    return min(sizes, key=lambda size: size.rows)
+    grown = max(FIRST_ROWS if cost.refusals else guess.rows, cost.proven_rows * GROWTH)
+    limits |= {"time": by_time, "growth": grown} if cost.is_understood else {"growth": min(by_time, grown)}
+    if cost.rows_by_locks:
+        limits["locks"] = cost.rows_by_locks
+    return Size(*_least(limits), cost.row_seconds, cost.statement_seconds, seconds)
+
+
+def _least(limits: Mapping[Limit, int]) -> tuple[int, Limit]:
+    limit = min(limits, key=limits.__getitem__)
+    return limits[limit], limit
 
 
 def fixed_part(large: Timing, small: Timing) -> float:
@@ -106,20 +141,23 @@ def _learn(cost: Cost, timing: Timing) -> None:
         cost.refusals = 0
 
 
-def _grown(proven_rows: int) -> int:
-    return max(FIRST_ROWS, proven_rows * GROWTH)
-
-
 class Costs:
     """What each kind of work has been seen to cost."""
 
     def __init__(self) -> None:
         self._known: dict[str, Cost] = {}
 
-    def size(self, work: str, width: int) -> Size:
+    def size(self, work: str, width: int, guess: Guess = ANY_WORK) -> Size:
         if work.startswith(CALL_WORK) and work not in self._known:
-            return Size(1, "growth")  # A call may run for hours, and its batch's receipts wait for all of it.
-        return size_for(self._known.get(work), width)
+            return Size(
+                1, "growth", TARGET_SECONDS
+            )  # A call may run for hours, and its batch's receipts wait for it all.
+        return size_for(self._known.get(work), width, guess)
+
+    def most_batches(self, work: str) -> float:
+        """How many of its batches the server has locks for."""
+        share = cost.lock_share if (cost := self._known.get(work)) else 0.0
+        return max(1, round(DESTINATION_LOCK_SHARE / share)) if share else math.inf
 
     def fixed_seconds(self, work: str) -> float:
         return cost.fixed_seconds if (cost := self._known.get(work)) else 0.0
@@ -146,6 +184,14 @@ class Costs:
             self._known[work] = cost
         while len(self._known) > MAX_KNOWN:
             del self._known[next(iter(self._known))]
+
+    def learn_locks(self, rows: Mapping[str, int], locks: LockUse) -> None:
+        """Twice the rows never take more than twice the locks, so a size that is scaled from these is safe."""
+        for cost, count in [(self._known[work], count) for work, count in rows.items() if work in self._known]:
+            cost.lock_share = locks.share
+            cost.rows_by_locks = (
+                max(FIRST_ROWS, int(count * BATCH_LOCK_SHARE / locks.share)) if locks.grows_with_rows else None
+            )
 
     def shrink(self, rows: Mapping[str, int]) -> None:
         """After a batch that was too much for the server, or that ran too long."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from pgsluice.wire.message import batch_limit
-from pgsluice.wire.names import Kind, Lane, StreamName
+from pgsluice.wire.names import LANES, Kind, Lane, StreamName
 from pgsluice_coordinator.election.lease import Process
 from pgsluice_coordinator.losses import Loss
 from pgsluice_coordinator.queues import Overview
@@ -14,7 +14,6 @@ from pgsluice_coordinator.report import ChannelReport, Report
 from pgsluice_coordinator.schedule.backlog import StreamState
 from pgsluice_coordinator.settings import Settings
 
-LANES: tuple[Lane, ...] = ("row", "bulk")
 # Below a row a second, the time to drain would be a guess.
 MIN_RATE = 1.0
 

@@ -4,9 +4,8 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
-from pgsluice.wire.names import Lane
+from pgsluice.wire.names import LANES, Lane
 from pgsluice_coordinator.report import BatchReport, Observer
-from pgsluice_ops.status.model import LANES
 from pgsluice_ops.telemetry.labels import OTHER, BoundedLabel
 from pgsluice_writer.errors import Cause
 
@@ -49,13 +48,14 @@ class Counters(Observer):
         self._start_at_zero()
 
     def batch(self, report: BatchReport) -> None:
-        lane, outcome, failed = report.lane, report.outcome, report.outcome.failed.total()
-        label = (self.destinations.admit if report.exists else self.destinations.get)(report.destination)
-        self._committed.labels(lane, label).inc(report.rows - failed - outcome.deduplicated)
-        self._failed.labels(lane, label).inc(failed)
-        self._deduplicated.labels(lane, label).inc(outcome.deduplicated)
-        self._unmatched.labels(lane, label).inc(outcome.unmatched)
-        for sqlstate, rows in outcome.failed.items():
+        lane = report.lane
+        for each in report.destinations:
+            label = (self.destinations.admit if each.exists else self.destinations.get)(each.destination)
+            self._committed.labels(lane, label).inc(each.rows - each.failed - each.deduplicated)
+            self._failed.labels(lane, label).inc(each.failed)
+            self._deduplicated.labels(lane, label).inc(each.deduplicated)
+            self._unmatched.labels(lane, label).inc(each.unmatched)
+        for (_, sqlstate), rows in report.outcome.failed.items():
             self._failures.labels(self._sqlstates.admit(sqlstate)).inc(rows)
         self._rows.labels(lane).observe(report.rows)
         self._seconds.labels(lane).observe(report.seconds)

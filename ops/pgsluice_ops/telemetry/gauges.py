@@ -14,9 +14,10 @@ import anyio
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from pgsluice.wire.names import LANES
 from pgsluice_coordinator.service import Service
 from pgsluice_ops.status.look import look
-from pgsluice_ops.status.model import LANES, QueueStatus, Status
+from pgsluice_ops.status.model import QueueStatus, Status
 from pgsluice_ops.target import Target
 from pgsluice_ops.telemetry.labels import OTHER, BoundedLabel
 

@@ -60,12 +60,14 @@ class Enlisted:
         """Returns the id of the transaction that holds the messages, or the channel that has no room."""
         deadline, weigh = allowed.deadline(), self._allowances.spend(messages)
         while True:
-            full, room, transaction_id = await self._connection.enlist(producer, messages, weigh, deadline.seconds_left)
+            enlisted = await self._connection.enlist(producer, messages, weigh, deadline.seconds_left)
+            full, room, room_anywhere, transaction_id = enlisted
             if weigh and not (full or transaction_id):
-                full, room = await self._sender.process.line.ask(deadline, lambda link: link.weigh(messages, deadline))
+                line = self._sender.process.line
+                full, room, room_anywhere = await line.ask(deadline, lambda link: link.weigh(messages, deadline))
             if full:
                 return full
-            self._allowances.refill(messages, room)
+            self._allowances.refill(messages, room, room_anywhere)
             if transaction_id:
                 return transaction_id
             weigh = False

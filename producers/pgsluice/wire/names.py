@@ -8,6 +8,7 @@ from urllib.parse import quote, unquote
 from pgsluice.errors import InvalidSetting, InvalidWrite
 
 Lane = Literal["row", "bulk"]
+LANES: tuple[Lane, Lane] = ("row", "bulk")
 Kind = Literal["row", "bulk", "call"]
 """Calls run in the bulk lane, but queue and order apart from table writes."""
 Target = str | tuple[str, str]

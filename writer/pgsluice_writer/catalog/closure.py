@@ -37,6 +37,8 @@ class Closure:
     """It draws values that rise as they are drawn, as `nextval` does."""
     stamps: frozenset[str] = frozenset()
     """The columns of its own row that a trigger sets from the transaction's time."""
+    calls_functions: bool = False
+    """It calls more than the server's own immutable functions, so nothing says how long a row takes."""
     has_triggers: bool = False
     notices_each_write: bool = False
     """A trigger does more than stamp its row, so it must fire for every write."""
@@ -64,6 +66,7 @@ class Closure:
             unbounded=any(each.unbounded for each in many),
             draws=any(each.draws for each in many),
             stamps=frozenset().union(*(each.stamps for each in many)),
+            calls_functions=any(each.calls_functions for each in many),
             has_triggers=any(each.has_triggers for each in many),
             notices_each_write=any(each.notices_each_write for each in many),
             catches_errors=any(each.catches_errors for each in many),

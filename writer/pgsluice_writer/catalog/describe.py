@@ -7,7 +7,8 @@ from pgsluice.wire.names import Name
 from pgsluice_writer.catalog.closure import Closure, Packing
 from pgsluice_writer.catalog.defaults import with_default
 from pgsluice_writer.catalog.facts import Facts, Index, Relation, is_forbidden
-from pgsluice_writer.catalog.model import Basis, Overload, Table, UniqueIndex, Verb
+from pgsluice_writer.catalog.fingerprint import Basis
+from pgsluice_writer.catalog.model import Overload, Table, UniqueIndex, Verb
 from pgsluice_writer.catalog.walk import Walk, assigned_by, closure_of
 
 _VERBS: tuple[Verb, ...] = ("insert", "update", "delete")
@@ -16,7 +17,8 @@ _VERBS: tuple[Verb, ...] = ("insert", "update", "delete")
 def describe_table(relation: Relation, facts: Facts) -> Table:
     """The result is complete only if it adds nothing to `facts.wanted`."""
     graph, oid = facts.graph, relation.oid
-    basis, families = Basis(relations=set(graph.members(oid))), graph.families([oid])
+    members, families = graph.members(oid), graph.families([oid])
+    basis = Basis(relations=set(members), referring=set(graph.ancestors(families)))
     code = {verb: closure_of(facts, basis, partial(Walk.own_write, relation=relation, event=verb)) for verb in _VERBS}
     columns = [with_default(attribute, relation, facts, basis) for attribute in relation.attributes]
     referencing = frozenset(name for family in families for key in graph.keys_from[family] for name in key.referencing)
@@ -29,11 +31,13 @@ def describe_table(relation: Relation, facts: Facts) -> Table:
         columns={column.name: column for column in columns},
         unique=tuple(_unique_index(index, relation) for index in relation.indexes if index.unique),
         referencing=referencing,
-        referenced=frozenset(name for key in graph.keys_to[graph.family(oid)] for name in key.referenced),
+        referenced=_referenced(relation, facts),
         watched=_watched(relation) | referencing,
         computed={verb: _computed(relation, verb, facts) for verb in ("insert", "update")},
         partition_columns=frozenset(relation.partition_columns),
-        is_indirect=is_rewritten or relation.has_active_policies or graph.has_plain_heirs(oid, relation.kind),
+        partitions=len(members) - 1 if relation.partition_columns else 0,
+        is_hypertable=relation.is_hypertable,
+        is_indirect=is_rewritten or relation.has_active_policies or facts.has_plain_heirs(relation),
         code=code,
         cascade_code=closure_of(facts, basis, lambda walk: walk.cascades_from(oid)),
         deletes_commute=graph.deletes_commute(graph.family(oid)),
@@ -51,7 +55,7 @@ def describe_function(name: Name, overloads: Sequence[Overload], facts: Facts) -
             walk.call(overload.oid)
 
     allowed = tuple(each for each in overloads if not is_forbidden(each.schema, each.schema_note))
-    basis = Basis(words={name.name})
+    basis = Basis(words={name})
     alone = Closure(Packing.TRANSACTION_EACH, "a call is a transaction of its own")
     return Table(
         name=Name(overloads[0].schema, name.name) if overloads else name,
@@ -72,6 +76,13 @@ def _unique_index(index: Index, relation: Relation) -> UniqueIndex:
     # A partition may have an index of its own, which a row enters by moving to that partition.
     columns = index.columns if index.is_plain else tuple(sorted({*index.columns, *relation.partition_columns}))
     return UniqueIndex(columns, index.is_plain, index.primary, index.deferrable)
+
+
+def _referenced(relation: Relation, facts: Facts) -> frozenset[str]:
+    graph = facts.graph
+    if graph.is_hub(relation.oid):  # Its fingerprint does not show a new foreign key, which may use any unique index.
+        return frozenset(name for index in relation.indexes if index.unique for name in index.columns)
+    return frozenset(name for key in graph.keys_to[graph.family(relation.oid)] for name in key.referenced)
 
 
 def _computed(relation: Relation, event: str, facts: Facts) -> frozenset[str]:

@@ -66,6 +66,10 @@ class Relation(msgspec.Struct):
     is_utf8: bool = True
     has_rules: bool = False
     has_active_policies: bool = False
+    is_hypertable: bool = False
+    """Its heirs are TimescaleDB's chunks, which behave as partitions do."""
+    may_read_versions: bool = True
+    """The service may select its system columns."""
     has_foreign_member: bool = False
     has_deferrable_constraint: bool = False
     attributes: list[Attribute] = []
@@ -85,7 +89,8 @@ class Routine(msgspec.Struct):
     schema: str = "public"
     volatility: Literal["i", "s", "v"] = "v"
     is_trigger: bool = False
-    sets_search_path: bool = False
+    search_path: str | None = None
+    """The search path that it sets for itself."""
     trees: list[str] = []
     """The stored trees of its arguments' defaults, and of a body in standard SQL."""
     calls: list[int] = []
@@ -104,11 +109,9 @@ class Type(msgspec.Struct):
 class Meaning(msgspec.Struct):
     """One thing that a word in a function's source may name."""
 
-    word: str
+    word: Name
     kind: Literal["relation", "function", "row function", "type"]
     oid: int
-    schema: str = "public"
-    is_visible: bool = True
 
 
 class HiddenCall(msgspec.Struct):
@@ -124,18 +127,23 @@ class Facts:
     """What has been fetched so far. A walk notes in `wanted` what it lacked, and is then made again."""
 
     graph: Graph
+    """It is complete around each relation that has been fetched."""
     hidden_calls: list[HiddenCall] = field(default_factory=list)
     reaches: Mapping[Name, list[Name]] = field(default_factory=dict)
     relations: dict[int, Relation | None] = field(default_factory=dict)
     routines: dict[int, Routine | None] = field(default_factory=dict)
     types: dict[int, Type | None] = field(default_factory=dict)
-    meanings: dict[str, list[Meaning]] = field(default_factory=dict)
+    meanings: dict[Name, list[Meaning]] = field(default_factory=dict)
     wanted: "Wanted" = field(default_factory=lambda: Wanted())
 
     def relation(self, oid: int) -> Relation | None:
         if oid not in self.relations:
             self.wanted.relations.add(oid)
         return self.relations.get(oid)
+
+    def has_plain_heirs(self, relation: Relation) -> bool:
+        """Unlike partitions, tables that inherit from an ordinary one share none of its indexes."""
+        return relation.kind == "r" and not relation.is_hypertable and self.graph.has_heirs(relation.oid)
 
     def routine(self, oid: int) -> Routine | None:
         if oid not in self.routines:
@@ -147,7 +155,7 @@ class Facts:
             self.wanted.types.add(oid)
         return self.types.get(oid)
 
-    def meanings_of(self, word: str) -> list[Meaning]:
+    def meanings_of(self, word: Name) -> list[Meaning]:
         if word not in self.meanings:
             self.wanted.words.add(word)
         return self.meanings.get(word, [])
@@ -157,7 +165,7 @@ class Wanted(msgspec.Struct):
     relations: set[int] = set()
     routines: set[int] = set()
     types: set[int] = set()
-    words: set[str] = set()
+    words: set[Name] = set()
 
     def __len__(self) -> int:
         return len(self.relations) + len(self.routines) + len(self.types) + len(self.words)

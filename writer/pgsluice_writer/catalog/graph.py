@@ -5,23 +5,30 @@ from collections.abc import Iterable, Mapping
 
 import msgspec
 
+# A table with more descendants is a *hub*, as the shared parent of a schema for each tenant is. Following them all
+# would take seconds, and would have to be done again for each new tenant.
+MAX_DESCENDANTS = 500
 
-class ForeignKey(msgspec.Struct, array_like=True):
+
+class ForeignKey(msgspec.Struct, array_like=True, frozen=True):
     child: int
     parent: int
     on_delete: str
     on_update: str
-    referencing: list[str]
-    referenced: list[str]
+    referencing: tuple[str, ...]
+    referenced: tuple[str, ...]
 
 
 class Edges(msgspec.Struct):
     """As graph.sql returns them."""
 
-    inherits: list[tuple[int, int]]
-    rewrites: list[tuple[int, int]]
-    foreign_keys: list[ForeignKey]
-    triggered: list[int]
+    inherits: set[tuple[int, int]] = set()
+    rewrites: set[tuple[int, int]] = set()
+    foreign_keys: set[ForeignKey] = set()
+    triggered: set[int] = set()
+
+    def __or__(self, other: "Edges") -> "Edges":
+        return Edges(*map(set.union, msgspec.structs.astuple(self), msgspec.structs.astuple(other)))
 
 
 def reachable(starts: Iterable[int], edges: Mapping[int, set[int]]) -> frozenset[int]:
@@ -56,9 +63,9 @@ class Graph:
     """Relations go by their OIDs, and a family by the lowest OID in it."""
 
     def __init__(self, edges: Edges) -> None:
-        self._kin = _groups(edges.inherits)
+        self.edges, self._kin = edges, _groups(edges.inherits)
         self._roots = {member: min(group) for group in set(self._kin.values()) for member in group}
-        self._heirs = _index((parent, child) for child, parent in edges.inherits)
+        self._heirs = {parent for _, parent in edges.inherits}
         self._below = _index([*edges.rewrites, *((parent, child) for child, parent in edges.inherits)])
         links = [(self.family(key.child), self.family(key.parent)) for key in edges.foreign_keys]
         self._parents, self._children = _index(links), _index((parent, child) for child, parent in links)
@@ -72,9 +79,8 @@ class Graph:
     def family(self, relation: int) -> int:
         return self._roots.get(relation, relation)
 
-    def has_plain_heirs(self, relation: int, kind: str) -> bool:
-        """Unlike partitions, tables that inherit from an ordinary one share none of its indexes."""
-        return kind == "r" and relation in self._heirs
+    def has_heirs(self, relation: int) -> bool:
+        return relation in self._heirs
 
     def members(self, relation: int) -> frozenset[int]:
         """The relation, and all that a write to it can land in: partitions, heirs and a view's tables."""
@@ -88,6 +94,9 @@ class Graph:
 
     def descendants(self, families: Iterable[int]) -> frozenset[int]:
         return reachable(families, self._children)
+
+    def is_hub(self, relation: int) -> bool:
+        return len(self.descendants(self.families([relation]))) > MAX_DESCENDANTS
 
     def is_set_to_default(self, relation: int) -> bool:
         return any("d" in (key.on_delete, key.on_update) for key in self.keys_from[self.family(relation)])

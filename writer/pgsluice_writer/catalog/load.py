@@ -1,9 +1,9 @@
 """Loads destinations for the service: all in one snapshot, each with a fingerprint by which a change is noticed."""
 
-import json
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from psycopg import AsyncConnection, AsyncRawCursor
@@ -13,18 +13,19 @@ from pgsluice.errors import InvalidWrite
 from pgsluice.wire.names import Name, parse_target
 from pgsluice_writer.catalog.describe import missing_table
 from pgsluice_writer.catalog.facts import Reaches
-from pgsluice_writer.catalog.model import FunctionName, Table, fingerprints
-from pgsluice_writer.catalog.query import Key, query_destinations
+from pgsluice_writer.catalog.fingerprint import Watched, arguments_of, name_arrays, rank_of, watched_in
+from pgsluice_writer.catalog.model import Destinations, FunctionName, Key, Table
+from pgsluice_writer.catalog.query import query_destinations
+from pgsluice_writer.forms.arrays import array_literal
 from pgsluice_writer.ledger.schema import own_sql
 
-_CHECKS = """
-    select {schema}.fingerprint_of(x.schema, x.name, x.relations, x.neighbours, x.routines, x.types, x.words),
-        {schema}.privileges({schema}.find_relation(x.schema, x.name)),
-        array(select privilege from {schema}.written w
-              where w.name = x.name and coalesce(w.schema = x.found_in, w.visible))
-    from jsonb_to_recordset($1) x(
-        schema text, name text, found_in text,
-        relations oid[], neighbours oid[], routines oid[], types oid[], words name[])"""
+VERSIONS = "{schema}.versions($1, $2, $3, $4, $5, $6, $7, $8, $9)"
+# A missing table is on record under the schema that it had.
+_PRIVILEGES = """
+    select {schema}.privileges({schema}.find_relation(x.schema, x.name)), array(
+        select privilege from {schema}.written w where w.name = x.name and w.schema = x.found_in
+        union all select privilege from {schema}.written w where x.found_in is null and w.name = x.name and w.visible)
+    from unnest($1::text[], $2::text[], $3::text[]) x(schema, name, found_in)"""
 
 
 async def load_destinations(
@@ -36,12 +37,19 @@ async def load_destinations(
     async with connection.transaction():
         await _begin_snapshot(connection)
         tables = await query_destinations(fetch, legal, reaches)
-        watched = {key: _watched(key, table) for key, table in tables.items()}
-        checks = await fetch(own_sql(_CHECKS, schema), [json.dumps(list(watched.values()))])
-    for (key, watch), (fingerprint, granted, used) in zip(watched.items(), checks, strict=True):
+        names = [key for key in tables if isinstance(key, Name)]
+        for name in names:
+            tables[name].basis.names.add(name)
+        watched = {key: watched_in(table.basis) for key, table in tables.items()}
+        versions = await _versions(connection, schema, chain.from_iterable(watched.values()))
+        found_in = [tables[name].name.schema for name in names]
+        privileges = await fetch(own_sql(_PRIVILEGES, schema), [*name_arrays(names), found_in])
+    privileges_of: dict[Key, list[list[str]]] = dict(zip(names, privileges, strict=True))
+    for key, table in tables.items():
+        granted, used = privileges_of.get(key, ([], []))
         tables[key] = replace(
-            tables[key],
-            fingerprint=json.dumps(watch | {"print": fingerprint}).encode(),
+            table,
+            fingerprint=frozenset((each, versions[each]) for each in watched[key]),
             uses_on_record=set(used),
             lost_privileges=frozenset(used) - frozenset(granted),
         )
@@ -57,9 +65,18 @@ async def load_tables(connection: AsyncConnection[Any], names: Collection[Name])
     return {name: tables.get(name) or missing_table(name) for name in names}
 
 
-async def are_current(connection: AsyncConnection[Any], schema: str, tables: Iterable[Table]) -> bool:
-    query = own_sql("select {schema}.catalog_is_current($1)", schema)
-    return await _fetch(connection, query, [fingerprints(tables).decode()]) == [(True,)]
+async def find_changed(connection: AsyncConnection[Any], schema: str, tables: Destinations) -> set[Key]:
+    """Those that are no longer as they were described."""
+    watched = (each for table in tables.values() for each, _ in table.fingerprint)
+    versions = set((await _versions(connection, schema, watched)).items())
+    return {key for key, table in tables.items() if not table.fingerprint <= versions}
+
+
+async def _versions(connection: AsyncConnection[Any], schema: str, watched: Iterable[Watched]) -> dict[Watched, int]:
+    asked = sorted(set(watched), key=rank_of)
+    arguments = [array_literal(each, {int, str}).decode() for each in arguments_of(asked)]
+    [(versions,)] = await _fetch(connection, own_sql(f"select {VERSIONS}", schema), arguments)
+    return dict(zip(asked, versions, strict=True))
 
 
 async def _begin_snapshot(connection: AsyncConnection[Any]) -> None:
@@ -68,21 +85,6 @@ async def _begin_snapshot(connection: AsyncConnection[Any]) -> None:
 
 async def _fetch(connection: AsyncConnection[Any], sql: str, values: Sequence[object]) -> list[Any]:
     return await (await AsyncRawCursor(connection).execute(sql.encode(), values)).fetchall()
-
-
-def _watched(key: Key, table: Table) -> dict[str, object]:
-    code, name = table.all_code, key if isinstance(key, Name) else None
-    return {
-        "schema": name and name.schema,
-        "name": name and name.name,
-        "found_in": table.name.schema,
-        "relations": list(table.basis.relations),
-        # A new foreign key adds triggers to the tables at both of its ends.
-        "neighbours": list(table.descendants | table.ancestors | code.reads | code.writes),
-        "routines": list(table.basis.routines),
-        "types": list(table.basis.types),
-        "words": list(table.basis.words),
-    }
 
 
 def _name_of(key: Key) -> Name:

@@ -1,6 +1,6 @@
 """A table or a function, as far as batching must know it. No I/O."""
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -10,9 +10,13 @@ import msgspec
 from pgsluice.wire.names import Name, StreamName
 from pgsluice.wire.shape import Shape
 from pgsluice_writer.catalog.closure import Closure
+from pgsluice_writer.catalog.fingerprint import Basis, Fingerprint
 
 Family = Hashable
 """Stands for a table together with its partitions, parents and heirs."""
+# Each partition that a transaction writes takes a few of the server's locks, which all sessions share. Once they run
+# out, the application's statements fail too. So beyond this many, a table's batches have their locks counted.
+MANY_PARTITIONS = 32
 Verb = Literal["insert", "upsert", "update", "delete", "call"]
 
 
@@ -94,6 +98,8 @@ class Table:
     computed: Mapping[Verb, frozenset[str]] = field(default_factory=dict)
     """For an insert and an update, the columns that are generated, or that triggers may set."""
     partition_columns: frozenset[str] = frozenset()
+    partitions: int = 0
+    is_hypertable: bool = False
     is_indirect: bool = False
     """It is a view or a foreign table, or has rules, policies or heirs, so a key does not say which rows change."""
     code: Mapping[Verb, Closure] = field(default_factory=dict)
@@ -115,9 +121,9 @@ class Table:
     """The privileges and searches that the ledger has noted. This grows as batches commit."""
     similar: str | None = None
     """For a missing table, one that may have been meant."""
-    basis: "Basis" = field(default_factory=lambda: Basis())
-    fingerprint: bytes = b"{}"
-    """JSON, from which the database can tell whether all of this still holds."""
+    basis: Basis = field(default_factory=Basis)
+    fingerprint: Fingerprint = frozenset()
+    """From it the database can tell whether all of this still holds."""
 
     @cached_property
     def all_code(self) -> Closure:
@@ -129,32 +135,19 @@ class Table:
         return next((index.columns for index in self.unique if index.primary), ())
 
 
-class Basis(msgspec.Struct):
-    """All that a description rests on. If any of it changes, the description must be made again."""
-
-    relations: set[int] = set()
-    routines: set[int] = set()
-    types: set[int] = set()
-    words: set[str] = set()
-    """The names in its code, which may come to mean something else."""
-
-
 class FunctionName(NamedTuple):
     """It is never equal to a `Name`, since a function and a table may be spelled alike."""
 
     function: Name
 
 
-Destinations = Mapping[Name | FunctionName, Table]
+Key = Name | FunctionName
+Destinations = Mapping[Key, Table]
 
 
-def key_of(shape: Shape) -> Name | FunctionName:
+def key_of(shape: Shape) -> Key:
     return FunctionName(shape.table) if shape.operation == "call" else shape.table
 
 
-def keys_of(stream: StreamName) -> list[Name | FunctionName]:
+def keys_of(stream: StreamName) -> list[Key]:
     return [FunctionName(name) if stream.kind == "call" else name for name in stream.names]
-
-
-def fingerprints(tables: Iterable[Table]) -> bytes:
-    return b"[%b]" % b",".join(table.fingerprint for table in tables)

@@ -20,18 +20,23 @@ from pgsluice_writer.catalog.facts import (
     Type,
     Wanted,
 )
+from pgsluice_writer.catalog.fingerprint import name_arrays
 from pgsluice_writer.catalog.graph import Edges, Graph
-from pgsluice_writer.catalog.model import FunctionName, Overload, Table
+from pgsluice_writer.catalog.model import FunctionName, Key, Overload, Table
 from pgsluice_writer.resources import read_text
 
 T = TypeVar("T")
-Key = Name | FunctionName
 Fetch = Callable[[str, Sequence[object]], Awaitable[list[Any]]]
 """Runs SQL with $1-style parameters, and returns its rows."""
 
 _FIND = """
-    select (select c.oid::int8 from pg_class c join pg_namespace n on n.oid = relnamespace
-            where relname = x.name and coalesce(nspname = x.schema, pg_table_is_visible(c.oid)))
+    select (select found::int8
+            from unnest(case when x.schema is null then current_schemas(true) else array[x.schema] end)
+                with ordinality path(schema, rank),
+            lateral (select oid from pg_class
+                where relname = x.name and relnamespace = (select oid from pg_namespace where nspname = path.schema)
+                offset 0) c(found)
+            order by rank limit 1)
     from unnest($1::name[], $2::name[]) x(schema, name)"""
 _USER_TABLES = """
     select nspname, relname, pg_table_is_visible(c.oid) from pg_class c join pg_namespace n on n.oid = relnamespace
@@ -40,9 +45,8 @@ _USER_TABLES = """
 
 
 async def query_destinations(fetch: Fetch, keys: Collection[Key], reaches: Reaches) -> dict[Key, Table]:
-    [edges] = await _documents(fetch, "graph.sql", [], Edges)
     listed = {parse_destination(name): list(map(parse_destination, tables)) for name, tables in reaches.items()}
-    facts = Facts(Graph(edges), await _documents(fetch, "hidden_calls.sql", [], HiddenCall), listed)
+    facts = Facts(Graph(Edges()), await _documents(fetch, "hidden_calls.sql", [], HiddenCall), listed)
     oids = await _find_tables(fetch, [key for key in keys if isinstance(key, Name)])
     describers: dict[Key, Callable[[], Table | None]] = {
         name: partial(_describe_table, oid, facts) for name, oid in oids.items() if oid
@@ -84,6 +88,8 @@ def _describe_table(oid: int, facts: Facts) -> Table | None:
 async def _fetch_facts(fetch: Fetch, facts: Facts, wanted: Wanted) -> None:
     """What the server does not return is noted as absent, so that it is not asked for again."""
     if wanted.relations:
+        [edges] = await _documents(fetch, "graph.sql", [list(wanted.relations)], Edges)
+        facts.graph = Graph(facts.graph.edges | edges)
         asked = msgspec.json.encode([{"oid": oid, "members": facts.graph.members(oid)} for oid in wanted.relations])
         relations = await _documents(fetch, "relations.sql", [asked.decode()], Relation)
         facts.relations |= dict.fromkeys(wanted.relations) | {each.oid: each for each in relations}
@@ -95,7 +101,9 @@ async def _fetch_facts(fetch: Fetch, facts: Facts, wanted: Wanted) -> None:
         facts.types |= dict.fromkeys(wanted.types) | {each.oid: each for each in types}
     if wanted.words:
         facts.meanings |= {word: [] for word in wanted.words}
-        for meaning in await _documents(fetch, "meanings.sql", [list(wanted.words), SCHEMA_NOTE], Meaning):
+        for meaning in await _documents(
+            fetch, "meanings.sql", [*name_arrays(list(wanted.words)), SCHEMA_NOTE], Meaning
+        ):
             facts.meanings.setdefault(meaning.word, []).append(meaning)
 
 
@@ -105,7 +113,7 @@ async def _documents(fetch: Fetch, filename: str, values: Sequence[object], kind
 
 
 async def _find_tables(fetch: Fetch, names: list[Name]) -> dict[Name, int | None]:
-    found = await fetch(_FIND, [[name.schema for name in names], [name.name for name in names]]) if names else []
+    found = await fetch(_FIND, name_arrays(names)) if names else []
     return {name: oid for name, (oid,) in zip(names, found, strict=True)}
 
 

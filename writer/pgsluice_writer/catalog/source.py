@@ -12,7 +12,7 @@ from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from pgsluice_writer.catalog.builtins import CLOCK_FUNCTIONS, CLOCK_KEYWORDS
-from pgsluice_writer.catalog.tokens import Token, Unreadable, index_of, statements_of
+from pgsluice_writer.catalog.tokens import Token, Unreadable, index_of, statements_of, tokens_of
 
 # These statements cannot tell one transaction from another. Any other gets a transaction for each write.
 _LISTED = {"select", "values", "with", "insert", "update", "delete", "merge", "perform", "("}
@@ -60,6 +60,8 @@ class Reading:
     calls: set[str] = field(default_factory=set)
     fields: set[str] = field(default_factory=set)
     """Names after a dot. `row.name` can also mean the function `name(row)`."""
+    qualified: set[tuple[str, str]] = field(default_factory=set)
+    """Each of those with the name before its dot, which may be a schema's."""
     operators: set[str] = field(default_factory=set)
     maybe_read: set[str] = field(default_factory=set)
     maybe_written: set[str] = field(default_factory=set)
@@ -164,6 +166,8 @@ def _note_names(reading: Reading, clause: Clause) -> None:
             reading.operators.add(token.text)
         elif token.name and is_field:
             reading.fields.add(token.name)
+            if qualifier := tokens[at - 2].name:
+                reading.qualified.add((qualifier, token.name))
         if token.name and not (is_field and tokens[at - 2].name in _RECORDS):
             names.add(token.name)
         if token.name and [each.keyword for each in tokens[at + 1 : at + 2]] == ["("]:
@@ -275,3 +279,14 @@ def _only_stamps(clause: Clause, stamps: set[str]) -> bool:
     if clause.kind == "assignment":
         return _target(clause) in stamps and not any(token.name in _RECORDS for token in clause.tokens[1:])
     return [token.keyword for token in clause.tokens] == ["return", "new"]
+
+
+def schemas_in(search_path: str) -> set[str] | None:
+    """The schemas that a function's own setting names. None if it may mean others, as `$user` does."""
+    try:
+        tokens = [token for token in tokens_of(search_path) if token.keyword != ","]
+    except Unreadable:
+        return None
+    if any(token.kind in ("string", "symbol") or token.name == "$user" for token in tokens):
+        return None
+    return {token.name for token in tokens if token.name}

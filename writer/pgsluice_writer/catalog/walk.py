@@ -13,8 +13,9 @@ from pgsluice.wire.names import Name
 from pgsluice_writer.catalog.builtins import Kind, kind_of
 from pgsluice_writer.catalog.closure import Closure, Packing
 from pgsluice_writer.catalog.facts import FIRST_USER_OID, Facts, Meaning, Relation, Routine, Trigger
-from pgsluice_writer.catalog.model import Basis
-from pgsluice_writer.catalog.source import Reading, may_see, read_source
+from pgsluice_writer.catalog.fingerprint import ANY_SCHEMA, Basis
+from pgsluice_writer.catalog.graph import MAX_DESCENDANTS
+from pgsluice_writer.catalog.source import Reading, may_see, read_source, schemas_in
 from pgsluice_writer.catalog.trees import read_tree
 
 EVENTS = ("insert", "update", "delete")
@@ -23,19 +24,22 @@ _READABLE = ("sql", "plpgsql")
 
 def closure_of(facts: Facts, basis: Basis, start: Callable[["Walk"], None]) -> Closure:
     """`start` tells a walk where to begin. What the closure rests on is added to `basis`."""
-    walk = Walk(facts, basis, searches_every_schema=False).run(start)
-    if walk.may_change_search_path:
-        walk = Walk(facts, basis, searches_every_schema=True).run(start)
+    schemas: set[str | None] = {None}
+    # A search path that one function sets is in force in all that it calls, wherever the walk met those first.
+    while not (walk := Walk(facts, basis, schemas).run(start)).schemas_in_use <= schemas:
+        schemas |= walk.schemas_in_use
     return Closure.union(walk.findings)
 
 
 class Walk:
-    def __init__(self, facts: Facts, basis: Basis, searches_every_schema: bool) -> None:
-        self._facts, self._basis, self._searches_every_schema = facts, basis, searches_every_schema
+    def __init__(self, facts: Facts, basis: Basis, schemas: set[str | None]) -> None:
+        """`schemas` are where a name with no schema of its own is looked for."""
+        self._facts, self._basis, self._schemas = facts, basis, schemas
         self._seen: set[Hashable] = set()
         self._pending: deque[Callable[[], None]] = deque()
         self.findings: list[Closure] = []
-        self.may_change_search_path = False
+        self.schemas_in_use: set[str | None] = set()
+        """The schemas that the code has been seen to put on its search path."""
 
     def run(self, start: Callable[["Walk"], None]) -> "Walk":
         start(self)
@@ -48,11 +52,7 @@ class Walk:
     def own_write(self, relation: Relation, event: str) -> None:
         """A producer's own write. Only here may a trigger prove to compute nothing but its row."""
         is_rewritten = relation.has_rules or relation.kind == "v"
-        if (
-            is_rewritten
-            or relation.has_active_policies
-            or self._facts.graph.has_plain_heirs(relation.oid, relation.kind)
-        ):
+        if is_rewritten or relation.has_active_policies or self._facts.has_plain_heirs(relation):
             self._need(Packing.STATEMENT_EACH, f"{relation.name} is a view, or has rules, policies or heirs")
         for trigger in relation.triggers:
             if is_rewritten:
@@ -63,7 +63,12 @@ class Walk:
 
     def cascades_from(self, relation: int) -> None:
         """The cascade's own changes are among a statement's effects. This finds the code that they run."""
-        for child in self._facts.graph.swept_by(relation):
+        graph = self._facts.graph
+        if graph.is_hub(relation):
+            self._unbounded(f"over {MAX_DESCENDANTS} tables refer to a table whose keys it may remove")
+            return
+        self._basis.referred |= graph.members(relation) | graph.descendants(graph.families([relation]))
+        for child in graph.swept_by(relation):
             self._once(("cascade", child), partial(self._code_of_changing, child, ("update", "delete")))
 
     def call(self, routine: int) -> None:
@@ -111,6 +116,7 @@ class Walk:
             families = graph.families([oid])
             reads, writes = graph.ancestors(families), families | graph.descendants(families)
             self.findings.append(Closure(Packing.STATEMENT_EACH, f"{by} uses {relation.name}", reads, writes))
+            self._basis.referring |= reads
             self._code_of_changing(oid, EVENTS)
             self.cascades_from(oid)
 
@@ -155,6 +161,10 @@ class Walk:
         self._basis.routines.add(routine.oid)
         stamps, does_more = _stamps_of(trigger, routine, relation)
         others = [each for each in relation.triggers if each != trigger and event in each.events]
+        if stamps and event == "update" and not relation.may_read_versions:
+            self._need(
+                Packing.TRANSACTION_EACH, f"{trigger.name} stamps rows, and the service may not select their xmin"
+            )
         if stamps and (seer := next((each for each in others if self._may_see(each, stamps)), None)):
             self._need(Packing.TRANSACTION_EACH, f"the trigger {seer.name} may use the time that {trigger.name} sets")
         is_conditional = trigger.condition is not None
@@ -193,10 +203,13 @@ class Walk:
             return
         for part in routine.calls:
             self.call(part)
+        self.findings.append(Closure(calls_functions=oid >= FIRST_USER_OID or routine.volatility != "i"))
         if routine.volatility == "i" and not routine.is_trigger:
             return  # A function that is declared IMMUTABLE is believed.
         where = f"the function {routine.name}"
-        self.may_change_search_path |= routine.sets_search_path
+        if routine.search_path is not None:
+            named = schemas_in(routine.search_path)
+            self.schemas_in_use |= {ANY_SCHEMA} if named is None else named
         self._types(routine.types)
         for tree in routine.trees:
             self.expression(tree, where)
@@ -218,7 +231,7 @@ class Walk:
             case Kind.SEES_TRANSACTION:
                 self._need(Packing.TRANSACTION_EACH, f"{where} may depend on the transaction")
             case Kind.LEAVES_STATE:
-                self.may_change_search_path = True
+                self.schemas_in_use.add(ANY_SCHEMA)
                 self.findings.append(
                     Closure(Packing.TRANSACTION_EACH, f"{where} changes the session", leaves_state=True)
                 )
@@ -230,7 +243,8 @@ class Walk:
         if reading.is_unbounded:
             self._unreadable(routine, f"{where} uses {reading.unlisted}")
         elif reading.unlisted:
-            self.may_change_search_path |= reading.leaves_state
+            if reading.leaves_state:
+                self.schemas_in_use.add(ANY_SCHEMA)
             catches, leaves = reading.catches_errors, reading.leaves_state
             reason = f"{where} uses {reading.unlisted}"
             self.findings.append(Closure(Packing.TRANSACTION_EACH, reason, catches_errors=catches, leaves_state=leaves))
@@ -239,10 +253,10 @@ class Walk:
             self._need(Packing.TRANSACTION_EACH, f"{where} reads the transaction's time")
         if reading.changes_rows:
             self._need(Packing.STATEMENT_EACH, f"{where} changes rows")
-        for word in sorted(reading.words | reading.fields):
+        words = [Name(schema, word) for schema in self._schemas for word in reading.words | reading.fields]
+        for word in sorted([*words, *map(Name._make, reading.qualified)], key=str):
             for meaning in self._meanings(word):
-                if self._searches_every_schema or meaning.is_visible or meaning.schema in reading.words:
-                    self._named(meaning, reading, where)
+                self._named(meaning, reading, where)
         for hidden in self._facts.hidden_calls:
             # Between two built-in types, any expression might use a cast.
             is_between_built_ins = hidden.operator is None and max(hidden.types) < FIRST_USER_OID
@@ -250,7 +264,7 @@ class Walk:
                 self.call(hidden.routine)
 
     def _named(self, meaning: Meaning, reading: Reading, by: str) -> None:
-        word = meaning.word
+        word = meaning.word.name
         if meaning.kind == "type":
             self._types([meaning.oid])
         elif meaning.kind == "relation" and (word in reading.maybe_written or word in reading.maybe_read):
@@ -265,15 +279,17 @@ class Walk:
         """It may do anything to the session. It may also reach any table, unless the configuration lists them."""
         reaches = self._facts.reaches
         listed = reaches.get(Name(routine.schema, routine.name), reaches.get(Name(None, routine.name)))
-        self.findings.append(
-            Closure(Packing.TRANSACTION_EACH, reason, unbounded=listed is None, catches_errors=True, leaves_state=True)
-        )
+        self._unbounded(reason, reaches_any_table=listed is None)
         for name in listed or ():
-            for meaning in self._meanings(name.name):
-                if meaning.kind == "relation" and name.schema in (None, meaning.schema):
+            for meaning in self._meanings(Name(name.schema or ANY_SCHEMA, name.name)):
+                if meaning.kind == "relation":
                     self._use(meaning.oid, True, f"the function {routine.name}")
 
-    def _meanings(self, word: str) -> list[Meaning]:
+    def _unbounded(self, reason: str, reaches_any_table: bool = True) -> None:
+        each = Packing.TRANSACTION_EACH
+        self.findings.append(Closure(each, reason, unbounded=reaches_any_table, catches_errors=True, leaves_state=True))
+
+    def _meanings(self, word: Name) -> list[Meaning]:
         self._basis.words.add(word)
         return self._facts.meanings_of(word)
 

@@ -9,6 +9,7 @@ A batch with writes that need a transaction each waits for its turn first, and t
 Between such writes, a long run of ordinary ones still takes the shared way.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from itertools import chain, groupby
 from operator import attrgetter
@@ -21,7 +22,7 @@ from pgsluice_writer.batch import Outcome, Part
 from pgsluice_writer.catalog.model import Destinations, key_of
 from pgsluice_writer.commit.each import commit_each
 from pgsluice_writer.commit.isolate import isolate_failures, plan_or_keep_order
-from pgsluice_writer.commit.locks import takes_contested_locks
+from pgsluice_writer.commit.locks import must_yield
 from pgsluice_writer.commit.supply import Supply, demand_of
 from pgsluice_writer.commit.transaction import IMMEDIATE, Transactions
 from pgsluice_writer.decode.runs import Run, digest_of, joined, runs_of, statements_of, units_of
@@ -41,7 +42,7 @@ class Turn(Protocol):
     async def earlier(self) -> Sequence[Touched]:
         """What the uncommitted batches before it may touch."""
 
-    async def give_way(self, touched: Touched, stamps: bool) -> None:
+    async def give_way(self, touched: Touched) -> None:
         """Wait for any bulk batch or short call that it may overtake, but should not run beside."""
 
     def announce(self, touched: Touched) -> None:
@@ -49,12 +50,6 @@ class Turn(Protocol):
 
     async def wait(self) -> None:
         """Wait until all earlier batches have committed. Raises Setback if one has not."""
-
-    def begin_again(self) -> None:
-        """Note that this batch's rows will be written by a later transaction than the one that it announced."""
-
-    @property
-    def earlier_began_again(self) -> bool: ...
 
 
 async def commit_batch(transactions: Transactions, turn: Turn) -> Outcome:
@@ -65,8 +60,7 @@ async def commit_batch(transactions: Transactions, turn: Turn) -> Outcome:
     statements = {shape: statement_for(shape, destinations) for shape in shapes}
     every_statement = set(statements.values())
     _check_privileges(every_statement, destinations)
-    if transactions.batch.is_divisible and any(map(takes_contested_locks, every_statement)):
-        transactions.yield_locks()
+    transactions.yields_locks = transactions.batch.is_divisible and must_yield(every_statement)
     is_strict = transactions.default_is_strict
     alone = {shape for shape, statement in statements.items() if statement.needs_own_transaction(is_strict)}
     if not parts:
@@ -74,7 +68,7 @@ async def commit_batch(transactions: Transactions, turn: Turn) -> Outcome:
     elif not alone:
         await _commit_shared(transactions, parts, turn)
     else:
-        await _wait_for_whole_turn(turn, any(statement.code.stamps for statement in every_statement))
+        await _wait_for_whole_turn(turn)
         for is_shared, segment in _segments(parts, alone):
             if is_shared:
                 await _commit_shared(transactions, segment, turn)
@@ -92,10 +86,10 @@ async def _confirm_earlier_commit(transactions: Transactions, turn: Turn) -> Non
     await transactions.commit([])
 
 
-async def _wait_for_whole_turn(turn: Turn, stamps: bool) -> None:
+async def _wait_for_whole_turn(turn: Turn) -> None:
     """For a batch that cannot say what it will touch, or when it will draw. Later batches then start nothing early."""
     turn.announce(Touched.everything())
-    await turn.give_way(Touched.everything(), stamps)
+    await turn.give_way(Touched.everything())
     await turn.wait()
 
 
@@ -124,8 +118,7 @@ async def _commit_shared(transactions: Transactions, parts: list[Part], turn: Tu
         await transactions.rollback()
     units = list(units_of(parts, destinations))
     runs = [run for unit in units if not unit.failure for run in unit.runs]
-    turn.begin_again()
-    await _wait_for_whole_turn(turn, _has_stamps(runs))
+    await _wait_for_whole_turn(turn)
     (supply or await _draw(transactions, runs, turn)).apply_to(runs)
     await isolate_failures(transactions, units)
 
@@ -134,14 +127,17 @@ async def _draw(transactions: Transactions, runs: list[Run], turn: Turn) -> Supp
     earlier, with_ids = await turn.earlier(), not any(each.draws_other_values for each in statements_of(runs))
     demand = demand_of(runs, with_ids)
     if not with_ids:
-        await _wait_for_whole_turn(turn, _has_stamps(runs))
-    elif (demand.ids or demand.times or _has_stamps(runs)) and any(each.is_everything for each in earlier):
+        await _wait_for_whole_turn(turn)
+    elif (demand.ids or demand.times) and not (earlier or transactions.batch.is_divisible):
+        turn.announce(Touched.everything())
+        return Supply()  # A lone write can leave its defaults to the server, which saves a round trip.
+    elif (demand.ids or demand.times or transactions.has_stamps) and any(each.is_everything for each in earlier):
         await turn.wait()  # That batch has yet to draw, and to read the clock.
     try:
         return await transactions.draw(demand)
     except Failed:  # A sequence may have run out. Which write that fails is for the server to say.
         await transactions.rollback()
-    await _wait_for_whole_turn(turn, _has_stamps(runs))
+    await _wait_for_whole_turn(turn)
     return await transactions.draw(demand._replace(ids={}))
 
 
@@ -154,7 +150,7 @@ async def _commit_planned(
     if any(not digests.isdisjoint(each.digests) for each in await turn.earlier()):
         await turn.wait()
     taken = await transactions.taken_keys(digests)
-    has_repeats, repeated_writes = len(digests) < len(keyed), 0
+    has_repeats, repeated_writes = len(digests) < len(keyed), Counter[str]()
     if taken or has_repeats:
         runs, repeated_writes = _without_used_keys(parts, destinations, supply, taken)
     else:
@@ -170,25 +166,25 @@ async def _commit_planned(
 
 
 async def _run(transactions: Transactions, planned: Plan, touched: Touched, turn: Turn) -> None:
-    """A trigger's stamp is the time at which its transaction began, and must never run backwards for a row.
+    """A write whose trigger stamps its row refuses a row from a later transaction, and that sends it to `isolate`.
 
-    So a batch with stamps begins before it lets later batches begin. If an earlier batch has had to begin again
-    since then, the rows that the two share would get an older time from this one, which therefore starts afresh.
+    So that our own batches do not cause this, one with stamps begins before it lets later batches begin.
     """
-    stamps, began_before_turn = _has_stamps(planned.early + planned.late), bool(await turn.earlier())
     await transactions.let_clock_pass()
-    await turn.give_way(planned.touched, stamps)
-    if not stamps:
+    await turn.give_way(planned.touched)
+    if not transactions.has_stamps:
         turn.announce(touched)
-        if not planned.early:
-            await turn.wait()
+    if not (planned.early or transactions.has_stamps):
+        await turn.wait()
+        planned = Plan(planned.late, [], touched)
     # Checking deferred constraints after each statement is stricter than checking them at each message's end.
-    await transactions.begin(IMMEDIATE)
-    turn.announce(touched)
+    await transactions.begin_with_next(IMMEDIATE)
+    if transactions.has_stamps and transactions.batch.is_divisible:
+        await transactions.execute([])
+        turn.announce(touched)
     await _execute_in_time(transactions, planned.early)
+    turn.announce(touched)
     await turn.wait()
-    if began_before_turn and turn.earlier_began_again and _has_stamps(planned.late):
-        raise Setback(Cause.PREDECESSOR, "an earlier batch began again")
     await _execute_in_time(transactions, planned.late)
 
 
@@ -201,20 +197,18 @@ async def _execute_in_time(transactions: Transactions, steps: list[Step]) -> Non
 
 def _without_used_keys(
     parts: list[Part], destinations: Destinations, supply: Supply, taken: set[str]
-) -> tuple[list[Run], int]:
-    """Leave out each write whose idempotency key an earlier one has. Also returns how many writes that was."""
-    units, seen, kept = list(units_of(parts, destinations)), set(taken), []
+) -> tuple[list[Run], Counter[str]]:
+    """Leave out each write whose idempotency key an earlier one has. Also returns how many, by channel."""
+    units, seen, kept, left_out = list(units_of(parts, destinations)), set(taken), [], Counter[str]()
     supply.apply_to(run for unit in units for run in unit.runs)
     for unit in units:
-        if unit.digest not in seen:
+        if unit.digest in seen:
+            left_out[unit.part.message.channel] += unit.part.rows
+        else:
             kept.append(unit)
         if unit.digest:
             seen.add(unit.digest)
-    return joined(kept), sum(unit.part.rows for unit in units) - sum(unit.part.rows for unit in kept)
-
-
-def _has_stamps(writes: Sequence[Run] | Sequence[Step]) -> bool:
-    return any(statement.code.stamps for statement in set(map(attrgetter("statement"), writes)))
+    return joined(kept), left_out
 
 
 def _rows(steps: list[Step]) -> int:

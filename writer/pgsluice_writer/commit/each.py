@@ -14,7 +14,7 @@ anything before the barrier has committed.
 After an error the server skips all the rest of the pipeline, so no mark can jump over a write that has not been
 settled. The command that failed names its write, and an error at COMMIT does too. The next stretch starts by recording
 that failure. A pooler may have given it another backend, and would hide a crash that took the unconfirmed commits in
-between, so `Transactions.begin` checks that there was none.
+between, so `Transactions.begin` checks that there was none. A run of failures is left to `probe`.
 """
 
 import time
@@ -22,6 +22,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from pgsluice_writer.catalog.closure import Closure
 from pgsluice_writer.commit.execute import Execution
+from pgsluice_writer.commit.probe import follows_failures, probe_failures
 from pgsluice_writer.commit.transaction import Transactions
 from pgsluice_writer.decode.runs import Unit
 from pgsluice_writer.errors import Cause, Failed, Setback
@@ -44,6 +45,8 @@ async def commit_each(transactions: Transactions, units: Sequence[Unit], taken: 
         stretch = units[start : start + length]
         settled = await _Stretch(transactions, stretch, taken).commit(checks_catalog=start == 0)
         start += settled
+        if settled < len(stretch) and follows_failures(units, start + 1):
+            await probe_failures(transactions, units, start + 1)
         length = min(LONG_STRETCH, 2 * length) if settled == len(stretch) else max(SHORT_STRETCH, settled)
 
 
@@ -55,7 +58,12 @@ class _Stretch:
         self._repeats = _repeats(units, taken)
         self._statements = {run.statement for unit in units if not unit.failure for run in unit.runs}
         self._code = Closure.union(statement.code for statement in self._statements)
-        self._claim = transactions.claim_for_one(self._code)
+        self._ledger, self._tag = transactions.ledger, transactions.batch.tag
+        self._lock_milliseconds = b"%d" % (transactions.lock_seconds * 1000)
+        # WHEN OTHERS would catch a lock timeout, so such code has none, and is cancelled instead.
+        self._claim = self._ledger.claim_for_one(
+            self._tag, None if self._code.catches_errors else self._lock_milliseconds
+        )
         self._open: int | None = None
         """The index of the unit whose transaction is open."""
         self._next = 0
@@ -65,7 +73,7 @@ class _Stretch:
         """Returns how many units are settled. If that is not all, the next one has been given its failure."""
         transactions, units = self._transactions, self._units
         execution, settled = Execution(self, transactions.binder), len(units)
-        await transactions.begin_stretch([unit.part for unit in units], self._code, checks_catalog)
+        await self._begin(checks_catalog)
         try:
             with transactions.timing_work():
                 execution.add_own([_COMMIT, _BEGIN])
@@ -77,13 +85,24 @@ class _Stretch:
             settled, units[failed.write].failure = failed.write, failed.failure
             # A value that cannot be sent is found before its transaction is opened.
             settled = min(settled, self._next if self._open is None else self._open)
-        confirmed = self._statements if settled == len(units) else None
-        transactions.end_stretch(self._failures(range(settled)), execution.tally, confirmed)
+        reached_barrier, transactions.session.cancel_after_lock_seconds = settled == len(units), None
+        transactions.unfinished_code = None if reached_barrier else self._code
+        on_record = self._statements if reached_barrier else ()
+        transactions.account_for(on_record, self._failures(range(settled)), [execution.tally])
         self._note_keys(settled)
         return settled
 
     async def run(self, commands: Iterable[Command], replies: list[Reply]) -> None:
         await self._transactions.session.run(self._in_transactions(commands), replies, by_name=True)
+
+    async def _begin(self, checks_catalog: bool) -> None:
+        """The catalog is checked beforehand, since these writes may change it, as a partitioning trigger does."""
+        transactions, ledger = self._transactions, self._ledger
+        checks = [ledger.check_catalog(transactions.batch.destinations.values())] if checks_catalog else []
+        holds = ledger.hold_receipts([unit.part for unit in self._units])
+        await transactions.begin(*checks, *holds, ledger.open_for_one(self._tag, None))
+        if self._code.may_be_cancelled:
+            transactions.session.cancel_after_lock_seconds = transactions.lock_seconds
 
     def _in_transactions(self, commands: Iterable[Command]) -> Iterator[Command]:
         for command in commands:
@@ -92,7 +111,7 @@ class _Stretch:
                 self._open, self._next, unit = write, write + 1, self._units[write]
                 yield self._claim(unit.part)
                 if unit.digest:
-                    yield self._transactions.ledger.claim_keys([unit.digest])
+                    yield self._ledger.claim_keys([unit.digest])
             yield command
 
     def _up_to(self, index: int) -> Iterator[Command]:
@@ -102,17 +121,20 @@ class _Stretch:
             self._open = None
             if self._code.leaves_state:
                 # The next write may roll back, and must not bring the state back with it.
-                yield from self._transactions.reset_session()
-                yield _COMMIT_AND_CHAIN
+                yield from self._transactions.session.reset_commands
+                yield from (self._ledger.open_for_one(self._tag, None), _COMMIT_AND_CHAIN)
         if skipped := range(self._next, index):
             parts = [self._units[at].part for at in skipped]
-            yield from self._transactions.records_without_waiting(parts, self._failures(skipped))
+            yield self._ledger.open_for_one(self._tag, self._lock_milliseconds)
+            yield from self._transactions.records(parts, self._failures(skipped))
             yield _COMMIT_AND_CHAIN
             self._next = index
 
     def _ending(self) -> Iterator[Command]:
         yield from self._up_to(len(self._units))
-        yield from self._transactions.barrier(self._statements)
+        yield self._transactions.settings(self._transactions.lock_seconds)
+        yield from self._ledger.note_use(self._transactions.binder, self._statements)
+        yield from (self._ledger.barrier, _COMMIT)
 
     def _is_settled(self, index: int) -> bool:
         return index in self._repeats or self._units[index].failure is not None
@@ -124,7 +146,7 @@ class _Stretch:
     def _note_keys(self, settled: int) -> None:
         for index, unit in enumerate(self._units[:settled]):
             if index in self._repeats:
-                self._transactions.outcome.deduplicated += unit.part.rows
+                self._transactions.outcome.deduplicated[unit.part.message.channel] += unit.part.rows
             elif unit.digest and not unit.failure:
                 self._taken.add(unit.digest)
 

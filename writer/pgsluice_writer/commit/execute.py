@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from psycopg.abc import Buffer
 
+from pgsluice.wire.names import Name
 from pgsluice_writer.block import Block, Row
 from pgsluice_writer.commit.session import Runner, Session
 from pgsluice_writer.decode.runs import Awaited, Unit, joined
@@ -22,7 +23,7 @@ from pgsluice_writer.forms.command import MANY_WRITES, Command, Reply
 from pgsluice_writer.forms.json_values import with_json
 from pgsluice_writer.forms.reference import Binder
 from pgsluice_writer.forms.returned import returned_value
-from pgsluice_writer.order.plan import Step, unplanned
+from pgsluice_writer.order.plan import Keys, Step, unplanned
 from pgsluice_writer.order.rounds import Round, rounds
 from pgsluice_writer.statement.statement import Statement
 
@@ -31,11 +32,13 @@ log = logging.getLogger("pgsluice")
 # Below these, building arrays or leaving the pipeline for COPY costs more than it saves.
 MIN_UNNEST_ROWS = 4
 MIN_COPY_ROWS = 200
+# An update or delete of many rows plans and locks every partition, at about twice the cost of a single write for each.
+ROWS_FOR_EACH_PARTITION, MAX_JOINED_PARTITIONS = 2, 128
 
 
 @dataclass
 class Tally:
-    unmatched: int = 0
+    unmatched: Counter[Name] = field(default_factory=Counter)
     forms: Counter[str] = field(default_factory=Counter)
 
 
@@ -48,13 +51,15 @@ class _Queued(NamedTuple):
 class Execution:
     """Commands are queued, and sent together when a value is needed or by `finish`. Any method may raise Failed."""
 
-    def __init__(self, runner: Runner, binder: Binder) -> None:
-        self._runner, self._binder = runner, binder
+    def __init__(self, runner: Runner, binder: Binder, is_shared: bool = False) -> None:
+        """`is_shared` says that the writes share a transaction."""
+        self._runner, self._binder, self._is_shared = runner, binder, is_shared
         self._queued: list[_Queued] = []
         self.tally = Tally()
 
-    def add_own(self, commands: Iterable[Command]) -> None:
-        self._queued.append(_Queued(commands))
+    def add_own(self, commands: Iterable[Command], handle: Callable[[list[Reply]], None] | None = None) -> None:
+        """With `handle`, one of the commands must want a reply."""
+        self._queued.append(_Queued(commands, 1 if handle else 0, handle))
 
     async def add_in_order(self, units: Iterable[tuple[int, Unit]]) -> None:
         """Add units in the reference form, each with the index by which a failure will name it."""
@@ -69,22 +74,25 @@ class Execution:
             if step.returned or not step.statement.shares_statements or len(step.block) < MIN_UNNEST_ROWS:
                 await self._add_reference_step(step, repeat(MANY_WRITES))
                 continue
-            block = await self._values_of(step, MANY_WRITES)
-            for each, prepared in _in_fast_forms(session, step, block):
-                await self._add_round(session, step.statement, each, prepared)
+            statement, block = self._statement_of(step), await self._values_of(step, MANY_WRITES)
+            for each, prepared in _in_fast_forms(session, statement, block, step.keys):
+                await self._add_round(session, statement, each, prepared)
 
     async def finish(self) -> Tally:
         await self._flush()
         return self.tally
 
     async def _add_reference_step(self, step: Step, writes: Iterable[int]) -> None:
-        block = await self._values_of(step, next(iter(writes)))
+        statement, block = self._statement_of(step), await self._values_of(step, next(iter(writes)))
         if step.returned:
-            commands = self._binder.commands(step.statement, block, writes, step.returned[0].columns)
+            commands = self._binder.commands(statement, block, writes, step.returned[0].columns)
             self._queued.append(_Queued(commands, len(block), partial(_keep_returned, step)))
             self.tally.forms["reference"] += len(block)
         else:
-            self._add_reference(step.statement, Round(block), writes)
+            self._add_reference(statement, Round(block), writes)
+
+    def _statement_of(self, step: Step) -> Statement:
+        return step.statement.in_shared_transaction if self._is_shared else step.statement
 
     async def _values_of(self, step: Step, write: int) -> Block:
         if step.awaits:
@@ -98,7 +106,7 @@ class Execution:
         if prepared is None:
             self._add_reference(statement, each, repeat(MANY_WRITES))
         elif isinstance(prepared, Command):
-            count_misses = partial(self._count_unnest, each, _must_name_misses(statement, each))
+            count_misses = partial(self._count_unnest, statement, each)
             self._queued.append(_Queued([prepared], 1, count_misses) if prepared.wants_reply else _Queued([prepared]))
             self.tally.forms["unnest"] += len(each.block)
         else:
@@ -109,7 +117,7 @@ class Execution:
     def _add_reference(self, statement: Statement, each: Round, writes: Iterable[int]) -> None:
         commands = self._binder.commands(statement, each.block, writes)
         if statement.verb in ("update", "delete"):
-            self._queued.append(_Queued(commands, len(each.block), partial(self._count_reference, each)))
+            self._queued.append(_Queued(commands, len(each.block), partial(self._count_reference, statement, each)))
         else:
             self._queued.append(_Queued(commands))
         self.tally.forms["reference"] += len(each.block)
@@ -128,17 +136,18 @@ class Execution:
                     handle(replies[start : start + count])
                 start += count
 
-    def _count_reference(self, each: Round, replies: list[Reply]) -> None:
-        self._count(each, [at for at, reply in enumerate(replies) if not reply.count])
+    def _count_reference(self, statement: Statement, each: Round, replies: list[Reply]) -> None:
+        self._count(statement, each, [at for at, reply in enumerate(replies) if not reply.count])
 
-    def _count_unnest(self, each: Round, names_misses: bool, replies: list[Reply]) -> None:
-        if names_misses:
-            self._count(each, [int(number or 0) - 1 for (number,) in replies[0].rows])
+    def _count_unnest(self, statement: Statement, each: Round, replies: list[Reply]) -> None:
+        if _must_name_misses(statement, each):
+            self._count(statement, each, [int(number or 0) - 1 for (number,) in replies[0].rows])
         else:
-            self.tally.unmatched += len(each.block) - replies[0].count
+            self.tally.unmatched[statement.shape.table] += len(each.block) - replies[0].count
 
-    def _count(self, each: Round, missed: list[int]) -> None:
-        self.tally.unmatched += sum(each.weights[at] for at in missed) if each.weights else len(missed)
+    def _count(self, statement: Statement, each: Round, missed: list[int]) -> None:
+        writes = sum(each.weights[at] for at in missed) if each.weights else len(missed)
+        self.tally.unmatched[statement.shape.table] += writes
 
 
 def report_bug(where: str, error: Exception) -> None:
@@ -147,21 +156,32 @@ def report_bug(where: str, error: Exception) -> None:
     log.error("%s raised %s, which is a bug in pgsluice:\n%s", where, type(error).__name__, trace)
 
 
-def _in_fast_forms(session: Session, step: Step, block: Block) -> list[tuple[Round, Command | Buffer | None]]:
+def _in_fast_forms(
+    session: Session, statement: Statement, block: Block, keys: Keys
+) -> list[tuple[Round, Command | Buffer | None]]:
     """Each round, with its `unnest` command, its data for COPY, or None if it needs the reference form."""
     try:
-        return [(each, _prepared(session, step.statement, each)) for each in rounds(step.statement, block, step.keys)]
+        return [(each, _prepared(session, statement, each)) for each in rounds(statement, block, keys)]
     except Exception as error:
         report_bug("a fast form", error)  # The reference form does not need the code that failed.
         return [(Round(block), None)]
 
 
 def _prepared(session: Session, statement: Statement, each: Round) -> Command | Buffer | None:
-    if len(each.block) < MIN_UNNEST_ROWS:
+    if len(each.block) < MIN_UNNEST_ROWS or _is_quicker_singly(statement, len(each.block)):
         return None
     may_copy = len(each.block) >= MIN_COPY_ROWS and can_copy(statement)
     data = copy_data(session.connection, statement, each.block) if may_copy else None
     return data or unnest_command(statement, each.block, _must_name_misses(statement, each))
+
+
+def _is_quicker_singly(statement: Statement, rows: int) -> bool:
+    """A single write is planned for its own partition alone. A join would also unpack compressed chunks in vain."""
+    table = statement.table
+    if statement.inserts or not statement.picks_partition:
+        return False
+    is_large = table.is_hypertable or table.partitions > MAX_JOINED_PARTITIONS
+    return is_large or rows < ROWS_FOR_EACH_PARTITION * table.partitions
 
 
 def _must_name_misses(statement: Statement, each: Round) -> bool:

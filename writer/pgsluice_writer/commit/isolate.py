@@ -3,17 +3,20 @@
 It runs on the batch's turn, in the order accepted. A *stretch* of writes runs in the reference form under a
 savepoint. If one fails, the server's error names it. The stretch is rolled back, the writes before that one are
 applied again, and the failure is recorded. That costs two round trips for each bad write, where bisection would cost
-a dozen. While no write fails the stretches double, and long ones use the fast forms again.
+a dozen. While no write fails the stretches double, and long ones use the fast forms again. After a few
+failures in a row, `probe` looks for more.
 
 A write that fails here still had company in its transaction, and its deferred constraints were checked early. If
 either could be the cause, it gets a transaction of its own, and only that decides.
 """
 
 import time
+from collections import Counter
 from collections.abc import Sequence
 
 from pgsluice_writer.commit.each import commit_each
 from pgsluice_writer.commit.execute import report_bug
+from pgsluice_writer.commit.probe import follows_failures, probe_failures
 from pgsluice_writer.commit.transaction import IMMEDIATE, RELEASE, SAVE, UNDO, Transactions
 from pgsluice_writer.decode.runs import Run, Unit, joined
 from pgsluice_writer.errors import INTERNAL_ERROR, Cause, Failed, Failure, Setback
@@ -56,8 +59,10 @@ class _Isolation:
         self._next, self._stretch_length = 0, FIRST_STRETCH
         self._general: dict[Signature, Failure] = {}
         """Failures that every write with that signature would have."""
+        self._suspects_flood = False
         # The rest describes the open transaction.
-        self._first = self._savepoints = self._repeats = 0
+        self._first = self._savepoints = 0
+        self._repeats = Counter[str]()
         self._applied: list[Unit] = []
         self._failures: list[FailedWrite] = []
 
@@ -69,6 +74,10 @@ class _Isolation:
             if has_suspect:
                 await commit_each(self._transactions, [self._units[self._next]], self._taken)
                 self._first = self._next = self._next + 1
+                self._suspects_flood = follows_failures(self._units, self._next)
+            if self._suspects_flood:
+                await probe_failures(self._transactions, self._units, self._next)
+                self._suspects_flood = False
 
     async def _fill_transaction(self) -> bool:
         """True if it stopped at a unit that failed, but might pass in a transaction of its own."""
@@ -79,7 +88,7 @@ class _Isolation:
                 self._pass_over(unit)
             elif await self._try(self._next_stretch()):
                 return True
-            if len(self._failures) >= MAX_FAILURES or time.monotonic() > deadline:
+            if self._suspects_flood or len(self._failures) >= MAX_FAILURES or time.monotonic() > deadline:
                 break
         return False
 
@@ -111,6 +120,7 @@ class _Isolation:
             self._general[signature] = failure
         unit.failure = failure
         self._pass_over(unit)
+        self._suspects_flood = follows_failures(self._units, self._next) and not failure.is_general
         return False
 
     async def _apply_again(self, units: list[Unit]) -> None:
@@ -134,7 +144,8 @@ class _Isolation:
         except Failed:  # Nothing says whose fault a failed COMMIT is, until each write has a COMMIT of its own.
             self._taken -= digests
             await commit_each(self._transactions, units, self._taken)
-        self._first, self._savepoints, self._repeats, self._applied, self._failures = self._next, 0, 0, [], []
+        self._first, self._savepoints, self._applied, self._failures = self._next, 0, [], []
+        self._repeats.clear()
 
     def _next_stretch(self) -> list[Unit]:
         stretch, digests = [], set()
@@ -171,7 +182,7 @@ class _Isolation:
 
     def _pass_over(self, unit: Unit) -> None:
         if unit.failure is None or unit.digest in self._taken:
-            self._repeats += unit.part.rows
+            self._repeats[unit.part.message.channel] += unit.part.rows
         else:
             self._failures.append(FailedWrite(unit.part, unit.failure))
         self._next += 1
@@ -187,7 +198,9 @@ def _might_pass_alone(unit: Unit, failure: Failure, has_company: bool) -> bool:
         may_repair = run.in_transaction or statement.code.has_triggers
         if statement.effects.code_writes or statement.removes_keys or statement.table.is_indirect:
             return True
-        if (may_repair and statement.table.has_deferrable_constraint) or (has_company and statement.code.stamps):
+        if may_repair and statement.table.has_deferrable_constraint:
+            return True
+        if (has_company and statement.code.stamps) or statement.in_shared_transaction.guards_stamps:
             return True
     return False
 

@@ -9,6 +9,8 @@ the writes before the contended one commit, and that one waits by itself. A batc
 while it waited for its turn, may be blocking a session whose look is about to come. Then it does not wait at all.
 """
 
+from collections.abc import Collection
+
 from pgsluice_writer.forms.command import Command
 from pgsluice_writer.statement.statement import Statement
 
@@ -22,6 +24,14 @@ STOP_WAITING = Command(
     b"""select set_config('lock_timeout', '1ms', true) from pg_locks
         where not granted and pg_backend_pid() = any(pg_blocking_pids(pid)) limit 1"""
 )
+# Counting takes every lock of the server's lock table for a moment, so small batches go without.
+MIN_COUNTED_ROWS = 16
+COUNT_LOCKS = Command(
+    b"""select count(*)::float8 / current_setting('max_locks_per_transaction')::int
+            / current_setting('max_connections')::int
+        from pg_locks where pid = pg_backend_pid()""",
+    wants_reply=True,
+)
 
 
 def lock_seconds(has_calls: bool) -> float:
@@ -33,7 +43,12 @@ def yielding_seconds(deadlock_seconds: float) -> float:
     return max(0.001, min(LOCK_SECONDS, deadlock_seconds * YIELD_SHARE))
 
 
-def takes_contested_locks(statement: Statement) -> bool:
+def must_yield(statements: Collection[Statement]) -> bool:
+    """Even plain inserts lock their tables, and a migration may want two of those in the other order."""
+    return len({each.table.families for each in statements}) > 1 or any(map(_takes_contested_locks, statements))
+
+
+def _takes_contested_locks(statement: Statement) -> bool:
     """A plain insert locks only its new row. Whoever waited for that would be sending a duplicate."""
     effects = statement.effects
     uses_other_rows = effects.needs_keys or effects.code_reads or effects.code_writes or statement.table.is_indirect

@@ -39,6 +39,8 @@ class Session:
         self.connection, self._pgconn = connection, connection.pgconn
         self.trips = 0
         """How many round trips it has made."""
+        self.trip_seconds = connection.trip_seconds
+        """The quickest of them."""
         self.backend = 0
         """The server process of its last transaction. Behind a pooler this changes."""
         self.silent_since: float | None = None
@@ -73,19 +75,15 @@ class Session:
     async def run(self, commands: Iterable[Command], replies: list[Reply], by_name: bool = False) -> None:
         """As `Runner.run`, in one round trip. `by_name` suits commands that alternate among a few statements."""
         exchange = _Exchange(self._pgconn, replies, by_name)
-        self.trips += 1
-        try:
-            self._pgconn.enter_pipeline_mode()
-            await self._send(exchange, commands, by_name)
-            self._pgconn.pipeline_sync()
-            await self._flush()
-            while not exchange.collect():
-                await self._wait()
-            self._pgconn.exit_pipeline_mode()
-        except psycopg.OperationalError as error:
-            raise lost_connection(error) from None
-        if failed := exchange.failed or exchange.unsent:
-            raise failed
+        await self._round_trip([(exchange, commands)])
+        if exchange.error:
+            raise exchange.error
+
+    async def run_apart(self, groups: Sequence[Iterable[Command]]) -> list[Failed | None]:
+        """Run each group, even after an error in another, all in one round trip. Returns the error of each."""
+        exchanges = [_Exchange(self._pgconn, [], by_name=False) for _ in groups]
+        await self._round_trip(list(zip(exchanges, groups, strict=True)))
+        return [exchange.error for exchange in exchanges]
 
     async def copy(self, sql: bytes, data: Buffer) -> None:
         pgconn = self._pgconn
@@ -116,13 +114,29 @@ class Session:
         elif status != TransactionStatus.IDLE:
             await self.run([Command(b"rollback")], [])
 
-    async def _send(self, exchange: "_Exchange", commands: Iterable[Command], by_name: bool) -> None:
-        if by_name:
+    async def _round_trip(self, groups: Sequence[tuple["_Exchange", Iterable[Command]]]) -> None:
+        started, self.trips = time.monotonic(), self.trips + 1
+        try:
+            self._pgconn.enter_pipeline_mode()
+            for exchange, commands in groups:
+                await self._send(exchange, commands, is_next_to_answer=exchange is groups[0][0])
+                self._pgconn.pipeline_sync()
+            await self._flush()
+            for exchange, _ in groups:
+                while not exchange.collect():
+                    await self._wait()
+            self._pgconn.exit_pipeline_mode()
+        except psycopg.OperationalError as error:
+            raise lost_connection(error) from None
+        self.trip_seconds = min(self.trip_seconds, time.monotonic() - started)
+
+    async def _send(self, exchange: "_Exchange", commands: Iterable[Command], is_next_to_answer: bool) -> None:
+        if exchange.by_name:
             exchange.send(_DEALLOCATE)  # Behind a pooler, this backend may have the names from a run that failed.
         try:
             for count, command in enumerate(commands, 1):
                 exchange.send(command)
-                if count % COMMANDS_BETWEEN_LOOKS == 0:
+                if count % COMMANDS_BETWEEN_LOOKS == 0 and is_next_to_answer:
                     await self._flush()
                     await asyncio.sleep(0)
                     exchange.collect()
@@ -130,7 +144,7 @@ class Session:
                         return
         except Failed as failed:
             exchange.unsent = failed
-        if by_name:
+        if exchange.by_name:
             exchange.send(_DEALLOCATE)
 
     async def _result(self) -> PGresult | None:
@@ -161,10 +175,10 @@ class Session:
 
 
 class _Exchange:
-    """Sends one pipeline's commands, and matches its results to them."""
+    """Sends a pipeline's commands up to one Sync, and matches its results to them."""
 
     def __init__(self, pgconn: Any, replies: list[Reply], by_name: bool) -> None:
-        self._pgconn, self._replies, self._by_name = pgconn, replies, by_name
+        self._pgconn, self._replies, self.by_name = pgconn, replies, by_name
         self._unnamed: tuple[bytes, Sequence[int]] | None = None
         self._names: dict[tuple[bytes, Sequence[int]], bytes] = {}
         self._expected: deque[tuple[Command, bool]] = deque()
@@ -173,9 +187,13 @@ class _Exchange:
         self.unsent: Failed | None = None
         """It comes after everything that was sent, so it counts only if all of that succeeded."""
 
+    @property
+    def error(self) -> Failed | None:
+        return self.failed or self.unsent
+
     def send(self, command: Command) -> None:
         statement, name = (command.sql, command.types), b""
-        if self._by_name and not command.replan:
+        if self.by_name and not command.replan:
             if (name := self._names.get(statement, b"")) == b"":
                 name = self._names[statement] = b"pgsluice_%d" % len(self._names)
                 self._prepare(name, command)

@@ -1,16 +1,16 @@
 """Begins and commits the transactions of one batch. Rows, marks, keys and failures commit together."""
 
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Collection, Iterable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
 from datetime import UTC, datetime, timedelta
 
 import anyio
 import msgspec
 
-from pgsluice_writer.batch import Batch, Outcome, Part
+from pgsluice_writer.batch import Batch, LockUse, Outcome, Part
 from pgsluice_writer.catalog.closure import Closure
-from pgsluice_writer.catalog.model import FunctionName
+from pgsluice_writer.catalog.model import MANY_PARTITIONS, FunctionName
 from pgsluice_writer.commit import locks
 from pgsluice_writer.commit.execute import Execution, Tally
 from pgsluice_writer.commit.session import Session
@@ -30,6 +30,8 @@ SAVE, RELEASE, UNDO = (Command(verb + b" attempt") for verb in (b"savepoint", b"
 _BEGIN, _ROLLBACK = Command(b"begin isolation level read committed"), Command(b"rollback")
 # A session that has cached part of a sequence would give out lower values than another session has since.
 _DISCARD_SEQUENCES = Command(b"discard sequences")
+# With its id taken at once, a transaction can tell which row versions are from transactions that began after it.
+_TAKE_ID = Command(b"select pg_current_xact_id()")
 
 # These are local to the transaction, which is the only kind of setting that PgBouncer keeps apart. Compiling a
 # statement that runs once never pays. A commit that is not yet on disk could vanish after its messages have gone.
@@ -53,59 +55,49 @@ class Transactions:
         self.session, self.batch, self.ledger, self._incarnation = session, batch, ledger, incarnation
         self.binder, self.outcome = Binder(session.connection), Outcome()
         self.default_is_strict = session.connection.has_strict_default
-        has_calls = any(isinstance(key, FunctionName) for key in batch.destinations)
-        self._lock_seconds = locks.lock_seconds(has_calls)
-        self._lock_milliseconds = b"%d" % (self._lock_seconds * 1000)
-        self._settings = self._shared_settings = Command(_SETTINGS, [batch.tag.encode(), self._lock_milliseconds])
-        self._yields, self._began_at, self._clock_passes_at = False, 0.0, 0.0
+        self.lock_seconds = locks.lock_seconds(any(isinstance(key, FunctionName) for key in batch.destinations))
+        self.has_stamps = any(table.all_code.stamps for table in batch.destinations.values())
+        self.yields_locks = False
+        """If set, a transaction that writes share waits only briefly for a lock. `locks` says why."""
+        self.unfinished_code: Closure | None = None
+        """The code of writes that had a transaction each, if no barrier has followed them yet."""
         self._describer = Describer(session.connection.info.parameter_status("server_encoding") == "UTF8")
-        self._trip_seconds = float("inf")
+        self._began_at = self._clock_passes_at = 0.0
+        self._bystanders = list(batch.bystanders.values())
+        self._unsent_opening: list[Command] = []
         self._tallies: list[Tally] = []
-        self._broken_stretch: Closure | None = None
-        """The code of a stretch that ended before its barrier, until the next transaction has begun."""
-        self._stretch_code = Closure()
-
-    def yield_locks(self) -> None:
-        """From now on, a transaction that writes share waits only briefly for a lock. `locks` says why."""
-        milliseconds = b"%d" % (locks.yielding_seconds(self.session.connection.deadlock_seconds) * 1000)
-        self._yields, self._shared_settings = True, Command(_SETTINGS, [self.batch.tag.encode(), milliseconds])
 
     async def begin(self, *then: Command) -> list[Reply]:
         """Begin a transaction that writes can share. Returns the replies to `then`."""
         await self.let_clock_pass()
-        self._began_at = started = time.monotonic()
-        self._tallies, settings = [], msgspec.structs.replace(self._shared_settings, wants_reply=True)
-        first, *rest = await self.run_own([*self._tidying(), _BEGIN, settings, _DISCARD_SEQUENCES, *then])
-        backend, incarnation = int(first.rows[0][0] or 0), (first.rows[0][1] or b"").decode()
-        if self._incarnation not in (None, incarnation):
-            raise Setback(Cause.RESTARTED, "the database has restarted or failed over")
-        if self._broken_stretch and backend != self.session.backend and not await self._last_backend_lives():
+        last_backend, was_unfinished = self.session.backend, self.unfinished_code is not None
+        first, *rest = await self.run_own([*self._opening(), *then])
+        self._note_opened([first])
+        if was_unfinished and last_backend != self.session.backend and not await self._backend_lives(last_backend):
             raise Setback(Cause.PREDECESSOR, "the pooler changed backends before a barrier")
-        self.session.backend, self._broken_stretch = backend, None
-        self._trip_seconds = min(self._trip_seconds, time.monotonic() - started)
-        self.outcome.fixed_seconds += time.monotonic() - started
+        self.outcome.fixed_seconds += time.monotonic() - self._began_at
         return rest
+
+    async def begin_with_next(self, *then: Command) -> None:
+        """As `begin`, but in the same round trip as the next `execute`, where that is safe."""
+        if self.unfinished_code:
+            await self.begin(*then)
+        else:
+            await self.let_clock_pass()
+            self._unsent_opening = [*self._opening(), *then]
 
     async def execute(
         self, steps: Sequence[Step], before: Sequence[Command] = (), after: Sequence[Command] = ()
     ) -> None:
-        execution = Execution(self.session, self.binder)
-        with self.timing_work():
-            execution.add_own([*before, *self._when_held_long()] if steps else before)
+        async with self._execution([*before, *self._when_held_long()] if steps else before, after) as execution:
             await execution.add_planned(self.session, steps)
-            execution.add_own(after)
-            self._tallies.append(await execution.finish())
 
     async def execute_in_order(
         self, units: Sequence[Unit], before: Sequence[Command], after: Sequence[Command]
     ) -> None:
         """In the reference form, so that a failure names its unit by index."""
-        execution = Execution(self.session, self.binder)
-        with self.timing_work():
-            execution.add_own([*before, *self._when_held_long()])
+        async with self._execution([*before, *self._when_held_long()], after) as execution:
             await execution.add_in_order(enumerate(units))
-            execution.add_own(after)
-            self._tallies.append(await execution.finish())
 
     async def commit(
         self,
@@ -115,19 +107,22 @@ class Transactions:
         failures: Sequence[FailedWrite] = (),
     ) -> None:
         """`statements` and `digests` are those of the writes that succeeded. With no parts, this is a barrier."""
+        partitioned = [each for each in statements if each.table.partitions > MANY_PARTITIONS]
 
         def commands() -> Iterator[Command]:
-            yield from self._records(parts, failures) if parts else [self.ledger.barrier]
+            yield from self.records(parts, failures) if parts else [self.ledger.barrier]
             if digests:
                 yield self.ledger.claim_keys(digests)
             yield from self.ledger.note_use(self.binder, statements)
+            if partitioned and sum(part.rows for part in parts) >= locks.MIN_COUNTED_ROWS:
+                yield locks.COUNT_LOCKS
             yield Command(b"commit", write=MANY_WRITES if statements else None)
 
         started = time.monotonic()
-        await self.run_own(commands())
-        self.session.connection.check_durable()
-        self._account_for(failures, self._tallies)
-        _note_on_record(statements)
+        for counted in await self.run_own(commands()):
+            grows_with_rows = all(each.picks_partition for each in partitioned)
+            self.outcome.locks = LockUse(float(counted.rows[0][0] or 0), grows_with_rows)
+        self.account_for(statements, failures, self._tallies)
         self.outcome.fixed_seconds += time.monotonic() - started
 
     async def rollback(self) -> None:
@@ -145,7 +140,7 @@ class Transactions:
         *drawn, clock = (reply.rows[0][0] or b"" for reply in await self.begin(*draws, _CLOCK, Command(b"commit")))
         self._clock_passes_at = time.monotonic() + demand.times * TICK.total_seconds()
         ids = dict(zip(demand.ids, map(msgspec.json.decode, drawn), strict=True))
-        self.outcome.fixed_seconds, self._trip_seconds = fixed_before, float("inf")
+        self.outcome.fixed_seconds = fixed_before
         self.outcome.work_seconds += time.monotonic() - started
         return Supply(ids, _EPOCH + timedelta(microseconds=int(clock)) + TICK)
 
@@ -175,63 +170,14 @@ class Transactions:
                 yield
         finally:
             spent = time.monotonic() - started
-            travel = min((self.session.trips - trips) * self._trip_seconds, spent * 0.9)
+            travel = min((self.session.trips - trips) * self.session.trip_seconds, spent * 0.9)
             self.outcome.work_seconds += spent - travel
             self.outcome.fixed_seconds += travel
 
-    # The rest serves `each`, whose writes have a transaction each.
+    def settings(self, lock_seconds: float, wants_reply: bool = False) -> Command:
+        return Command(_SETTINGS, [self.batch.tag.encode(), b"%d" % (lock_seconds * 1000)], wants_reply=wants_reply)
 
-    async def begin_stretch(self, parts: Sequence[Part], code: Closure, checks_catalog: bool) -> None:
-        """The catalog is checked beforehand, since these writes may change it, as a partitioning trigger does."""
-        checks = [self.ledger.check_catalog(self.batch.destinations.values())] if checks_catalog else []
-        await self.begin(*checks, *self.ledger.hold_receipts(parts), self.ledger.open_for_one(self.batch.tag, None))
-        self._stretch_code = code
-        # WHEN OTHERS catches a lock timeout, but not a cancel.
-        self.session.cancel_after_lock_seconds = self._lock_seconds if code.may_be_cancelled else None
-
-    def claim_for_one(self, code: Closure) -> Callable[[Part], Command]:
-        return self.ledger.claim_for_one(self.batch.tag, None if code.catches_errors else self._lock_milliseconds)
-
-    def records_without_waiting(self, parts: Sequence[Part], failures: Sequence[FailedWrite]) -> Iterator[Command]:
-        yield self.ledger.open_for_one(self.batch.tag, self._lock_milliseconds)
-        yield from self._records(parts, failures)
-
-    def reset_session(self) -> list[Command]:
-        """Each write finds the session as a new connection would be."""
-        return [*self.session.reset_commands, self.ledger.open_for_one(self.batch.tag, None)]
-
-    def barrier(self, statements: Collection[Statement]) -> Iterator[Command]:
-        yield self._settings
-        yield from self.ledger.note_use(self.binder, statements)
-        yield from (self.ledger.barrier, Command(b"commit"))
-
-    def end_stretch(
-        self, failures: Sequence[FailedWrite], tally: Tally, confirmed: Collection[Statement] | None
-    ) -> None:
-        """`confirmed` has the statements that the barrier put on record. It is None if the stretch broke off."""
-        self.session.cancel_after_lock_seconds = None
-        self._broken_stretch = self._stretch_code if confirmed is None else None
-        _note_on_record(confirmed or ())
-        self.session.connection.check_durable()
-        self._account_for(failures, [tally])
-
-    async def _last_backend_lives(self) -> bool:
-        """A crash ends every backend. So while that one lives, its commits that were not yet on disk still stand."""
-        [reply] = await self.run_own([Command(_FIND_BACKEND, [b"%d" % self.session.backend], wants_reply=True)])
-        return bool(reply.rows)
-
-    def _when_held_long(self) -> list[Command]:
-        limit = locks.HELD_LONG_SHARE * self.session.connection.deadlock_seconds
-        return [locks.STOP_WAITING] if self._yields and time.monotonic() - self._began_at > limit else []
-
-    def _tidying(self) -> list[Command]:
-        """What a failure left behind goes in the same round trip as the next BEGIN, so that a pooler cannot step in."""
-        commands = [] if self.session.is_idle else [_ROLLBACK]
-        if self._broken_stretch and self._broken_stretch.leaves_state:
-            commands += [_BEGIN, *self.session.reset_commands, Command(b"commit")]
-        return commands
-
-    def _records(self, parts: Sequence[Part], failures: Sequence[FailedWrite]) -> Iterator[Command]:
+    def records(self, parts: Sequence[Part], failures: Sequence[FailedWrite]) -> Iterator[Command]:
         if self.batch.destinations:
             yield self.ledger.check_catalog(self.batch.destinations.values())
         yield self.ledger.claim(parts)
@@ -239,14 +185,63 @@ class Transactions:
             yield from self.ledger.keep_failed(self.binder, map(self._describer.row, failures))
             yield self.ledger.keep_results(self._describer.results(failures))
 
-    def _account_for(self, failures: Sequence[FailedWrite], tallies: Iterable[Tally]) -> None:
+    def account_for(
+        self, statements: Iterable[Statement], failures: Sequence[FailedWrite], tallies: Iterable[Tally]
+    ) -> None:
+        """After a commit. `statements` are those whose use it put on record."""
+        self.session.connection.check_durable()
         outcome = self.outcome
         outcome.results += self._describer.results(failures)
         for part, failure in failures:
-            outcome.failed[failure.sqlstate] += part.rows
+            outcome.failed[part.message.channel, failure.sqlstate] += part.rows
         for tally in tallies:
             outcome.unmatched += tally.unmatched
             outcome.forms += tally.forms
+        for statement in statements:
+            statement.table.uses_on_record.update(statement.uses)
+
+    @asynccontextmanager
+    async def _execution(self, before: Sequence[Command], after: Sequence[Command]) -> AsyncIterator[Execution]:
+        execution = Execution(self.session, self.binder, is_shared=True)
+        opening, self._unsent_opening = self._unsent_opening, []
+        with self.timing_work():
+            if opening:
+                execution.add_own(opening, self._note_opened)
+            execution.add_own(before)
+            yield execution
+            execution.add_own(after)
+            self._tallies.append(await execution.finish())
+
+    def _opening(self) -> Iterator[Command]:
+        """What a failure left behind goes in the same round trip as the next BEGIN, so that a pooler cannot step in."""
+        self._began_at, self._tallies = time.monotonic(), []
+        if not self.session.is_idle:
+            yield _ROLLBACK
+        if self.unfinished_code and self.unfinished_code.leaves_state:
+            yield from (_BEGIN, *self.session.reset_commands, Command(b"commit"))
+        yielding_seconds = locks.yielding_seconds(self.session.connection.deadlock_seconds)
+        yield _BEGIN
+        if self.has_stamps:
+            yield _TAKE_ID
+        yield self.settings(yielding_seconds if self.yields_locks else self.lock_seconds, wants_reply=True)
+        yield _DISCARD_SEQUENCES
+        if self._bystanders:
+            yield self.ledger.check_catalog(self._bystanders)
+
+    def _note_opened(self, replies: list[Reply]) -> None:
+        backend, incarnation, *_ = replies[0].rows[0]
+        if self._incarnation not in (None, (incarnation or b"").decode()):
+            raise Setback(Cause.RESTARTED, "the database has restarted or failed over")
+        self.session.backend, self.unfinished_code, self._bystanders = int(backend or 0), None, []
+
+    async def _backend_lives(self, backend: int) -> bool:
+        """A crash ends every backend. So while that one lives, its commits that were not yet on disk still stand."""
+        [reply] = await self.run_own([Command(_FIND_BACKEND, [b"%d" % backend], wants_reply=True)])
+        return bool(reply.rows)
+
+    def _when_held_long(self) -> list[Command]:
+        limit = locks.HELD_LONG_SHARE * self.session.connection.deadlock_seconds
+        return [locks.STOP_WAITING] if self.yields_locks and time.monotonic() - self._began_at > limit else []
 
     @contextmanager
     def _judging_errors(self) -> Iterator[None]:
@@ -261,8 +256,3 @@ class Transactions:
             if setback and setback.cause == Cause.LOCKED and holders:
                 setback.reason += f", behind the database's process {', '.join(map(str, holders))}"
             raise setback or failed from None
-
-
-def _note_on_record(statements: Iterable[Statement]) -> None:
-    for statement in statements:
-        statement.table.uses_on_record.update(statement.uses)

@@ -72,10 +72,13 @@ def _insert(statement: Statement, source: str) -> str:
     if not statement.rules:
         return sql + " nothing"
     sql += " update set " + _assignments(statement, {at: f"excluded.{names[at]}" for at in statement.rules})
+    conditions = []
     if shape.if_newer:
         stamp = quote_identifier(shape.if_newer)
-        sql += f" where t.{stamp} is null or t.{stamp} < excluded.{stamp}"
-    return sql
+        conditions.append(f"(t.{stamp} is null or t.{stamp} < excluded.{stamp})")
+    if statement.guards_stamps:
+        conditions.append(_stamp_guard())
+    return f"{sql} where {' and '.join(conditions)}" if conditions else sql
 
 
 def _update_or_delete(statement: Statement, values: dict[int, str], source: str | None) -> str:
@@ -83,10 +86,23 @@ def _update_or_delete(statement: Statement, values: dict[int, str], source: str 
     where = " and ".join(
         f"t.{names[at]} = {values[at]}" if at in values else f"t.{names[at]} is null" for at in statement.matched
     )
+    if statement.guards_stamps:
+        where += " and " + _stamp_guard(values[statement.matched[0]] if source else None)
     if statement.verb == "delete":
         return f"delete from {table} as t{f' using {source}' if source else ''} where {where}"
     joined = f" from {source}" if source else ""
     return f"update {table} as t set {_assignments(statement, values)}{joined} where {where}"
+
+
+def _stamp_guard(joined: str | None = None) -> str:
+    """It divides by zero at a row that a later transaction than ours has written. Our savepoints do not count.
+
+    A very old row can look new, since ids wrap around, and the bound makes that rare. Naming a `joined` value, which is
+    never NULL, keeps the server from testing rows that the join would not match.
+    """
+    writer = "(pg_catalog.pg_current_xact_id()::text::int8 - pg_catalog.age(t.xmin))::text::xid8"
+    is_ours = f"pg_catalog.pg_xact_status({writer}) = 'in progress'" + (f" or {joined} is null" if joined else "")
+    return f"case when pg_catalog.age(t.xmin) between -10000000 and -1 then 1 / ({is_ours})::int = 1 else true end"
 
 
 def _assignments(statement: Statement, values: dict[int, str]) -> str:

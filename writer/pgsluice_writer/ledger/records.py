@@ -8,7 +8,9 @@ from typing import Any
 
 from pgsluice.wire.message import Result
 from pgsluice_writer.batch import Part
-from pgsluice_writer.catalog.model import Table, fingerprints
+from pgsluice_writer.catalog.fingerprint import arguments_of, rank_of
+from pgsluice_writer.catalog.load import VERSIONS
+from pgsluice_writer.catalog.model import Table
 from pgsluice_writer.forms.arrays import array_literal
 from pgsluice_writer.forms.command import Command
 from pgsluice_writer.forms.reference import Binder
@@ -20,6 +22,9 @@ _HOLD_RECEIPTS = """
     insert into {schema}.unconfirmed (batch, producer, numbers)
     select current_setting('application_name'), producer, range_agg(int8range(first, last, '[]'))
     from unnest($1::text[], $2::int8[], $3::int8[]) part(producer, first, last) group by producer"""
+_NOTE_PRIVILEGES = """
+    insert into {schema}.written select name, schema, privilege, {schema}.find_relation(null, name) is not null
+    from unnest($1::text[], $2::text[], $3::text[]) used(schema, name, privilege) on conflict do nothing"""
 
 
 @lru_cache(maxsize=16_384)
@@ -33,6 +38,14 @@ def progress_of(parts: Sequence[Part]) -> dict[tuple[str, str], tuple[int, int]]
     keys = list(map(attrgetter("message.producer", "message.channel"), parts))
     firsts, lasts = dict(zip(reversed(keys), reversed(parts), strict=True)), dict(zip(keys, parts, strict=True))
     return {key: (firsts[key].numbers[0], last.numbers[1]) for key, last in lasts.items()}
+
+
+@lru_cache(maxsize=64)
+def _catalog_arrays(tables: frozenset[Table]) -> list[bytes]:
+    """If two of them were described from different versions of one object, both are expected, so the check fails."""
+    expected = sorted(frozenset().union(*(table.fingerprint for table in tables)), key=lambda each: rank_of(each[0]))
+    arrays = [*arguments_of([watched for watched, _ in expected]), [version for _, version in expected]]
+    return [array_literal(each, {int, str}) for each in arrays]
 
 
 class Ledger:
@@ -84,7 +97,9 @@ class Ledger:
 
     def check_catalog(self, tables: Iterable[Table]) -> Command:
         """It fails with CATALOG_CHANGED. Run after the writes, their locks keep its answer true until the commit."""
-        return Command(self._sql("select {schema}.check_catalog($1)"), [fingerprints(tables)])
+        return Command(
+            self._sql(f"select {{schema}}.check_catalog({VERSIONS}, $10)"), _catalog_arrays(frozenset(tables))
+        )
 
     def find_keys(self, digests: Collection[str]) -> Command:
         sql = "select replace(digest::text, '-', '') from {schema}.idempotency_keys where digest = any($1)"
@@ -98,17 +113,12 @@ class Ledger:
 
     def note_use(self, binder: Binder, statements: Iterable[Statement]) -> Iterator[Command]:
         """Record each privilege and search the first time that a table's writes use it."""
-        written = self._sql(
-            "insert into {schema}.written values ($2, $1, $3, {schema}.find_relation(null, $2) is not null)"
-            " on conflict do nothing"
-        )
-        searched = self._sql("insert into {schema}.searches values ($1, $2, $3) on conflict do nothing")
         fresh = {(*each.table.name, use) for each in statements for use in each.uses - each.table.uses_on_record}
-        for schema, name, use in sorted(fresh, key=str):
-            if isinstance(use, str):
-                yield binder.bind(written, [schema, name, use])
-            else:
-                yield binder.bind(searched, [schema, name, list(use)])
+        if privileges := sorted(each for each in fresh if isinstance(each[2], str)):
+            yield self._with_arrays(_NOTE_PRIVILEGES, privileges)
+        searched = self._sql("insert into {schema}.searches values ($1, $2, $3) on conflict do nothing")
+        for schema, name, columns in sorted(fresh.difference(privileges)):
+            yield binder.bind(searched, [schema, name, list(columns)])
 
     def keep_failed(self, binder: Binder, rows: Iterable[FailedRow]) -> Iterator[Command]:
         parameters = ", ".join(f"${number}" for number in range(1, len(FailedRow._fields) + 1))

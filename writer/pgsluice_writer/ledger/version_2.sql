@@ -42,10 +42,19 @@ update {schema}.failed set operation = 'call' where operation = 'unreadable' and
 drop index {schema}.queue_producer_id_idx;
 create index on {schema}.queue (producer, id) where channel not like 'row:%';
 
-drop function {schema}.fingerprint;
+drop function {schema}.fingerprint, {schema}.catalog_is_current, {schema}.check_catalog, {schema}.place_messages;
 
 -- The token of the producer's last send, by which a repeat of that send is known.
 alter table {schema}.producers add token text;
+
+-- While a snapshot is open, every old version of a row stays, and finding the row by a key that does not change means
+-- passing them all. So the two rows that change with each send or each look are found by the number that changes.
+alter table {schema}.producers drop constraint producers_pkey, add primary key (id, sent), reset (fillfactor),
+    set (vacuum_truncate = false);
+-- Its one row has the last position given out.
+create table {schema}.placed (position bigint primary key) with (vacuum_truncate = false);
+insert into {schema}.placed select position from {schema}.installation;
+alter table {schema}.installation drop position;
 
 -- Proof that writes were appended in an application's own transaction, and that the transaction committed.
 create table {schema}.enlisted (
@@ -66,6 +75,8 @@ create table {schema}.unconfirmed (
     producer text collate "C" not null,
     numbers int8multirange not null
 ) with (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 1000, vacuum_truncate = false);
+create index on {schema}.unconfirmed (batch);
+create index on {schema}.unconfirmed (producer, upper(numbers));
 
 -- Always empty. A barrier writes to it, since a commit that has written nothing waits for no disk and no standby.
 create table {schema}.barriers (backend integer primary key) with (vacuum_truncate = false);

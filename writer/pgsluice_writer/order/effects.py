@@ -104,6 +104,14 @@ def code_conflict(one: Effects, other: Effects) -> Reason | None:
     return None
 
 
+def code_writes_what_is_used(writer: Effects, other: Effects) -> bool:
+    """Whether `writer` runs code that writes a table which `other` uses."""
+    used = other.changes | other.code_reads
+    if writer.unbounded:
+        return bool(used) or other.unbounded
+    return bool(writer.code_writes) and (other.unbounded or not writer.code_writes.isdisjoint(used))
+
+
 def _code_meets(code: Effects, other: Effects) -> bool:
     if not (code.code_reads or code.code_writes):
         return False
@@ -160,7 +168,3 @@ class Touched:
 
     def shares_a_row_with(self, other: "Touched") -> bool:
         return any(not keys.isdisjoint(other.rows.get(keyed_by, ())) for keyed_by, keys in self.rows.items())
-
-    def may_share_a_row_with(self, other: "Touched") -> bool:
-        pairs = ((older, newer) for older in other.effects for newer in self.effects)
-        return self.shares_a_row_with(other) or any(must_follow(*pair) for pair in pairs)

@@ -56,6 +56,8 @@ class Statement:
     """The last of `columns`, if the service supplies their defaults itself."""
     has_row_keys: bool = True
     """False in the variant for rows whose key cannot be told from their values."""
+    guards_stamps: bool = False
+    """True in the variant that refuses a row which a later transaction has written."""
 
     @property
     def inserts(self) -> bool:
@@ -178,6 +180,29 @@ class Statement:
         return must_follow(self.effects, self.effects) is None
 
     # How they may be run.
+
+    @cached_property
+    def in_shared_transaction(self) -> "Statement":
+        """A stamp is the time at which its transaction began. Alone, that is a moment before the row is reached.
+
+        A batch may reach a row long after it began, when another session has given the row a later time. So its
+        statements raise an error at such a row, and that write gets a transaction of its own.
+        """
+        return replace(self, guards_stamps=True) if self.code.stamps and self.rules else self
+
+    @cached_property
+    def picks_partition(self) -> bool:
+        """Whether the server can tell from a write's values that it concerns only some of the partitions."""
+        compared = {self.columns[at].name for at in self.matched}
+        return self.table.partitions > 0 and (self.inserts or not compared.isdisjoint(self.table.partition_columns))
+
+    @cached_property
+    def is_plain(self) -> bool:
+        """It runs no function and scans no table, so it is sure to be quick."""
+        defaults = [each.default_code for each in self.omitted if not (each.supplied_time or each.is_fresh)]
+        if any(each.calls_functions or each.has_triggers for each in [*self._code_beside_defaults, *defaults]):
+            return False
+        return self.shares_statements and not self.removes_keys and (self.inserts or self.finds_one_row)
 
     @cached_property
     def packing(self) -> tuple[Packing, str]:

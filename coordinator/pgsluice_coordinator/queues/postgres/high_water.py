@@ -14,7 +14,7 @@ from pgsluice_coordinator.queues import HighWater
 
 # None of these may wait for a standby, which may be the very thing that is missing.
 _NOTE_START = """
-    update {schema}.installation set incarnation = %s, first_position = position
+    update {schema}.installation set incarnation = %s, first_position = (select position from {schema}.placed)
     from set_config('synchronous_commit', 'local', true) where incarnation is distinct from %s"""
 _CLAIM_LOSS = """
     update {schema}.installation set first_position = null

@@ -5,11 +5,14 @@ has seen its COMMIT succeed, and is acknowledged. A row that nobody acknowledges
 """
 
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from itertools import repeat
+from operator import itemgetter
 from typing import Any
 
 import anyio
 import psycopg
+from psycopg.types.multirange import Int8Multirange
 
 from pgsluice.errors import InvalidSetting
 from pgsluice.queues.postgres.options import connection_options
@@ -19,6 +22,8 @@ from pgsluice_coordinator.database import Database
 from pgsluice_coordinator.losses import Loss
 from pgsluice_coordinator.queues import Leadership, Overview, Settled, Survey
 from pgsluice_coordinator.queues.postgres.high_water import check_high_water, publish_high_water
+from pgsluice_coordinator.queues.postgres.listener import IDLE_POLL_SECONDS, Listener
+from pgsluice_coordinator.queues.postgres.unseen import Unseen
 from pgsluice_coordinator.schedule.backlog import Read, StreamState
 from pgsluice_coordinator.schedule.window import Chunk
 from pgsluice_writer.batch import Message, Part
@@ -29,11 +34,6 @@ from pgsluice_writer.errors import Setback
 # Each takes the database a few tens of milliseconds.
 PLACE_MESSAGES = 4096
 READ_MESSAGES = 4096
-# NOTIFY makes commits take turns, so producers send one only while the service sleeps. It still polls then,
-# for the notice that it missed, or that PgBouncer dropped.
-AWAKE_SECONDS = 0.2
-AWAKE_POLL_SECONDS = 0.003
-ASLEEP_POLL_SECONDS = 0.25
 # How often it looks for commits that their own batch did not live to confirm.
 ORPHAN_SECONDS = 2.0
 # The first survey counts the whole queue, which may be huge.
@@ -50,6 +50,7 @@ _NAMED = f"""
     lateral (select * from {{schema}}.queue where {_IN_STREAM} and position > 0 order by position limit 1) head,
     lateral (select * from {{schema}}.queue where {_IN_STREAM} and position <= %s
         order by position desc limit 1) tail"""
+_PLACE = "select * from {schema}.place_messages(%s, %s, %s)"
 _OVERVIEW = f"select channel, {_STATE} from {{schema}}.queue group by 1"
 _READ = f"""
     select number, position, producer, first, rows, body, extract(epoch from accepted_at)::float8, size, done
@@ -64,7 +65,6 @@ _CHANNELS_BEFORE = """
         select distinct channel from {schema}.queue q
         where q.producer = call.producer and q.position < call.position and stream = channel)
     from unnest(%s::text[], %s::int8[]) with ordinality call(producer, position, number) order by number"""
-_SET_ASLEEP = "select setval('{schema}.asleep', %s), set_config('synchronous_commit', 'off', true)"
 # If a crash undoes this, a barrier removes the rows again.
 _CONFIRM = """delete from {schema}.unconfirmed using set_config('synchronous_commit', 'off', true)
               where batch = any(%s::text[]) or id = any(%s::int8[]) returning id"""
@@ -74,13 +74,12 @@ class PostgresSource:
     def __init__(self, database: Database) -> None:
         self._installation, self._database, self._fetch = database.installation, database, database.fetch
         self._leadership: Leadership | None = None
-        self._listener: Connection | None = None
+        self._listener, self._unseen = Listener(self._installation), Unseen()
         self._orphans: set[int] = set()
         self._orphans_sought_at = 0.0
         self._position: int | None = None
         self._published = 0
-        self._clock_offset = self._active_at = 0.0
-        self._asleep: bool | None = None
+        self._clock_offset = 0.0
 
     async def overview(self) -> Overview:
         streams = [StreamState(*row) for row in await self._fetch(_OVERVIEW)]
@@ -107,18 +106,15 @@ class PostgresSource:
         known: list[Any] = []
         if self._position is None:
             [(self._position, now)] = await self._fetch(
-                "select position, extract(epoch from clock_timestamp())::float8 from {schema}.installation"
+                "select position, extract(epoch from clock_timestamp())::float8 from {schema}.placed"
             )
             self._clock_offset = now - time.monotonic()
             known = await self._count_streams(self._position)
         elif also:
             known = await self._fetch(_NAMED, list(also), self._position)
-        placed = await self._fetch("select * from {schema}.place_messages(%s, %s)", self._position, PLACE_MESSAGES)
-        streams = [StreamState(*row) for row in known] + [StreamState._make([*row, True]) for row in placed]
         before = self._position or 0
+        streams = [StreamState(*row) for row in known] + await self._place(before)
         self._position = max([before, *(stream.last for stream in streams)])
-        if placed:
-            self._active_at = time.monotonic()
         if known or also or time.monotonic() - self._orphans_sought_at > ORPHAN_SECONDS:
             self._orphans = {each for (each,) in await self._fetch("select id from {schema}.unconfirmed")}
             self._orphans_sought_at = time.monotonic()
@@ -134,8 +130,8 @@ class PostgresSource:
         columns = zip(*((read.stream, read.after, read.last, read.most_bytes) for read in reads), strict=True)
         found: list[list[Any]] = [[] for _ in reads]
         for row in await self._fetch(_READ, *map(list, columns)):
-            found[row[0] - 1].append(row)
-        return list(map(_chunk, reads, found))
+            found[row[0] - 1].append(row[1:])
+        return [_chunk(read.stream, read.last, sorted(rows)) for read, rows in zip(reads, found, strict=True)]
 
     async def recall(self, parts: list[Part]) -> tuple[list[Part], list[tuple[str, Result]]]:
         return parts, []  # What was applied is no longer in the queue.
@@ -147,9 +143,11 @@ class PostgresSource:
     async def acknowledge(self, settled: Sequence[Settled]) -> list[str]:
         confirmed = await self._fetch(_CONFIRM, [batch.tag for batch, _ in settled], [])
         self._orphans.difference_update(each for (each,) in confirmed)
+        self._listener.note_settled()
         if self._leadership:
             mark = self._leadership.high_water
-            mark.position = max(mark.position, *(batch.parts[-1].message.position for batch, _ in settled))
+            streams = [parts for batch, _ in settled for parts in batch.by_stream.values()]
+            mark.position = max(mark.position, *(parts[-1].message.position for parts in streams))
         return []
 
     async def store_high_water(self) -> None:
@@ -159,34 +157,32 @@ class PostgresSource:
 
     async def wait_for_news(self) -> None:
         try:
-            if self._listener is None:
-                self._listener, self._asleep = await self._installation.connect(), None
-                await self._installation.fetch(self._listener, "listen {schema}")
-            await (self._confirm_orphans if self._orphans else self._listen)(self._listener)
+            await (self._confirm_orphans(await self._listener.connection()) if self._orphans else self._listener.wait())
         except (Setback, psycopg.Error):
             # Polling finds the same news, and the next call opens another connection.
             await self.close()
-            await anyio.sleep(ASLEEP_POLL_SECONDS)
+            await anyio.sleep(IDLE_POLL_SECONDS)
 
     async def detach(self) -> None:
         """The lease is the only claim on this queue."""
 
     async def close(self) -> None:
-        listener, self._listener = self._listener, None
-        if listener is not None:
-            await listener.close()
+        await self._listener.close()
 
-    async def _listen(self, listener: Connection) -> None:
-        asleep = time.monotonic() - self._active_at > AWAKE_SECONDS
-        if asleep != self._asleep:
-            # Then one more survey, for what was appended just before producers could see this.
-            await self._installation.fetch(listener, _SET_ASLEEP, int(asleep))
-            self._asleep = asleep
-        elif asleep:
-            async for _ in listener.notifies(timeout=ASLEEP_POLL_SECONDS, stop_after=1):
-                pass
-        else:
-            await anyio.sleep(AWAKE_POLL_SECONDS)
+    async def _place(self, position: int) -> list[StreamState]:
+        rows = await self._fetch(_PLACE, position, PLACE_MESSAGES, Int8Multirange(self._unseen.ids))
+        if not rows:
+            return []
+        by_stream: dict[str, list[Any]] = {}
+        for row in sorted(rows, key=itemgetter(3)):
+            by_stream.setdefault(row[0], []).append(row)
+        streams = list(map(_placed_stream, by_stream.values()))
+        count = max(stream.last for stream in streams) - position
+        ids, highest_id, own_xid, oldest_xid = rows[0][-4:]
+        self._unseen.note(ids, highest_id, own_xid, oldest_xid, found_all=count < PLACE_MESSAGES)
+        parts = [part for stream in streams if stream.fresh for part in stream.fresh.parts]
+        self._listener.note_placed(count, sum(part.message.content.options.priority == "high" for part in parts))
+        return streams
 
     async def _confirm_orphans(self, connection: Connection) -> None:
         """This waits for as long as the standby is away, and so does not use the leader's own connection."""
@@ -215,10 +211,21 @@ class PostgresSource:
                 raise InvalidSetting("a PostgreSQL queue must be in the database that it writes: use one URL for both")
 
 
-def _chunk(read: Read, rows: list[Any]) -> Chunk:
-    channel, parts = read.stream.partition("@")[0], []
+def _placed_stream(rows: list[Any]) -> StreamState:
+    """From the rows of `place_messages` for one stream, which are either its totals or its messages."""
+    names, counts, sizes, heads, lasts, widths, times, producers, firsts, bodies, *_ = zip(*rows, strict=True)
+    state = StreamState(names[0], sum(counts), sum(sizes), heads[0], lasts[-1], max(widths), min(times), True)
+    if bodies[0] is None:
+        return state
+    messages = zip(heads, producers, firsts, counts, bodies, times, sizes, repeat(0))
+    return state._replace(fresh=_chunk(names[0], state.last, messages))
+
+
+def _chunk(stream: str, last: int, rows: Iterable[Sequence[Any]]) -> Chunk:
+    """`last` is how far the stream was read, if that found nothing."""
+    channel, parts = stream.partition("@")[0], []
     content_of = ContentReader(channel).content_of
-    for _, position, producer, first, count, body, accepted_at, size, done in sorted(rows):
+    for position, producer, first, count, body, accepted_at, size, done in rows:
         message = Message(producer, first, count, body, content_of(body, count), channel, position, accepted_at, size)
         parts.append(Part(message, done, count))
-    return Chunk(parts, parts[-1].message.position if parts else read.last)
+    return Chunk(parts, parts[-1].message.position if parts else last)

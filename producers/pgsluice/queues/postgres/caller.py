@@ -22,6 +22,7 @@ class Enlistment(NamedTuple):
 
     full_channel: str | None
     room: int | None
+    room_anywhere: int | None
     transaction_id: int | None
 
 

@@ -35,14 +35,14 @@ class PostgresLink:
         sql = self._select + b"send($1, $2, $3, $4, $5, $6, $7::int8[], $8::int4[], $9::int4[], $10)"
         values = [send.producer, send.token, send.previous, send.idle, self._allowances.spend(send.messages)]
         try:
-            full, room, sent, token = await self._connection.call(deadline, sql, values + arrays_of(send.messages))
+            full, *rooms, sent, token = await self._connection.call(deadline, sql, values + arrays_of(send.messages))
         except ErrorReply as error:
             return Refused(refusal_for(error.sqlstate, str(error), self._name))
         except NoReply as error:
             return Unanswered(f"PostgreSQL did not confirm it: {error}")
         if full:
             return no_room_for(full)
-        self._allowances.refill(send.messages, room)
+        self._allowances.refill(send.messages, *rooms)
         return ACCEPTED if token == send.token else Diverged(sent, token or "")
 
     async def progress(self, span: Span, deadline: Deadline) -> Progress:
@@ -58,7 +58,7 @@ class PostgresLink:
         return EnlistedProgress(now, pending, _result(result))
 
     async def weigh(self, messages: list[Envelope], deadline: Deadline) -> tuple[Any, ...]:
-        """Returns the channel that has no room for the messages, if any, and the room that they would leave."""
+        """Returns the channel that has no room for the messages, if any, and the room left for theirs and for any."""
         values = [[message.channel for message in messages], sum(map(size_of, messages))]
         return await self._ask(deadline, b"weigh($1, $2)", values)
 

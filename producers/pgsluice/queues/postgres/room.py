@@ -17,21 +17,24 @@ class Allowances:
 
     def __init__(self) -> None:
         self._bytes: dict[str, int] = {}
-        self._weighed_at = 0.0
+        self._anywhere, self._weighed_at = 0, 0.0
+        """The first is for all channels together, and serves unless one of them is nearly full."""
 
     def spend(self, messages: list[Envelope]) -> bool:
         """True if the queue must be weighed before it takes these."""
         if (now := time.monotonic()) - self._weighed_at > WEIGH_SECONDS:
-            self._bytes, self._weighed_at = {}, now
+            self._bytes, self._anywhere, self._weighed_at = {}, 0, now
         left = self._bytes
         for message in messages:
             left[message.channel] = left.get(message.channel, 0) - size_of(message)
-        return any(left[message.channel] < 0 for message in messages)
+            self._anywhere -= size_of(message)
+        return self._anywhere < 0 and any(left[message.channel] < 0 for message in messages)
 
-    def refill(self, messages: list[Envelope], room: int | None) -> None:
-        """`room` is None if the queue was not weighed."""
-        if room is not None:
+    def refill(self, messages: list[Envelope], room: int | None, room_anywhere: int | None) -> None:
+        """Both are None if the queue was not weighed."""
+        if room is not None and room_anywhere is not None:
             self._bytes.update({message.channel: room // ROOM_SHARE for message in messages})
+            self._anywhere = room_anywhere // ROOM_SHARE
 
 
 def size_of(message: Envelope) -> int:

@@ -8,6 +8,8 @@ select json_build_object(
     'is_utf8', current_setting('server_encoding') = 'UTF8',
     'has_rules', c.relhasrules,
     'has_active_policies', row_security_active(c.oid),
+    'is_hypertable', hypertable.is_one,
+    'may_read_versions', has_table_privilege(c.oid, 'select') is true,
     'has_foreign_member', exists(select from pg_class where oid = any(wanted.members) and relkind = 'f'),
     'has_deferrable_constraint', exists(select from pg_constraint where conrelid = any(wanted.members) and condeferrable),
     'attributes', array(
@@ -79,6 +81,12 @@ select json_build_object(
         from pg_index i
         join pg_class index_class on index_class.oid = i.indexrelid
         where i.indrelid = any(wanted.members) and (i.indrelid = c.oid or not index_class.relispartition)
+            -- A chunk has a copy of each of its hypertable's indexes, which ends with that one's name.
+            and not (hypertable.is_one and i.indrelid <> c.oid and exists(
+                select from pg_index own join pg_class own_class on own_class.oid = own.indexrelid
+                where own.indrelid = c.oid and own.indisunique = i.indisunique and own.indclass = i.indclass
+                    and starts_with(own_class.relname, substring(
+                        index_class.relname from '^(?:.*?_\d+_chunk|\d+(?:_\d+)?)_(.*)$'))))
         order by i.indisprimary desc, i.indexrelid),
     'checked', array(
         select distinct attname from pg_constraint
@@ -87,7 +95,10 @@ select json_build_object(
     'partition_columns', array(
         select distinct attname from pg_partitioned_table
         join pg_attribute on attrelid = partrelid and (attnum = any(partattrs) or 0 = any(partattrs))
-        where partrelid = any(wanted.members) or c.relispartition),
+        where partrelid = any(wanted.members) or c.relispartition
+        union
+        select attname from pg_constraint join pg_attribute on attrelid = conrelid and attnum = any(conkey)
+        where hypertable.is_one and conrelid = any(wanted.members) and conrelid <> c.oid and contype = 'c' and conislocal),
     'triggers', array(
         select distinct jsonb_build_object(
             'name', tgname, 'routine', tgfoid::int8, 'is_before_row', tgtype & 67 = 3, 'deferrable', tgdeferrable,
@@ -119,3 +130,8 @@ select json_build_object(
 from jsonb_to_recordset($1) wanted(oid oid, members oid[])
 join pg_class c on c.oid = wanted.oid
 join pg_namespace n on n.oid = c.relnamespace
+-- Until it has a chunk, a hypertable is like any other table.
+cross join lateral (
+    select c.relkind = 'r' and c.relhassubclass and exists(select from pg_extension where extname = 'timescaledb') and coalesce(
+        (select bool_and(relname ~ '_\d+_chunk$') from pg_class where oid = any(wanted.members) and oid <> c.oid), false)
+    offset 0) hypertable(is_one)

@@ -3,7 +3,8 @@ select json_build_object(
     'oid', p.oid::int8, 'name', p.proname, 'schema', n.nspname, 'language', l.lanname, 'volatility', p.provolatile,
     'source', case when p.oid >= 16384 and l.lanname in ('sql', 'plpgsql') then p.prosrc else '' end,
     'is_trigger', p.prorettype = 'trigger'::regtype,
-    'sets_search_path', exists(select from unnest(p.proconfig) setting where setting like 'search_path=%'),
+    'search_path', (select split_part(setting, 'search_path=', 2) from unnest(p.proconfig) setting
+        where starts_with(setting, 'search_path=')),
     'trees', array(
         select tree from unnest(array[p.proargdefaults::text, p.prosqlbody::text]) tree
         where tree is not null and p.oid >= 16384),

@@ -1,11 +1,29 @@
--- How a batch finds out that a table is no longer as the service described it.
+-- How a batch finds out that a table is no longer as the service described it. catalog/fingerprint.py has the theory.
+--
+-- A database may have a schema for each of thousands of tenants, with the same names in all. So every lookup by name
+-- gives the index its schema too.
+
+create or replace function {schema}.search_path() returns oid[] language plpgsql stable as $$
+begin
+    return array(
+        select to_regnamespace(quote_ident(schema)) from unnest(current_schemas(true)) schema
+        where not starts_with(schema, 'pg_temp'));
+end $$;
+
+-- The planner puts this function's text in place of its calls.
+create or replace function {schema}.relation_named(in_schema name, named name, path oid[])
+returns table (relation oid, namespace oid) language sql stable as $$
+    select oid, relnamespace from pg_class
+    where relname = named and relnamespace = any(
+        case when in_schema is null then path else array[to_regnamespace(quote_ident(in_schema))::oid] end)
+    order by array_position(path, relnamespace) limit 1
+$$;
 
 create or replace function {schema}.find_relation(in_schema text, named text) returns oid language plpgsql stable as $$
+declare
+    path oid[] := {schema}.search_path();
 begin
-    return (
-        select c.oid from pg_class c join pg_namespace n on n.oid = c.relnamespace
-        where c.relname = named::name
-            and case when in_schema is null then pg_table_is_visible(c.oid) else n.nspname = in_schema::name end);
+    return (select relation from {schema}.relation_named(in_schema::name, named::name, path));
 end $$;
 
 create or replace function {schema}.privileges(relation oid) returns text[] language plpgsql stable as $$
@@ -17,52 +35,78 @@ begin
                 else has_any_column_privilege(oid, privilege) end);
 end $$;
 
--- Changes whenever anything changes that the service has assumed of a table or a function.
--- It covers what the destination's code can reach, and everything that the words in that code could come to mean.
-create or replace function {schema}.fingerprint_of(
-    in_schema text, named text, relations oid[], neighbours oid[], routines oid[], types oid[], words name[])
-returns text language plpgsql stable set plan_cache_mode = force_generic_plan set enable_seqscan = off as $$
+-- A number for each object, in the order of the arguments, which changes whenever the object does.
+-- Changing a row of the catalog gives it a new xmin. A kind with no objects is skipped, to save starting its query.
+create or replace function {schema}.versions(
+    schemas name[], names name[], relations oid[], referring oid[], referred oid[], routines oid[], types oid[],
+    word_schemas name[], words name[])
+returns bigint[] language plpgsql stable set plan_cache_mode = force_generic_plan set enable_seqscan = off
+set enable_bitmapscan = off set jit = off as $$
 declare
-    own oid := {schema}.find_relation(in_schema, named);
-    versions text;
+    path oid[] := case when array_position(schemas || word_schemas, null) > 0 then {schema}.search_path() end;
+    -- TimescaleDB makes a chunk, with its foreign keys, inside the insert that first needs it.
+    own xid := coalesce(pg_current_xact_id_if_assigned(), '0')::xid;
+    hidden_calls bigint;
+    numbers bigint[];
 begin
-    select sum(hashint8(version::text::int8)) || '/' || count(*) into versions from (
-        select xmin from pg_class where oid = any(relations)
-        union all select xmin from pg_attribute where attrelid = any(relations) and attnum > 0
-        union all select xmin from pg_attrdef where adrelid = any(relations)
-        union all select xmin from pg_index where indrelid = any(relations)
-        union all select xmin from pg_constraint where conrelid = any(relations)
-        union all select xmin from pg_rewrite where ev_class = any(relations)
-        union all select xmin from pg_policy where polrelid = any(relations)
-        union all select xmin from pg_inherits where inhparent = any(relations)
-        union all select xmin from pg_trigger where tgrelid = any(relations || neighbours)) catalog(version);
+    numbers := array(
+        select (select hash_record(row(
+                    relation, has_schema_privilege(namespace, 'usage'), row_security_active(relation),
+                    has_any_column_privilege(relation, 'insert'), has_any_column_privilege(relation, 'update'),
+                    has_any_column_privilege(relation, 'select'), has_table_privilege(relation, 'delete')))::int8
+                from {schema}.relation_named(schemas[at], names[at], path))
+        from generate_subscripts(names, 1) at
+    ) || array(
+        -- The flags in pg_class spare most tables most of the lookups. A new default changes its pg_attribute row.
+        select (select sum(hashint8(version)) from pg_class c, lateral (
+            select hash_record(row(
+                relname, relnamespace, relkind, relowner, relacl, relrowsecurity, relforcerowsecurity, relispartition))
+            union all select xmin::text::int8 from pg_attribute where attrelid = c.oid and attnum > 0
+            union all select xmin::text::int8 from pg_index where indrelid = c.oid
+            union all select xmin::text::int8 from pg_constraint where conrelid = c.oid and (relhastriggers or relchecks > 0)
+            union all select xmin::text::int8 from pg_trigger
+                where tgrelid = c.oid and relhastriggers and (not tgisinternal or tgfoid >= 16384)
+            union all select xmin::text::int8 from pg_rewrite where ev_class = c.oid and relhasrules
+            union all select xmin::text::int8 from pg_policy where polrelid = c.oid and relrowsecurity
+            union all select xmin::text::int8 from pg_inherits where inhparent = c.oid and relhassubclass and xmin <> own
+            ) catalog(version) where c.oid = relation)
+        from unnest(relations) relation
+    ) || array(
+        select (select sum(hashint8(xmin::text::int8)) from pg_constraint where conrelid = relation and contype = 'f')
+        from unnest(referring) relation
+    ) || array(
+        select (select sum(hashint8(xmin::text::int8)) from pg_trigger where tgrelid = relation and xmin <> own)
+        from unnest(referred) relation);
     if cardinality(routines) + cardinality(types) + cardinality(words) > 0 then
-        select concat(versions, ' ', sum(hashint8(version)), '/', count(*)) into versions from (
-            select xmin::text::int8 from pg_proc where oid = any(routines)
-            union all select xmin::text::int8 from pg_type where oid = any(types)
-            union all select xmin::text::int8 from pg_constraint where contypid = any(types)
-            union all select xmin::text::int8 from pg_cast where oid >= 16384
-            union all select xmin::text::int8 from pg_operator where oid >= 16384
-            union all select xmin::text::int8 from pg_proc where proname = any(words) and oid::int8 >= 16384
-            -- Each table has a type of the same name, so this sees tables come and go too.
-            union all select pg_type.oid::int8 + typnamespace::int8
-                from pg_type join pg_namespace n on n.oid = typnamespace
-                where typname = any(words) and nspname !~ '^pg_temp') catalog(version);
+        -- Any code may come to use a new cast or operator, so those count towards each of these.
+        select coalesce(sum(hashint8(xmin::text::int8)), 0) into hidden_calls from (
+            select xmin from pg_cast where oid >= 16384 union all select xmin from pg_operator where oid >= 16384) catalog;
+        numbers := numbers || array(
+            select hidden_calls + (select xmin::text::int8 from pg_proc where oid = routine) from unnest(routines) routine
+        ) || array(
+            select hidden_calls + (select sum(hashint8(xmin::text::int8)) from (
+                select xmin from pg_type where oid = type
+                union all select xmin from pg_constraint where contypid = type) catalog)
+            from unnest(types) type
+        ) || array(
+            select hidden_calls + coalesce((select sum(hashint8(version)) from (
+                select one, one from unnest(case when word_schemas[at] is null then path
+                    else array[to_regnamespace(quote_ident(nullif(word_schemas[at], '')))::oid] end) one
+                union all select 0, 4294967295::oid where word_schemas[at] = '') namespaces(low, high), lateral (
+                    select xmin::text::int8 from pg_proc where proname = words[at] and pronamespace between low and high
+                    -- Each table has a type of the same name, so this sees tables come and go too.
+                    union all select oid::int8 + typnamespace::int8 from pg_type
+                    where typname = words[at] and typnamespace between low and high
+                        and typnamespace <> pg_my_temp_schema() and not pg_is_other_temp_schema(typnamespace)
+                ) catalog(version)), 0)
+            from generate_subscripts(words, 1) at);
     end if;
-    return concat_ws(' ', own, {schema}.privileges(own), row_security_active(own), versions);
+    return array_replace(numbers, null, 0);
 end $$;
 
-create or replace function {schema}.catalog_is_current(tables jsonb) returns boolean language plpgsql stable as $$
+create or replace function {schema}.check_catalog(versions bigint[], expected bigint[]) returns void language plpgsql as $$
 begin
-    return not exists(
-        select from jsonb_to_recordset(tables) x(
-            schema text, name text, relations oid[], neighbours oid[], routines oid[], types oid[], words name[], print text)
-        where x.print <> {schema}.fingerprint_of(x.schema, x.name, x.relations, x.neighbours, x.routines, x.types, x.words));
-end $$;
-
-create or replace function {schema}.check_catalog(tables jsonb) returns void language plpgsql as $$
-begin
-    if not {schema}.catalog_is_current(tables) then
+    if versions <> expected then
         raise 'a table has changed' using errcode = 'SL001';
     end if;
 end $$;

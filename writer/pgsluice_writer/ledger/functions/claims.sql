@@ -4,15 +4,19 @@
 -- and waits for a COMMIT whose reply was lost.
 create or replace function {schema}.move_marks(producers text[], channels uuid[], firsts bigint[], lasts bigint[])
 returns void language plpgsql as $$
+declare
+    -- ON CONFLICT can see only the row that was proposed, so it looks each first number up by that row's key.
+    first_of jsonb := jsonb_object(
+        array(select channel || producer from unnest(channels, producers) mark(channel, producer)), firsts::text[]);
+    moved bigint;
 begin
-    for i in 1 .. cardinality(producers) loop
-        insert into {schema}.marks as mark (producer, channel, last) values (producers[i], channels[i], lasts[i])
-        on conflict (producer, channel) do update set last = excluded.last, moved_at = now()
-        where mark.last < firsts[i];
-        if not found then
-            raise 'these writes were already applied' using errcode = 'SL002';
-        end if;
-    end loop;
+    insert into {schema}.marks as mark (producer, channel, last) select unnest(producers), unnest(channels), unnest(lasts)
+    on conflict (producer, channel) do update set last = excluded.last, moved_at = now()
+    where mark.last < (first_of ->> (excluded.channel || excluded.producer))::bigint;
+    get diagnostics moved = row_count;
+    if moved < cardinality(producers) then
+        raise 'these writes were already applied' using errcode = 'SL002';
+    end if;
 end $$;
 
 -- The same rule for the queue inside the database, where a batch deletes the messages that it applies.

@@ -1,37 +1,55 @@
 -- How the service reads the queue inside the database.
 
--- Gives the oldest visible messages their positions, unless another process has done so since `expected`.
--- A row write behind its producer's bulk writes or calls gets a stream of its own, where it delays nobody else.
-create or replace function {schema}.place_messages(expected bigint, most integer)
-returns table (stream text, rows bigint, bytes bigint, head bigint, last bigint, width integer, accepted float8)
-language plpgsql set enable_seqscan = off set enable_bitmapscan = off set enable_hashjoin = off set enable_mergejoin = off
-set jit = off as $$
+-- Gives their positions to the oldest visible messages whose ids are in `unseen`, unless another process has placed any
+-- since `expected`. queues/postgres/unseen.py says why it is told where to look.
+--
+-- It returns a row for each stream. If the messages are few and small, it returns a row for each of those instead,
+-- with its producer, first number and body, which saves reading them. The last four columns are the same in every row.
+create or replace function {schema}.place_messages(expected bigint, most integer, unseen int8multirange)
+returns table (
+    stream text, rows bigint, bytes bigint, head bigint, last bigint, width integer, accepted float8,
+    producer text, first bigint, body bytea, still_unseen int8multirange, highest_id bigint, own_xid bigint, oldest_xid bigint)
+language plpgsql set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set enable_hashjoin = off set enable_mergejoin = off set jit = off as $$
+declare
+    oldest xid8 := pg_snapshot_xmin(pg_current_snapshot());
+    places tid[];
+    ids int8multirange;
+    are_few boolean;
 begin
-    if (select position from {schema}.installation) = expected and not exists(
-        select from (select from {schema}.queue where position is null order by id limit 1) oldest)
-    then
-        return;
+    select array_agg(place order by id), range_agg(int8range(id, id + 1)), count(*) <= 256 and sum(size) <= 262144
+    into places, ids, are_few from (
+        select message.* from unnest(unseen) gap, lateral (
+            select ctid as place, id, size from {schema}.queue
+            where position is null and id >= lower(gap) and id <= coalesce(upper(gap) - 1, 9223372036854775807)
+            order by id limit most) message
+        order by id limit most) oldest;
+    if places is null then
+        perform from {schema}.placed where position = expected;
+    else
+        update {schema}.placed set position = expected + cardinality(places) where position = expected;
     end if;
-    perform from {schema}.installation where position = expected for update;
     if not found then
         raise 'another process has read the queue' using errcode = 'SL002';
+    elsif places is null then
+        return;
     end if;
     -- A crash may lose this, but then it loses every batch that followed from it too.
     perform set_config('synchronous_commit', 'off', true);
+    still_unseen := unseen - ids;
     return query
-        with next as (
-            select ctid, row_number() over (order by id) as number
-            from {schema}.queue where position is null order by id limit most),
-        moved as (
+        with moved as (
+            -- A row write behind its producer's bulk writes or calls gets a stream of its own, where it delays nobody else.
             update {schema}.queue q set position = expected + number, stream = case
                 when q.channel like 'row:%' and coalesce(q.id < (
                     select min(b.id) from {schema}.queue b
                     where b.producer = q.producer and b.channel not like 'row:%'), true)
                 then q.channel else q.channel || '@' || q.producer end
-            from next where q.ctid = next.ctid
-            returning q.stream, q.rows, q.size, q.position, q.width, q.accepted_at),
-        counted as (update {schema}.installation set position = expected + (select count(*) from moved))
+            from unnest(places) with ordinality next(place, number) where q.ctid = next.place
+            returning q.*)
         select m.stream collate "default", sum(m.rows), sum(m.size), min(m.position), max(m.position), max(m.width),
-            extract(epoch from min(m.accepted_at))::float8
-        from moved m group by 1;
+            extract(epoch from min(m.accepted_at))::float8, min(m.producer) collate "default", min(m.first),
+            string_agg(m.body, '') filter (where are_few),
+            still_unseen, upper(ids) - 1, pg_current_xact_id()::text::bigint, oldest::text::bigint
+        from moved m group by m.stream, case when are_few then m.position end;
 end $$;

@@ -22,49 +22,82 @@ begin
 end $$;
 
 -- The room that would be left after adding so many bytes to these channels, and one that has none, if any.
+-- `room_anywhere` is the least that any channel at all would have.
 -- The bulk lane gets three quarters of the room, and a channel three times what it leaves free.
-create or replace function {schema}.room_for(channels text[], adding bigint, out full_channel text, out room bigint)
+create or replace function {schema}.room_for(
+    channels text[], adding bigint, out full_channel text, out room bigint, out room_anywhere bigint)
 language plpgsql as $$
 declare
     queue_limit float8 := coalesce((select queue_bytes from {schema}.installation), 2 ^ 31);
 begin
-    with used as (select * from {schema}.queue_usage())
-    select wanted, least(
-            queue_limit - (select coalesce(sum(bytes), 0) from used),
-            (select queue_limit * 0.75 - coalesce(sum(bytes), 0) from used where channel not like 'row:%'
-             having wanted not like 'row:%')
-        ) - coalesce((select bytes from used where channel = wanted), 0) / 3 - adding
-    into full_channel, room from (select distinct unnest(channels)) x(wanted) order by 2 limit 1;
+    with used as (select * from {schema}.queue_usage()),
+    free as (
+        select queue_limit - coalesce(sum(bytes), 0) - adding as in_all,
+            queue_limit * 0.75 - coalesce(sum(bytes) filter (where channel not like 'row:%'), 0) - adding as in_bulk,
+            coalesce(max(bytes), 0) as largest
+        from used)
+    select wanted,
+        least(in_all, case when wanted not like 'row:%' then in_bulk end)
+            - coalesce((select bytes from used where channel = wanted), 0) / 3,
+        least(in_all, in_bulk) - largest / 3
+    into full_channel, room, room_anywhere from free, (select distinct unnest(channels)) x(wanted) order by 2 limit 1;
     if room >= 0 then
         full_channel := null;
     end if;
 end $$;
 
--- Adds all of the messages, or none and names the channel that has no room.
--- `added_by` is the id of the savepoint or transaction that added them, so that a rollback to it can be told later.
+create or replace function {schema}.size_of(bodies bytea[]) returns bigint language sql immutable as $$
+    select sum(length(body) + 128) from unnest(bodies) body
+$$;
+
+-- Returns the id of the savepoint or transaction that added them, so that a rollback to it can be told later.
 create or replace function {schema}.add_messages(
-    sender text, weigh boolean, channels text[], firsts bigint[], counts integer[], widths integer[], bodies bytea[],
-    out full_channel text, out room bigint, out added_by bigint)
+    sender text, channels text[], firsts bigint[], counts integer[], widths integer[], bodies bytea[])
+returns bigint language plpgsql as $$
+declare
+    -- This comes before the messages draw their ids, which is how the service knows when a gap among those is final.
+    top bigint := pg_current_xact_id()::text::bigint;
+    added_by xid;
+    wanted bigint;
+begin
+    if cardinality(channels) = 1 then
+        insert into {schema}.queue (producer, channel, first, rows, width, size, body)
+        values (sender, channels[1], firsts[1], counts[1], widths[1], length(bodies[1]) + 128, bodies[1])
+        returning xmin into added_by;
+    else
+        with added as (
+            insert into {schema}.queue (producer, channel, first, rows, width, size, body)
+            select sender, channel, first, count, width, length(body) + 128, body
+            from unnest(channels, firsts, counts, widths, bodies) message(channel, first, count, width, body)
+            returning xmin)
+        select xmin into added_by from added limit 1;
+    end if;
+    -- queues/postgres/listener.py explains the values. A body begins with its options, and these bytes are "high".
+    wanted := pg_sequence_last_value('{schema}.asleep');
+    for at in 1 .. cardinality(bodies) loop
+        if wanted = 1 or wanted = 2 and position('\xa468696768'::bytea in substr(bodies[at], 1, 24)) > 0 then
+            perform pg_notify('{name}', '');
+            exit;
+        end if;
+    end loop;
+    return top + ((added_by::text::bigint - top) & 4294967295);  -- A row's xmin lacks the epoch.
+end $$;
+
+-- Finds or makes the producer's row, and holds it. Changing the row gives a repeat's COMMIT something to wait for.
+create or replace function {schema}.lock_producer(sender text, out last_sent bigint, out last_token text)
 language plpgsql as $$
 begin
-    if weigh then
-        select * into full_channel, room
-        from {schema}.room_for(channels, (select sum(length(body) + 128) from unnest(bodies) body));
-        if full_channel is not null then
+    -- The row's key includes its number, so only this keeps two first attempts from making a row each.
+    perform pg_advisory_xact_lock(hashtextextended('{name} ' || sender, 0));
+    loop
+        select sent into last_sent from {schema}.producers where id = sender order by sent desc limit 1;
+        if not found then
+            insert into {schema}.producers (id) values (sender) returning sent into last_sent;
             return;
         end if;
-    end if;
-    with added as (
-        insert into {schema}.queue (producer, channel, first, rows, width, size, body)
-        select sender, channel, first, count, width, length(body) + 128, body
-        from unnest(channels, firsts, counts, widths, bodies) message(channel, first, count, width, body)
-        returning xmin)
-    select xmin::text::bigint into added_by from added limit 1;
-    -- A row's xmin lacks the epoch.
-    added_by := pg_current_xact_id()::text::bigint + ((added_by - pg_current_xact_id()::text::bigint) & 4294967295);
-    if (select last_value from {schema}.asleep) = 1 then
-        perform pg_notify('{name}', '');
-    end if;
+        update {schema}.producers set seen_at = now() where id = sender and sent = last_sent returning token into last_token;
+        exit when found;
+    end loop;
 end $$;
 
 -- Appends one send, in a transaction of its own. The send is accepted if `last_token` comes back as its own token.
@@ -72,39 +105,54 @@ end $$;
 create or replace function {schema}.take_send(
     sender text, send_token text, previous bigint, idle boolean, weigh boolean,
     channels text[], firsts bigint[], counts integer[], widths integer[], bodies bytea[],
-    out full_channel text, out room bigint, out last_sent bigint, out last_token text)
+    out full_channel text, out room bigint, out room_anywhere bigint, out last_sent bigint, out last_token text)
 language plpgsql as $$
+declare
+    is_durable text := {schema}.commit_durably();
+    last bigint := firsts[cardinality(firsts)] + counts[cardinality(counts)] - 1;
+    added_by bigint;
 begin
-    perform {schema}.commit_durably();
-    -- This waits for an earlier attempt that is still committing. It also gives a repeat's COMMIT something to wait for.
-    insert into {schema}.producers as p (id) values (sender)
-    on conflict (id) do update set seen_at = now() returning p.sent, p.token into last_sent, last_token;
-    if firsts[1] <= last_sent or (send_token is not null and last_sent > previous) then
-        return;
+    if weigh then
+        select * into full_channel, room, room_anywhere from {schema}.room_for(channels, {schema}.size_of(bodies));
     end if;
-    select added.full_channel, added.room into full_channel, room
-    from {schema}.add_messages(sender, weigh, channels, firsts, counts, widths, bodies) added;
-    if full_channel is not null then
-        return;
+    -- Nearly every send follows on from the last. This waits for an earlier attempt that is still committing.
+    update {schema}.producers set sent = last, token = send_token, seen_at = now()
+    where id = sender and sent = previous and firsts[1] > previous and full_channel is null;
+    if not found then
+        select * into last_sent, last_token from {schema}.lock_producer(sender);
+        if firsts[1] <= last_sent or (send_token is not null and last_sent > previous) then
+            full_channel := null;
+            return;
+        elsif full_channel is not null then
+            return;
+        elsif last_sent < previous then
+            insert into {schema}.verdicts (producer, first, last, sqlstate, message)
+            values (sender, last_sent + 1, previous, case when idle then 'expired' else 'lost' end, '');
+            perform {schema}.note_forgotten_writes('database') where not idle;
+        end if;
+        update {schema}.producers set sent = last, token = send_token where id = sender and sent = last_sent;
     end if;
-    if last_sent < previous then
-        insert into {schema}.verdicts (producer, first, last, sqlstate, message)
-        values (sender, last_sent + 1, previous, case when idle then 'expired' else 'lost' end, '');
-        perform {schema}.note_forgotten_writes('database') where not idle;
-    end if;
-    update {schema}.producers set token = send_token, sent = firsts[cardinality(firsts)] + counts[cardinality(counts)] - 1
-    where id = sender returning sent, token into last_sent, last_token;
+    added_by := {schema}.add_messages(sender, channels, firsts, counts, widths, bodies);
+    last_sent := last;
+    last_token := send_token;
 end $$;
 
 create or replace function {schema}.send(
     sender text, send_token text, previous bigint, idle boolean, weigh boolean,
     channels text[], firsts bigint[], counts integer[], widths integer[], bodies bytea[],
-    out full_channel text, out room bigint, out last_sent bigint, out last_token text)
+    out full_channel text, out room bigint, out room_anywhere bigint, out last_sent bigint, out last_token text)
 language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+declare
+    -- An assignment costs less than PERFORM or SELECT, each of which starts an executor.
+    is_granted text := {schema}.require_grant('{schema}.append');
+    taken record;
 begin
-    perform {schema}.require_grant('{schema}.append');
-    select * into full_channel, room, last_sent, last_token
-    from {schema}.take_send(sender, send_token, previous, idle, weigh, channels, firsts, counts, widths, bodies);
+    taken := {schema}.take_send(sender, send_token, previous, idle, weigh, channels, firsts, counts, widths, bodies);
+    full_channel := taken.full_channel;
+    room := taken.room;
+    room_anywhere := taken.room_anywhere;
+    last_sent := taken.last_sent;
+    last_token := taken.last_token;
 end $$;
 
 -- Appends in the caller's own transaction, which must lock nothing that another transaction wants.
@@ -112,7 +160,7 @@ end $$;
 create or replace function {schema}.enlist(
     sender text, weigh boolean, lock_milliseconds integer,
     channels text[], firsts bigint[], counts integer[], widths integer[], bodies bytea[],
-    out full_channel text, out room bigint, out added_by bigint)
+    out full_channel text, out room bigint, out room_anywhere bigint, out added_by bigint)
 language plpgsql security definer set search_path = pg_catalog, pg_temp set lock_timeout = 0 as $$
 begin
     perform {schema}.require_grant('{schema}.append'), set_config('lock_timeout', lock_milliseconds::text, true);
@@ -126,18 +174,22 @@ begin
         added_by := pg_current_xact_id()::text::bigint;  -- This is a repeat, after an interruption.
         return;
     end if;
-    select * into full_channel, room, added_by
-    from {schema}.add_messages(sender, weigh, channels, firsts, counts, widths, bodies);
-    if full_channel is not null then
+    if weigh then
+        select * into full_channel, room, room_anywhere from {schema}.room_for(channels, {schema}.size_of(bodies));
+    end if;
+    if full_channel is null then
+        added_by := {schema}.add_messages(sender, channels, firsts, counts, widths, bodies);
+    else
         delete from {schema}.enlisted where producer = sender and first = firsts[1];
     end if;
 end $$;
 
-create or replace function {schema}.weigh(channels text[], adding bigint, out full_channel text, out room bigint)
+create or replace function {schema}.weigh(
+    channels text[], adding bigint, out full_channel text, out room bigint, out room_anywhere bigint)
 language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
 begin
     perform {schema}.require_grant('{schema}.append');
-    select * into full_channel, room from {schema}.room_for(channels, adding);
+    select * into full_channel, room, room_anywhere from {schema}.room_for(channels, adding);
 end $$;
 
 -- The entry point for producers that have no tokens. `previous` is null in the caller's own transaction.
@@ -148,9 +200,13 @@ create or replace function {schema}.append(
 language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
 begin
     if previous is null then
-        weigh := weigh and current_setting('transaction_isolation') <> 'serializable';
-        select * into full_channel, room, transaction_id
-        from {schema}.add_messages(sender, weigh, channels, firsts, counts, widths, bodies);
+        if weigh and current_setting('transaction_isolation') <> 'serializable' then
+            select left_over.full_channel, left_over.room into full_channel, room
+            from {schema}.room_for(channels, {schema}.size_of(bodies)) left_over;
+        end if;
+        if full_channel is null then
+            transaction_id := {schema}.add_messages(sender, channels, firsts, counts, widths, bodies);
+        end if;
         top_transaction_id := pg_current_xact_id_if_assigned();
     else
         select sent.full_channel, sent.room into full_channel, room

@@ -17,9 +17,11 @@ begin
             and q.first between (
                 select coalesce(max(first), low) from {schema}.queue where producer = sender and first <= low
             ) and high
-    ) or exists(select from {schema}.unconfirmed where producer = sender and numbers && int8range(low, high, '[]'));
+    ) or exists(
+        select from {schema}.unconfirmed
+        where producer = sender and upper(numbers) > low and numbers && int8range(low, high, '[]'));
     select coalesce(max(p.sent), 0), coalesce(max(p.forgotten), 0) into sent, forgotten
-    from {schema}.producers p where p.id = sender;
+    from (select * from {schema}.producers p where p.id = sender order by p.sent desc limit 1) p;
     select v.first, v.last, v.sqlstate, v.message into failed_first, failed_last, failed_state, failed_message
     from (select * from {schema}.verdicts where producer = sender and last >= low order by last limit 1) v
     where v.first <= high;

@@ -1,0 +1,64 @@
+"""When a lane's partial batches go. They wait for each other, so that many destinations can share one commit.
+
+A commit costs the database as much as dozens of rows do. So writes that keep arriving are gathered for up to an eighth
+of a second, or until there are enough to make each destination's statement worth its cost. Three rules keep that from
+slowing a caller who waits for each write before sending the next.
+
+1. The first write after a silence goes at once.
+2. A gathering ends when writes stop arriving, since their senders may all be waiting.
+3. If nothing joined the first arrival, the wait was in vain. The next few then go at once, and more each time.
+"""
+
+import math
+from collections.abc import Hashable
+from typing import Generic, Literal, TypeVar
+
+Member = TypeVar("Member", bound=Hashable)
+Release = Literal["quiet", "age"]
+
+# The longest leaves room for the commit itself within 200 ms.
+MIN_SECONDS, MAX_SECONDS = 0.025, 0.125
+LULL_SECONDS = 0.03
+ENOUGH_ROWS_EACH = 40
+FIRST_PASSES, MAX_PASSES = 4, 64
+
+
+class Gathering(Generic[Member]):
+    def __init__(self) -> None:
+        self._members: set[Member] = set()
+        self._rows = 0
+        self._started_at = self._arrived_at = -math.inf
+        self._follows_silence = False
+        self._passes, self._next_passes = 0, FIRST_PASSES
+        """How many gatherings are still to be skipped, and how many will be if the next is in vain."""
+
+    @property
+    def due_at(self) -> float:
+        if not self._members:
+            return math.inf
+        if self._goes_at_once:
+            return self._started_at
+        has_enough = self._rows >= ENOUGH_ROWS_EACH * len(self._members)
+        return min(self._started_at + (MIN_SECONDS if has_enough else MAX_SECONDS), self._arrived_at + LULL_SECONDS)
+
+    def add(self, member: Member, rows: int, now: float) -> None:
+        if not self._members:
+            self._started_at, self._follows_silence = now, now - self._arrived_at > MAX_SECONDS
+        self._members.add(member)
+        self._rows, self._arrived_at = self._rows + rows, now
+
+    def release(self) -> tuple[set[Member], Release]:
+        """End the gathering. Returns its members, and why they go."""
+        members, went_at_once = self._members, self._goes_at_once
+        if went_at_once:
+            self._passes = max(0, self._passes - 1)
+        elif self._arrived_at == self._started_at:
+            self._passes, self._next_passes = self._next_passes, min(MAX_PASSES, 4 * self._next_passes)
+        else:
+            self._next_passes = FIRST_PASSES
+        self._members, self._rows = set(), 0
+        return members, "quiet" if went_at_once else "age"
+
+    @property
+    def _goes_at_once(self) -> bool:
+        return self._follows_silence or self._passes > 0
