@@ -21,6 +21,10 @@ _USES_REDIS = """select coalesce(to_jsonb(installation) ->> 'queue' = 'redis', e
                  from {schema}.installation"""
 
 
+class Frequent(str):
+    """SQL that runs several times a second, and so is worth keeping prepared."""
+
+
 @dataclass(frozen=True, repr=False)
 class Installation:
     name: str
@@ -62,7 +66,10 @@ class Installation:
         if connection.has_strict_default and connection.info.transaction_status == TransactionStatus.IDLE:
             async with connection.transaction():
                 return await self.fetch(connection, sql, *values, **named)
-        cursor = await connection.execute(own_sql(sql, self.name), values or named or None, binary=True)
+        prepare = connection.is_direct and isinstance(sql, Frequent)
+        cursor = await connection.execute(
+            own_sql(sql, self.name), values or named or None, prepare=prepare, binary=True
+        )
         return await cursor.fetchall() if cursor.description else []
 
     async def check_queue(self, connection: Connection) -> None:

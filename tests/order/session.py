@@ -12,6 +12,7 @@ from order.database import Violation
 from order.tasks import Pause
 from order.writes import Write
 from pgsluice_writer.commit import probe, transaction
+from pgsluice_writer.commit.kept import KeptStatements
 from pgsluice_writer.commit.supply import TICK
 from pgsluice_writer.errors import ALREADY_APPLIED, CATALOG_CHANGED, Failed, Failure
 from pgsluice_writer.forms.command import Command, Reply
@@ -95,7 +96,7 @@ class Session:
 
     def __init__(self, database, queue, catalog):
         self._database, self._queue, self._catalog = database, queue, catalog
-        self._open, self._savepoints = None, []
+        self._open, self._savepoints, self.kept = None, [], KeptStatements()
 
     @property
     def is_idle(self):

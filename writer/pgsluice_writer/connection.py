@@ -1,13 +1,14 @@
 """Opens the service's connections to the database."""
 
 import re
+import sys
 import time
 from typing import Any, TypeVar
 
 import psycopg
 from psycopg.abc import PQGen
 
-from pgsluice.queues.postgres.connection import gave_up_on_standby
+from pgsluice.queues.postgres.connection import gave_up_on_standby, is_own_backend
 from pgsluice_writer.errors import Cause, Setback
 
 T = TypeVar("T")
@@ -21,6 +22,8 @@ class Connection(psycopg.AsyncConnection[Any]):
     """If set, a statement is given up when nothing has moved for this long. A slow, steady transfer is not."""
     has_strict_default = False
     """The database's default isolation level is above READ COMMITTED, which the service's own SQL is written for."""
+    is_direct = False
+    """No pooler is in between, so prepared statements last."""
     incarnation = ""
     deadlock_seconds = 1.0
     """The server's `deadlock_timeout`."""
@@ -60,12 +63,14 @@ async def _prepare(connection: Connection) -> None:
     connection.add_notice_handler(connection._on_notice)
     await connection.set_isolation_level(psycopg.IsolationLevel.READ_COMMITTED)
     query = f"""select current_setting('default_transaction_isolation') not like 'read %', {INCARNATION},
-                extract(epoch from current_setting('deadlock_timeout')::interval)::float8"""
+                extract(epoch from current_setting('deadlock_timeout')::interval)::float8, pg_backend_pid()"""
     connection.silence_seconds = float(connection.info.get_parameters().get("connect_timeout", 0)) or None
     started = time.monotonic()
     [row] = await (await connection.execute(query)).fetchall()
     connection.trip_seconds = time.monotonic() - started
-    connection.has_strict_default, connection.incarnation, connection.deadlock_seconds = row
+    connection.has_strict_default, connection.incarnation, connection.deadlock_seconds, backend = row
+    connection.is_direct = is_own_backend(connection, backend)
+    connection.prepare_threshold = sys.maxsize  # Only a statement that asks for it is prepared.
     connection.silence_seconds = None
 
 

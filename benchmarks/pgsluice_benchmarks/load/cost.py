@@ -15,8 +15,8 @@ from pgsluice_benchmarks.service import running_service
 from pgsluice_benchmarks.steady import Schedule, steady_load
 from pgsluice_benchmarks.workloads.spread import Scattered
 
-# By then every connection has opened every table, and has prepared its statements.
-WARM_UP_SECONDS = 2
+# By then the connections have prepared their statements, and the service has done the purge with which it starts.
+WARM_UP_SECONDS = 5
 # The PostgreSQL queue is vacuumed once in this time, and that is part of its cost.
 MEASURED_SECONDS = 10
 PROBES_PER_SECOND = 100

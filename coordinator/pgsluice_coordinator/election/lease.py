@@ -9,7 +9,7 @@ from typing import NamedTuple
 import msgspec
 
 from pgsluice_coordinator.history import CURRENT, decode_settings
-from pgsluice_coordinator.installation import Installation
+from pgsluice_coordinator.installation import Frequent, Installation
 from pgsluice_coordinator.report import Report
 from pgsluice_coordinator.settings import Settings
 from pgsluice_writer.connection import INCARNATION, Connection
@@ -25,7 +25,7 @@ _FREE = f"""renewed_at < now() - interval '{LEASE_SECONDS} s'
                 and not exists(select from pg_stat_get_activity(backend))"""
 _MAY_TAKE = f"coalesce(holder = %(id)s or holder is null or {_FREE}, false)"
 # After the clock has stepped back, a renewal lies in the future. Bringing it back to now lets it lapse as usual.
-_BEAT = f"""
+_BEAT = Frequent(f"""
     with seen as (
         insert into {{schema}}.processes (id, host, pid, report) values (%(id)s, %(host)s, %(pid)s, %(report)s::json)
         on conflict (id) do update set seen_at = now(), report = excluded.report),
@@ -36,7 +36,7 @@ _BEAT = f"""
         where {_MAY_TAKE} or renewed_at > clock_timestamp() returning holder)
     select exists(select from held where holder = %(id)s), {INCARNATION},
         (select applied_position from {{schema}}.installation), current.*, set_config('synchronous_commit', 'off', true)
-    from (select) one left join ({CURRENT}) current on true"""
+    from (select) one left join ({CURRENT}) current on true""")
 _PROCESSES = f"""
     select id, host, pid, extract(epoch from now() - started_at)::float8, extract(epoch from now() - seen_at)::float8,
         coalesce(id = holder and not ({_FREE}), false), report::text

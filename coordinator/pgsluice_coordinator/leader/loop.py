@@ -32,6 +32,8 @@ from pgsluice_writer.errors import Cause, Setback
 
 # Under steady load there is always news, and a survey for each write would take a whole core.
 SURVEY_SECONDS = 0.003
+# The queue is surveyed this long before a gathering ends, so that its batch has the latest writes too.
+LAST_LOOK_SECONDS = 0.004
 TICK_SECONDS = 0.5
 # Held streams are looked at again this often, since an operator may have emptied them.
 RECHECK_SECONDS = 2.0
@@ -86,7 +88,10 @@ class LeaderLoop:
     async def listen(self) -> None:
         while True:
             await self._surveyed.wait()
-            await self._source.wait_for_news()
+            due_at = min(gathering.due_at for gathering in self._scheduler.backlog.gatherings.values())
+            await self._source.wait_for_news(
+                0.0 if due_at == math.inf else due_at - LAST_LOOK_SECONDS - time.monotonic()
+            )
             self._news, self._surveyed = True, anyio.Event()
             self.wake()
 

@@ -97,8 +97,11 @@ class Source(Protocol):
     async def store_high_water(self) -> None:
         """Put the leader's high-water mark where its successors will find it."""
 
-    async def wait_for_news(self) -> None:
-        """Return when a survey may show something. Runs beside the other methods."""
+    async def wait_for_news(self, patience: float = 0.0) -> None:
+        """Return when a survey may show something. Runs beside the other methods.
+
+        For `patience` seconds, only writes of high priority would be acted on.
+        """
 
     async def detach(self) -> None:
         """The leader is stopping of its own accord."""

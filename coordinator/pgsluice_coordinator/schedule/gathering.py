@@ -1,7 +1,7 @@
 """When a lane's partial batches go. They wait for each other, so that many destinations can share one commit.
 
-A commit costs the database as much as dozens of rows do. So writes that keep arriving are gathered for up to an eighth
-of a second, or until there are enough to make each destination's statement worth its cost. Three rules keep that from
+A commit costs the database as much as dozens of rows do. So writes that keep arriving are gathered for up to
+140 ms, or until there are enough to make each destination's statement worth its cost. Three rules keep that from
 slowing a caller who waits for each write before sending the next.
 
 1. The first write after a silence goes at once.
@@ -17,8 +17,11 @@ Member = TypeVar("Member", bound=Hashable)
 Release = Literal["quiet", "age"]
 
 # The longest leaves room for the commit itself within 200 ms.
-MIN_SECONDS, MAX_SECONDS = 0.025, 0.125
-LULL_SECONDS = 0.03
+MIN_SECONDS, MAX_SECONDS = 0.025, 0.14
+# Writes have stopped if none has come for this long, and for so many times their usual gap, which chance seldom gives.
+LULL_SECONDS, LULL_GAPS = 0.03, 8
+# The share of the usual gap that each new one replaces.
+GAP_WEIGHT = 0.1
 ENOUGH_ROWS_EACH = 40
 FIRST_PASSES, MAX_PASSES = 4, 64
 
@@ -28,7 +31,7 @@ class Gathering(Generic[Member]):
         self._members: set[Member] = set()
         self._rows = 0
         self._started_at = self._arrived_at = -math.inf
-        self._follows_silence = False
+        self._follows_silence, self._usual_gap = False, 0.0
         self._passes, self._next_passes = 0, FIRST_PASSES
         """How many gatherings are still to be skipped, and how many will be if the next is in vain."""
 
@@ -39,11 +42,14 @@ class Gathering(Generic[Member]):
         if self._goes_at_once:
             return self._started_at
         has_enough = self._rows >= ENOUGH_ROWS_EACH * len(self._members)
-        return min(self._started_at + (MIN_SECONDS if has_enough else MAX_SECONDS), self._arrived_at + LULL_SECONDS)
+        lull = max(LULL_SECONDS, LULL_GAPS * self._usual_gap)
+        return min(self._started_at + (MIN_SECONDS if has_enough else MAX_SECONDS), self._arrived_at + lull)
 
     def add(self, member: Member, rows: int, now: float) -> None:
         if not self._members:
             self._started_at, self._follows_silence = now, now - self._arrived_at > MAX_SECONDS
+        elif now > self._arrived_at:
+            self._usual_gap += GAP_WEIGHT * (now - self._arrived_at - self._usual_gap)
         self._members.add(member)
         self._rows, self._arrived_at = self._rows + rows, now
 
@@ -54,6 +60,7 @@ class Gathering(Generic[Member]):
             self._passes = max(0, self._passes - 1)
         elif self._arrived_at == self._started_at:
             self._passes, self._next_passes = self._next_passes, min(MAX_PASSES, 4 * self._next_passes)
+            self._usual_gap = 0.0
         else:
             self._next_passes = FIRST_PASSES
         self._members, self._rows = set(), 0

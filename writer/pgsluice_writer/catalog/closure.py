@@ -56,7 +56,9 @@ class Closure:
 
     @classmethod
     def union(cls, closures: Iterable["Closure"]) -> "Closure":
-        many = [cls(), *closures]
+        many = [NO_CODE, *(each for each in closures if each is not NO_CODE)]
+        if len(many) <= 2:
+            return many[-1]
         strictest = max(many, key=lambda each: (each.packing, each.unbounded))
         return cls(
             packing=strictest.packing,
@@ -73,3 +75,6 @@ class Closure:
             catches_cancel=any(each.catches_cancel for each in many),
             leaves_state=any(each.leaves_state for each in many),
         )
+
+
+NO_CODE = Closure()

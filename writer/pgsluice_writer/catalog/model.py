@@ -9,7 +9,7 @@ import msgspec
 
 from pgsluice.wire.names import Name, StreamName
 from pgsluice.wire.shape import Shape
-from pgsluice_writer.catalog.closure import Closure
+from pgsluice_writer.catalog.closure import NO_CODE, Closure
 from pgsluice_writer.catalog.fingerprint import Basis, Fingerprint
 
 Family = Hashable
@@ -44,7 +44,7 @@ class Column(msgspec.Struct, frozen=True):
     generated: bool = False
     always_identity: bool = False
     indexed: bool = False
-    default_code: Closure = Closure()
+    default_code: Closure = NO_CODE
     is_fresh: bool = False
     """Its default never repeats, like a sequence or a random UUID."""
     sequence: int = 0

@@ -297,7 +297,8 @@ class Walk:
 
     def _types(self, oids: Collection[int]) -> None:
         for oid in oids:
-            self._once(("type", oid), partial(self._type, oid))
+            if oid >= FIRST_USER_OID or self._facts.hidden_calls:
+                self._once(("type", oid), partial(self._type, oid))
 
     def _type(self, oid: int) -> None:
         for hidden in self._facts.hidden_calls:

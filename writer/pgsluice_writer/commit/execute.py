@@ -31,7 +31,7 @@ log = logging.getLogger("pgsluice")
 
 # Below these, building arrays or leaving the pipeline for COPY costs more than it saves.
 MIN_UNNEST_ROWS = 4
-MIN_COPY_ROWS = 200
+MIN_COPY_ROWS = 500
 # An update or delete of many rows plans and locks every partition, at about twice the cost of a single write for each.
 ROWS_FOR_EACH_PARTITION, MAX_JOINED_PARTITIONS = 2, 128
 

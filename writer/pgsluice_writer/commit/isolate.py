@@ -16,6 +16,7 @@ from collections.abc import Sequence
 
 from pgsluice_writer.commit.each import commit_each
 from pgsluice_writer.commit.execute import report_bug
+from pgsluice_writer.commit.kept import Signature
 from pgsluice_writer.commit.probe import follows_failures, probe_failures
 from pgsluice_writer.commit.transaction import IMMEDIATE, RELEASE, SAVE, UNDO, Transactions
 from pgsluice_writer.decode.runs import Run, Unit, joined
@@ -32,9 +33,6 @@ MAX_SECONDS = 0.5
 MAX_FAILURES = 2000
 # A longer stretch than the last is tried in the fast forms, which cannot say which write failed.
 MIN_STRETCH, FIRST_STRETCH, MAX_REFERENCE_STRETCH = 8, 32, 256
-
-Signature = tuple[bytes, tuple[int, ...]]
-"""A statement's text and the types of its parameters."""
 
 
 async def isolate_failures(transactions: Transactions, units: list[Unit]) -> None:

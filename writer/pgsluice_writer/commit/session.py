@@ -1,7 +1,7 @@
 """A worker's connection, driven through libpq's pipeline mode.
 
 psycopg's own `executemany` cannot say which of its statements failed. It also keeps named prepared statements, which
-go stale and which PgBouncer loses. Here a statement is prepared for one round trip only.
+go stale and which PgBouncer loses. Here a statement is prepared for one round trip only, unless `kept` has it.
 """
 
 import asyncio
@@ -17,6 +17,7 @@ from psycopg.pq import DiagnosticField, ExecStatus, TransactionStatus
 from psycopg.pq.abc import PGresult
 
 from pgsluice.queues.postgres.connection import is_ready
+from pgsluice_writer.commit.kept import KeptStatements, Signature
 from pgsluice_writer.connection import Connection, connect, lost_connection
 from pgsluice_writer.errors import TRANSACTION_TIMEOUT, Cause, Failed, Failure, Setback
 from pgsluice_writer.forms.command import MANY_WRITES, Command, Reply
@@ -25,7 +26,7 @@ from pgsluice_writer.forms.command import MANY_WRITES, Command, Reply
 COMMANDS_BETWEEN_LOOKS = 256
 # PgBouncer sets these for its client with SET, so RESET ALL loses them.
 _CLIENT_SETTINGS = ("client_encoding", "TimeZone", "DateStyle", "IntervalStyle", "standard_conforming_strings")
-_DEALLOCATE = Command(b"deallocate all", replan=True)
+DEALLOCATE = Command(b"deallocate all", replan=True)
 _SYNC, _ERROR, _TUPLES = map(int, (ExecStatus.PIPELINE_SYNC, ExecStatus.FATAL_ERROR, ExecStatus.TUPLES_OK))
 
 
@@ -50,6 +51,7 @@ class Session:
         self.was_cancelled = False
         self.blocked_by: list[int] = []
         """The server processes that the watchdog last saw it wait for."""
+        self.kept = KeptStatements()
         self.reset_commands = _reset_commands(connection)
 
     @classmethod
@@ -74,14 +76,16 @@ class Session:
 
     async def run(self, commands: Iterable[Command], replies: list[Reply], by_name: bool = False) -> None:
         """As `Runner.run`, in one round trip. `by_name` suits commands that alternate among a few statements."""
-        exchange = _Exchange(self._pgconn, replies, by_name)
+        if by_name:
+            self.kept.names.clear()
+        exchange = _Exchange(self, replies, by_name)
         await self._round_trip([(exchange, commands)])
         if exchange.error:
             raise exchange.error
 
     async def run_apart(self, groups: Sequence[Iterable[Command]]) -> list[Failed | None]:
         """Run each group, even after an error in another, all in one round trip. Returns the error of each."""
-        exchanges = [_Exchange(self._pgconn, [], by_name=False) for _ in groups]
+        exchanges = [_Exchange(self, [], by_name=False) for _ in groups]
         await self._round_trip(list(zip(exchanges, groups, strict=True)))
         return [exchange.error for exchange in exchanges]
 
@@ -132,7 +136,7 @@ class Session:
 
     async def _send(self, exchange: "_Exchange", commands: Iterable[Command], is_next_to_answer: bool) -> None:
         if exchange.by_name:
-            exchange.send(_DEALLOCATE)  # Behind a pooler, this backend may have the names from a run that failed.
+            exchange.send(DEALLOCATE)  # Behind a pooler, this backend may have the names from a run that failed.
         try:
             for count, command in enumerate(commands, 1):
                 exchange.send(command)
@@ -145,7 +149,7 @@ class Session:
         except Failed as failed:
             exchange.unsent = failed
         if exchange.by_name:
-            exchange.send(_DEALLOCATE)
+            exchange.send(DEALLOCATE)
 
     async def _result(self) -> PGresult | None:
         await self._flush()
@@ -177,10 +181,12 @@ class Session:
 class _Exchange:
     """Sends a pipeline's commands up to one Sync, and matches its results to them."""
 
-    def __init__(self, pgconn: Any, replies: list[Reply], by_name: bool) -> None:
-        self._pgconn, self._replies, self.by_name = pgconn, replies, by_name
-        self._unnamed: tuple[bytes, Sequence[int]] | None = None
-        self._names: dict[tuple[bytes, Sequence[int]], bytes] = {}
+    def __init__(self, session: Session, replies: list[Reply], by_name: bool) -> None:
+        self._pgconn: Any = session.connection.pgconn
+        self._replies, self.by_name, self._kept = replies, by_name, session.kept
+        self._may_keep = session.connection.is_direct and not by_name
+        self._unnamed: Signature | None = None
+        self._names: dict[Signature, bytes] = {}
         self._expected: deque[tuple[Command, bool]] = deque()
         """The command of each result to come, and whether that result is only of parsing it."""
         self.failed: Failed | None = None
@@ -193,9 +199,9 @@ class _Exchange:
 
     def send(self, command: Command) -> None:
         statement, name = (command.sql, command.types), b""
-        if self.by_name and not command.replan:
-            if (name := self._names.get(statement, b"")) == b"":
-                name = self._names[statement] = b"pgsluice_%d" % len(self._names)
+        if (self.by_name or (command.is_kept and self._may_keep)) and not command.replan:
+            if not (name := self._names.get(statement) or self._kept.names.get(statement, b"")):
+                name = self._names[statement] = self._kept.new_name()
                 self._prepare(name, command)
         elif command.replan or self._unnamed != statement:
             self._unnamed = statement
@@ -216,10 +222,14 @@ class _Exchange:
             was_none, status = False, result.status
             if status == _SYNC:
                 return True
-            command, is_parsing = expected.popleft() if expected else (_DEALLOCATE, False)
+            command, is_parsing = expected.popleft() if expected else (DEALLOCATE, False)
             if status == _ERROR:
                 self.failed = self.failed or Failed(failure_of(result, is_parsing), command.write)
-            elif command.wants_reply and not is_parsing and not self.failed:
+            elif self.failed:
+                continue
+            elif is_parsing and command.is_kept and self._may_keep and not command.replan:
+                self._kept.names[command.sql, command.types] = self._names[command.sql, command.types]
+            elif command.wants_reply and not is_parsing:
                 self._replies.append(reply_of(result))
         return False
 

@@ -13,7 +13,7 @@ from pgsluice_writer.catalog.closure import Closure
 from pgsluice_writer.catalog.model import MANY_PARTITIONS, FunctionName
 from pgsluice_writer.commit import locks
 from pgsluice_writer.commit.execute import Execution, Tally
-from pgsluice_writer.commit.session import Session
+from pgsluice_writer.commit.session import DEALLOCATE, Session
 from pgsluice_writer.commit.supply import TICK, Demand, Supply
 from pgsluice_writer.connection import INCARNATION
 from pgsluice_writer.decode.runs import Unit
@@ -175,7 +175,8 @@ class Transactions:
             self.outcome.fixed_seconds += travel
 
     def settings(self, lock_seconds: float, wants_reply: bool = False) -> Command:
-        return Command(_SETTINGS, [self.batch.tag.encode(), b"%d" % (lock_seconds * 1000)], wants_reply=wants_reply)
+        values = [self.batch.tag.encode(), b"%d" % (lock_seconds * 1000)]
+        return Command(_SETTINGS, values, wants_reply=wants_reply, is_kept=True)
 
     def records(self, parts: Sequence[Part], failures: Sequence[FailedWrite]) -> Iterator[Command]:
         if self.batch.destinations:
@@ -221,6 +222,8 @@ class Transactions:
             yield from (_BEGIN, *self.session.reset_commands, Command(b"commit"))
         yielding_seconds = locks.yielding_seconds(self.session.connection.deadlock_seconds)
         yield _BEGIN
+        if self.session.kept.must_drop_for(self.batch.destinations):
+            yield DEALLOCATE
         if self.has_stamps:
             yield _TAKE_ID
         yield self.settings(yielding_seconds if self.yields_locks else self.lock_seconds, wants_reply=True)

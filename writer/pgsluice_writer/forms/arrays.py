@@ -40,7 +40,8 @@ def unnest_command(statement: Statement, block: Block, report_misses: bool) -> C
         arrays = [array_literal(values.all, values.classes) for values in columns]
     except ValueError:
         return None
-    return Command(sql.unnest(statement, report_misses), arrays, tuple(types), None, MANY_WRITES, not statement.inserts)
+    text, inserts = sql.unnest(statement, report_misses), statement.inserts
+    return Command(text, arrays, tuple(types), write=MANY_WRITES, wants_reply=not inserts, is_kept=inserts)
 
 
 def _array_type(statement: Statement, at: int, values: Values) -> int:

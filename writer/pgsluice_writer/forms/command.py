@@ -20,6 +20,8 @@ class Command(msgspec.Struct, gc=False):
     has_binary_reply: bool = False
     replan: bool = False
     """It must be parsed again, even if the same statement has been prepared."""
+    is_kept: bool = False
+    """Its plan suits any values at any time, so the session may keep it for later commits."""
 
 
 class Reply(msgspec.Struct, gc=False):

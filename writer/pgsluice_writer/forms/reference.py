@@ -15,7 +15,7 @@ from pgsluice_writer.block import Block, Row
 from pgsluice_writer.errors import Failed, Failure
 from pgsluice_writer.forms import sql
 from pgsluice_writer.forms.call import call_arguments, call_sql
-from pgsluice_writer.forms.command import Command
+from pgsluice_writer.forms.command import MANY_WRITES, Command
 from pgsluice_writer.forms.json_values import as_json, holds_json
 from pgsluice_writer.forms.returned import Binary
 from pgsluice_writer.statement.statement import Statement
@@ -88,6 +88,7 @@ class Binder:
             else:
                 command = self.bind(text, values, write)
             command.replan, command.has_binary_reply = replan, bool(returning)
+            command.is_kept = statement.inserts and write == MANY_WRITES
             command.wants_reply = bool(returning) or not statement.inserts
             yield command
 

@@ -59,9 +59,9 @@ class Ledger:
             for part in parts:
                 claims.setdefault((part.message.producer, part.message.first), [part.start, 0])[1] = part.stop
             rows = [(*message, *span) for message, span in claims.items()]
-            return self._with_arrays("select {schema}.claim_messages($1, $2, $3, $4)", rows)
+            return self._with_arrays("select {schema}.claim_messages($1, $2, $3, $4)", rows, is_kept=True)
         marks = [(producer, channel_id(channel), *span) for (producer, channel), span in progress_of(parts).items()]
-        return self._with_arrays("select {schema}.move_marks($1, $2, $3, $4)", sorted(marks))
+        return self._with_arrays("select {schema}.move_marks($1, $2, $3, $4)", sorted(marks), is_kept=True)
 
     def claim_for_one(self, tag: str, lock_milliseconds: bytes | None) -> Callable[[Part], Command]:
         """Returns what makes the first statement of a transaction that holds one write: `open_for_one` and `claim`."""
@@ -98,7 +98,9 @@ class Ledger:
     def check_catalog(self, tables: Iterable[Table]) -> Command:
         """It fails with CATALOG_CHANGED. Run after the writes, their locks keep its answer true until the commit."""
         return Command(
-            self._sql(f"select {{schema}}.check_catalog({VERSIONS}, $10)"), _catalog_arrays(frozenset(tables))
+            self._sql(f"select {{schema}}.check_catalog({VERSIONS}, $10)"),
+            _catalog_arrays(frozenset(tables)),
+            is_kept=True,
         )
 
     def find_keys(self, digests: Collection[str]) -> Command:
@@ -132,8 +134,9 @@ class Ledger:
             [(producer, each.first, each.last, each.sqlstate, each.message) for producer, each in results],
         )
 
-    def _with_arrays(self, sql: str, rows: Sequence[Sequence[Any]]) -> Command:
-        return Command(self._sql(sql), [array_literal(column, {str, int}) for column in zip(*rows, strict=True)])
+    def _with_arrays(self, sql: str, rows: Sequence[Sequence[Any]], is_kept: bool = False) -> Command:
+        arrays = [array_literal(column, {str, int}) for column in zip(*rows, strict=True)]
+        return Command(self._sql(sql), arrays, is_kept=is_kept)
 
     def _sql(self, sql: str) -> bytes:
         return own_sql(sql, self.name).encode()

@@ -47,6 +47,9 @@ drop function {schema}.fingerprint, {schema}.catalog_is_current, {schema}.check_
 -- The token of the producer's last send, by which a repeat of that send is known.
 alter table {schema}.producers add token text;
 
+-- The functions that append make these checks, at far less cost than a constraint that is read anew for each insert.
+alter table {schema}.queue drop constraint queue_rows_check, drop constraint queue_channel_check;
+
 -- While a snapshot is open, every old version of a row stays, and finding the row by a key that does not change means
 -- passing them all. So the two rows that change with each send or each look are found by the number that changes.
 alter table {schema}.producers drop constraint producers_pkey, add primary key (id, sent), reset (fillfactor),

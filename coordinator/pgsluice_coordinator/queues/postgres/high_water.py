@@ -9,6 +9,7 @@ however late it comes to look.
 from datetime import UTC, datetime
 
 from pgsluice_coordinator.database import Database
+from pgsluice_coordinator.installation import Frequent
 from pgsluice_coordinator.losses import Loss, record_loss
 from pgsluice_coordinator.queues import HighWater
 
@@ -19,9 +20,9 @@ _NOTE_START = """
 _CLAIM_LOSS = """
     update {schema}.installation set first_position = null
     from set_config('synchronous_commit', 'local', true) where first_position < %s returning true"""
-_PUBLISH = """
+_PUBLISH = Frequent("""
     update {schema}.installation set applied_position = %s
-    from set_config('synchronous_commit', 'off', true) where applied_position < %s"""
+    from set_config('synchronous_commit', 'off', true) where applied_position < %s""")
 
 
 async def check_high_water(database: Database, mark: HighWater, incarnation: str) -> None:

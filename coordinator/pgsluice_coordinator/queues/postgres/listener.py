@@ -6,7 +6,7 @@ service tells producers, through the sequence `asleep`, which writes it wants to
 | The writes come | It hears of | And looks |
 | --- | --- | --- |
 | One at a time | Each | Seldom, for a notice that it missed or that PgBouncer dropped |
-| In a crowd, which is gathered anyway | Those of `high` priority | Often enough to tell when the crowd has stopped |
+| In a crowd, which is gathered anyway | Those of `high` priority | Just before each gathering ends, and soon after |
 | In a crowd of `high` priority | None | All the time |
 """
 
@@ -59,7 +59,7 @@ class Listener:
             await self._installation.fetch(self._connection, "listen {schema}")
         return self._connection
 
-    async def wait(self) -> None:
+    async def wait(self, patience: float) -> None:
         connection, now = await self.connection(), time.monotonic()
         if now - self._hurried_at < CROWD_SECONDS:
             wanted = Wanted.NONE
@@ -72,7 +72,7 @@ class Listener:
         elif wanted == Wanted.NONE:
             await anyio.sleep(HURRIED_POLL_SECONDS)
         else:
-            seconds = min(max(now - self._active_at, CROWD_POLL_SECONDS), IDLE_POLL_SECONDS)
+            seconds = min(max(now - self._active_at, CROWD_POLL_SECONDS, patience), IDLE_POLL_SECONDS)
             async for _ in connection.notifies(timeout=seconds, stop_after=1):
                 pass
 

@@ -19,6 +19,7 @@ from pgsluice.queues.postgres.options import connection_options
 from pgsluice.queues.redis.link import DEFAULT_QUEUE_BYTES
 from pgsluice.wire.message import Result
 from pgsluice_coordinator.database import Database
+from pgsluice_coordinator.installation import Frequent
 from pgsluice_coordinator.losses import Loss
 from pgsluice_coordinator.queues import Leadership, Overview, Settled, Survey
 from pgsluice_coordinator.queues.postgres.high_water import check_high_water, publish_high_water
@@ -50,7 +51,7 @@ _NAMED = f"""
     lateral (select * from {{schema}}.queue where {_IN_STREAM} and position > 0 order by position limit 1) head,
     lateral (select * from {{schema}}.queue where {_IN_STREAM} and position <= %s
         order by position desc limit 1) tail"""
-_PLACE = "select * from {schema}.place_messages(%s, %s, %s)"
+_PLACE = Frequent("select * from {schema}.place_messages(%s, %s, %s)")
 _OVERVIEW = f"select channel, {_STATE} from {{schema}}.queue group by 1"
 _READ = f"""
     select number, position, producer, first, rows, body, extract(epoch from accepted_at)::float8, size, done
@@ -66,8 +67,8 @@ _CHANNELS_BEFORE = """
         where q.producer = call.producer and q.position < call.position and stream = channel)
     from unnest(%s::text[], %s::int8[]) with ordinality call(producer, position, number) order by number"""
 # If a crash undoes this, a barrier removes the rows again.
-_CONFIRM = """delete from {schema}.unconfirmed using set_config('synchronous_commit', 'off', true)
-              where batch = any(%s::text[]) or id = any(%s::int8[]) returning id"""
+_CONFIRM = Frequent("""delete from {schema}.unconfirmed using set_config('synchronous_commit', 'off', true)
+              where batch = any(%s::text[]) or id = any(%s::int8[]) returning id""")
 
 
 class PostgresSource:
@@ -155,9 +156,12 @@ class PostgresSource:
             await publish_high_water(self._database, position)
             self._published = position
 
-    async def wait_for_news(self) -> None:
+    async def wait_for_news(self, patience: float = 0.0) -> None:
         try:
-            await (self._confirm_orphans(await self._listener.connection()) if self._orphans else self._listener.wait())
+            if self._orphans:
+                await self._confirm_orphans(await self._listener.connection())
+            else:
+                await self._listener.wait(patience)
         except (Setback, psycopg.Error):
             # Polling finds the same news, and the next call opens another connection.
             await self.close()

@@ -140,7 +140,7 @@ class RedisSource:
         if self._leadership:
             await self._tenancy.store(self._leadership.high_water)
 
-    async def wait_for_news(self) -> None:
+    async def wait_for_news(self, patience: float = 0.0) -> None:
         if self._asleep:
             bell = self._bell.key("bell")
             await self._bell.execute([("XREAD", "BLOCK", BLOCK_MILLISECONDS, "STREAMS", bell, self._last_ring)])

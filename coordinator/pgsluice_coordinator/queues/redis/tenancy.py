@@ -17,6 +17,7 @@ from pgsluice.errors import InvalidSetting
 from pgsluice.queues.redis.connection import Script
 from pgsluice_coordinator.database import Database
 from pgsluice_coordinator.election.lease import BEAT_SECONDS, LEASE_SECONDS
+from pgsluice_coordinator.installation import Frequent
 from pgsluice_coordinator.losses import Loss, destinations_json, record_loss
 from pgsluice_coordinator.queues import HighWater, Leadership
 from pgsluice_coordinator.queues.redis import history
@@ -35,11 +36,11 @@ ATTACH, DETACH, RECORD, SET_FIELD = (
 _IDENTITY = """select concat_ws(' ', current_database(), (select system_identifier from pg_control_system()), id)
                from {schema}.installation"""
 _MARKS = """select queue, witnessed, position, backlog, address = %s from {schema}.high_water order by noted_at desc"""
-_STORE_MARK = """
+_STORE_MARK = Frequent("""
     insert into {schema}.high_water (queue, address, witnessed, position, backlog)
     select %s, %s, %s, %s, %s::jsonb from set_config('synchronous_commit', 'off', true)
     on conflict (queue) do update set (address, witnessed, position, backlog, noted_at)
-        = (excluded.address, excluded.witnessed, excluded.position, excluded.backlog, now())"""
+        = (excluded.address, excluded.witnessed, excluded.position, excluded.backlog, now())""")
 _LOST_COMMITS = """
     select (select max(moved_at) from {schema}.marks), now()
     where exists(

@@ -16,7 +16,6 @@ from pgsluice.queues.runtime import is_socket_ready
 # The server gives a statement up a little before we do. A backend that waits for a lock never notices that its
 # client has gone, so otherwise each attempt would leave one behind.
 SERVER_SHARE = 0.8
-_BEGIN = b"begin isolation level read committed"
 
 
 class ErrorReply(Exception):
@@ -78,6 +77,10 @@ class _Wire:
         self._transformer = Transformer(self.connection)
         self._notices = notices = list[str | None]()
         self.connection.add_notice_handler(lambda notice: notices.append(notice.source_function))
+        self._is_direct: bool | None = None
+        """Whether no pooler is in between. The first transaction finds out."""
+        self._lock_milliseconds = 0
+        self._prepared: dict[tuple[bytes, tuple[int, ...] | None], bytes] = {}
 
     async def transact(self, sql: bytes, values: Sequence[Any], deadline: Deadline) -> tuple[Any, ...]:
         pgconn, transformer = self.connection.pgconn, self._transformer
@@ -85,18 +88,41 @@ class _Wire:
         dumped = transformer.dump_sequence(values, [PyFormat.BINARY] * len(values))
         self._notices.clear()
         pgconn.enter_pipeline_mode()
-        # At a stricter level, which may be the database's default, the functions would act on stale snapshots.
-        pgconn.send_query_params(_BEGIN, None)
-        pgconn.send_query_params(b"set local lock_timeout = %d" % milliseconds, None)
-        pgconn.send_query_params(sql, dumped, transformer.types, transformer.formats)
-        pgconn.send_query_params(b"commit", None)
+        (self._send_prepared if self._is_direct else self._send_in_block)(sql, dumped, milliseconds)
         pgconn.pipeline_sync()
-        results = await _results(pgconn, deadline)
+        results = [result for result in await _results(pgconn, deadline) if result.status == ExecStatus.TUPLES_OK]
         pgconn.exit_pipeline_mode()
         if gave_up_on_standby(self._notices):
             raise NoReply("the wait for the synchronous standby was cancelled")
-        transformer.set_pgresult(results[2])
+        if self._is_direct is None:
+            self._is_direct = is_own_backend(self.connection, int(results[0].get_value(0, 0) or 0))
+        transformer.set_pgresult(results[-1])
         return transformer.load_row(0, tuple) or ()
+
+    def _send_in_block(self, sql: bytes, values: Sequence[Any], lock_milliseconds: int) -> None:
+        """It leaves nothing in the session, which a pooler may give to another client."""
+        pgconn = self.connection.pgconn
+        # At a stricter level, which may be the database's default, the functions would act on stale snapshots.
+        pgconn.send_query_params(b"begin isolation level read committed", None)
+        pgconn.send_query_params(b"set local lock_timeout = %d" % lock_milliseconds, None)
+        if self._is_direct is None:
+            pgconn.send_query_params(b"select pg_catalog.pg_backend_pid()", None)
+        pgconn.send_query_params(sql, values, self._transformer.types, self._transformer.formats)
+        pgconn.send_query_params(b"commit", None)
+
+    def _send_prepared(self, sql: bytes, values: Sequence[Any], lock_milliseconds: int) -> None:
+        """The session keeps its settings and statements, which spares the server a quarter of a send's cost."""
+        pgconn, signature = self.connection.pgconn, (sql, self._transformer.types)
+        if not self._lock_milliseconds:
+            pgconn.send_query_params(b"set transaction_isolation = 'read committed'", None)
+            pgconn.send_query_params(b"set default_transaction_isolation = 'read committed'", None)
+        if lock_milliseconds != self._lock_milliseconds:
+            pgconn.send_query_params(b"set lock_timeout = %d" % lock_milliseconds, None)
+            self._lock_milliseconds = lock_milliseconds
+        if signature not in self._prepared:
+            self._prepared[signature] = b"pgsluice_%d" % len(self._prepared)
+            pgconn.send_prepare(self._prepared[signature], *signature)
+        pgconn.send_query_prepared(self._prepared[signature], values, self._transformer.formats)
 
 
 async def _results(pgconn: PGconn, deadline: Deadline) -> list[PGresult]:
@@ -129,6 +155,11 @@ def _error_of(result: PGresult) -> Exception:
 def gave_up_on_standby(notice_sources: Sequence[str | None]) -> bool:
     """A COMMIT that is cancelled while it waits for a synchronous standby succeeds, with only this warning."""
     return "SyncRepWaitForLSN" in notice_sources
+
+
+def is_own_backend(connection: psycopg.BaseConnection[Any], backend: int) -> bool:
+    """`backend` is what `pg_backend_pid()` gave. A pooler makes up the process id with which it greets its client."""
+    return connection.pgconn.backend_pid == backend
 
 
 def is_ready(connection: psycopg.BaseConnection[Any]) -> bool:

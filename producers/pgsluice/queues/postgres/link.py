@@ -33,8 +33,10 @@ class PostgresLink:
 
     async def append(self, send: Send, deadline: Deadline) -> Answer:
         sql = self._select + b"send($1, $2, $3, $4, $5, $6, $7::int8[], $8::int4[], $9::int4[], $10)"
-        values = [send.producer, send.token, send.previous, send.idle, self._allowances.spend(send.messages)]
+        values = [send.producer, send.token, send.previous, send.idle, weigh := self._allowances.spend(send.messages)]
         try:
+            if not weigh and await self._append_usual(send, deadline):
+                return ACCEPTED
             full, *rooms, sent, token = await self._connection.call(deadline, sql, values + arrays_of(send.messages))
         except ErrorReply as error:
             return Refused(refusal_for(error.sqlstate, str(error), self._name))
@@ -64,6 +66,15 @@ class PostgresLink:
 
     def close(self) -> None:
         self._connection.close()
+
+    async def _append_usual(self, send: Send, deadline: Deadline) -> bool:
+        """False if it was not the usual kind of send, and nothing has been done."""
+        message, *others = send.messages
+        if others or message.first != send.previous + 1 or not message.channel.startswith("row:"):
+            return False
+        sql = f"select {quote_identifier(self._name)}.send_one($1, $2, $3::int8, $4, $5::int4, $6::int4, $7)".encode()
+        values = [send.producer, send.token, send.previous, message.channel, message.rows, message.width, message.body]
+        return await self._connection.call(deadline, sql, values) == (True,)
 
     async def _ask(self, deadline: Deadline, function: bytes, values: Sequence[Any]) -> tuple[Any, ...]:
         try:

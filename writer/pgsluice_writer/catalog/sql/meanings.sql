@@ -3,8 +3,8 @@
 select json_build_object('word', json_build_array(schema, word), 'kind', kind, 'oid', found.oid::int8)::text
 from unnest($1::name[], $2::name[]) wanted(schema, word),
 lateral (
-    select oid, oid from pg_namespace
-    where nspname = any(case when schema is null then current_schemas(true) else array[schema] end)
+    select found, found from unnest(case when schema is null then current_schemas(true) else array[schema] end) searched,
+        cast(to_regnamespace(quote_ident(nullif(searched, ''))) as oid) found
     union all select 0, 4294967295::oid where schema = '') namespaces(low, high),
 lateral (
     select 'relation', oid, relnamespace from pg_class
@@ -22,5 +22,4 @@ lateral (
     select 'type', oid, typnamespace from pg_type
     where typname = word and typnamespace between low and high and oid >= 16384
     offset 0) found(kind, oid, namespace)
-join pg_namespace n on n.oid = namespace
-where nspname !~ '^pg_(toast|temp)' and obj_description(n.oid, 'pg_namespace') is distinct from $3
+where namespace::regnamespace::text !~ '^pg_(toast|temp)' and obj_description(namespace, 'pg_namespace') is distinct from $3

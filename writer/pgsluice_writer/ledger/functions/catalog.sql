@@ -13,10 +13,11 @@ end $$;
 -- The planner puts this function's text in place of its calls.
 create or replace function {schema}.relation_named(in_schema name, named name, path oid[])
 returns table (relation oid, namespace oid) language sql stable as $$
-    select oid, relnamespace from pg_class
-    where relname = named and relnamespace = any(
-        case when in_schema is null then path else array[to_regnamespace(quote_ident(in_schema))::oid] end)
-    order by array_position(path, relnamespace) limit 1
+    select found, namespace
+    from unnest(case when in_schema is null then path else array[to_regnamespace(quote_ident(in_schema))::oid] end)
+        with ordinality searched(namespace, rank),
+    lateral (select oid from pg_class where relname = named and relnamespace = namespace offset 0) relation(found)
+    order by rank limit 1
 $$;
 
 create or replace function {schema}.find_relation(in_schema text, named text) returns oid language plpgsql stable as $$

@@ -3,10 +3,13 @@
 -- A producer's role is granted `append` and `progress`. Anyone may call the other entry points, and each asks whether
 -- its caller holds one of those two grants. So adding an entry point needs no new grant, and one REVOKE closes them all.
 
+create or replace function {schema}.holds_grant(on_function regproc) returns boolean language sql stable as $$
+    select has_function_privilege(coalesce(nullif(current_setting('role'), 'none'), session_user), on_function, 'execute')
+$$;
+
 create or replace function {schema}.require_grant(on_function regproc) returns void language plpgsql stable as $$
 begin
-    if not has_function_privilege(coalesce(nullif(current_setting('role'), 'none'), session_user), on_function, 'execute')
-    then
+    if not {schema}.holds_grant(on_function) then
         raise 'permission denied for function %', on_function using errcode = 'insufficient_privilege';
     end if;
 end $$;
@@ -50,6 +53,13 @@ create or replace function {schema}.size_of(bodies bytea[]) returns bigint langu
     select sum(length(body) + 128) from unnest(bodies) body
 $$;
 
+-- Whether the service wants to hear of this message. queues/postgres/listener.py explains the values.
+-- A body begins with its options, and these bytes are the priority "high".
+create or replace function {schema}.is_awaited(body bytea) returns boolean language sql as $$
+    select case pg_sequence_last_value('{schema}.asleep')
+        when 1 then true when 2 then position('\xa468696768'::bytea in substr(body, 1, 24)) > 0 else false end
+$$;
+
 -- Returns the id of the savepoint or transaction that added them, so that a rollback to it can be told later.
 create or replace function {schema}.add_messages(
     sender text, channels text[], firsts bigint[], counts integer[], widths integer[], bodies bytea[])
@@ -58,28 +68,17 @@ declare
     -- This comes before the messages draw their ids, which is how the service knows when a gap among those is final.
     top bigint := pg_current_xact_id()::text::bigint;
     added_by xid;
-    wanted bigint;
 begin
-    if cardinality(channels) = 1 then
-        insert into {schema}.queue (producer, channel, first, rows, width, size, body)
-        values (sender, channels[1], firsts[1], counts[1], widths[1], length(bodies[1]) + 128, bodies[1])
-        returning xmin into added_by;
-    else
-        with added as (
-            insert into {schema}.queue (producer, channel, first, rows, width, size, body)
-            select sender, channel, first, count, width, length(body) + 128, body
-            from unnest(channels, firsts, counts, widths, bodies) message(channel, first, count, width, body)
-            returning xmin)
-        select xmin into added_by from added limit 1;
+    if (select bool_or(channel !~ '^(row|bulk|call):[^@]+$' or count < 1) from unnest(channels, counts) x(channel, count)) then
+        raise 'malformed message' using errcode = 'check_violation';
     end if;
-    -- queues/postgres/listener.py explains the values. A body begins with its options, and these bytes are "high".
-    wanted := pg_sequence_last_value('{schema}.asleep');
-    for at in 1 .. cardinality(bodies) loop
-        if wanted = 1 or wanted = 2 and position('\xa468696768'::bytea in substr(bodies[at], 1, 24)) > 0 then
-            perform pg_notify('{name}', '');
-            exit;
-        end if;
-    end loop;
+    with added as (
+        insert into {schema}.queue (producer, channel, first, rows, width, size, body)
+        select sender, channel, first, count, width, length(body) + 128, body
+        from unnest(channels, firsts, counts, widths, bodies) message(channel, first, count, width, body)
+        returning xmin)
+    select xmin into added_by from added limit 1;
+    perform pg_notify('{name}', '') from unnest(bodies) body where {schema}.is_awaited(body) limit 1;
     return top + ((added_by::text::bigint - top) & 4294967295);  -- A row's xmin lacks the epoch.
 end $$;
 
@@ -108,10 +107,9 @@ create or replace function {schema}.take_send(
     out full_channel text, out room bigint, out room_anywhere bigint, out last_sent bigint, out last_token text)
 language plpgsql as $$
 declare
-    is_durable text := {schema}.commit_durably();
     last bigint := firsts[cardinality(firsts)] + counts[cardinality(counts)] - 1;
-    added_by bigint;
 begin
+    perform {schema}.commit_durably();
     if weigh then
         select * into full_channel, room, room_anywhere from {schema}.room_for(channels, {schema}.size_of(bodies));
     end if;
@@ -132,7 +130,7 @@ begin
         end if;
         update {schema}.producers set sent = last, token = send_token where id = sender and sent = last_sent;
     end if;
-    added_by := {schema}.add_messages(sender, channels, firsts, counts, widths, bodies);
+    perform {schema}.add_messages(sender, channels, firsts, counts, widths, bodies);
     last_sent := last;
     last_token := send_token;
 end $$;
@@ -142,17 +140,32 @@ create or replace function {schema}.send(
     channels text[], firsts bigint[], counts integer[], widths integer[], bodies bytea[],
     out full_channel text, out room bigint, out room_anywhere bigint, out last_sent bigint, out last_token text)
 language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
-declare
-    -- An assignment costs less than PERFORM or SELECT, each of which starts an executor.
-    is_granted text := {schema}.require_grant('{schema}.append');
-    taken record;
 begin
-    taken := {schema}.take_send(sender, send_token, previous, idle, weigh, channels, firsts, counts, widths, bodies);
-    full_channel := taken.full_channel;
-    room := taken.room;
-    room_anywhere := taken.room_anywhere;
-    last_sent := taken.last_sent;
-    last_token := taken.last_token;
+    perform {schema}.require_grant('{schema}.append');
+    select * into full_channel, room, room_anywhere, last_sent, last_token
+    from {schema}.take_send(sender, send_token, previous, idle, weigh, channels, firsts, counts, widths, bodies);
+end $$;
+
+-- The usual send, of one row-lane message that follows on from the last, at two thirds of the cost. Most of that cost is in
+-- entering functions, so it calls none that cannot be inlined. If it returns false it has done nothing, and `send` decides.
+create or replace function {schema}.send_one(
+    sender text, send_token text, previous bigint, channel text, count integer, width integer, body bytea)
+returns boolean language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+begin
+    if not ({schema}.holds_grant('{schema}.append') and channel like 'row:_%' and channel not like '%@%' and count > 0) then
+        return false;
+    end if;
+    update {schema}.producers set sent = previous + count, token = send_token, seen_at = now()
+    where id = sender and sent = previous;
+    if not found then
+        return false;
+    end if;
+    insert into {schema}.queue (producer, channel, first, rows, width, size, body)
+    values (sender, channel, previous + 1, count, width, length(body) + 128, body);
+    if {schema}.is_awaited(body) then
+        perform pg_notify('{name}', '');
+    end if;
+    return {schema}.commit_durably() is not null;
 end $$;
 
 -- Appends in the caller's own transaction, which must lock nothing that another transaction wants.
@@ -214,4 +227,4 @@ begin
     end if;
 end $$;
 
-grant execute on function {schema}.send, {schema}.enlist, {schema}.weigh to public;
+grant execute on function {schema}.send, {schema}.send_one, {schema}.enlist, {schema}.weigh to public;
