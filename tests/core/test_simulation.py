@@ -1,6 +1,7 @@
 """The pool and the batch size, under loads and databases that would take hours to try for real."""
 
 import math
+import random
 import statistics
 
 import pytest
@@ -187,6 +188,55 @@ def test_steady_single_writes_share_commits():
     trace = simulation.run(5, steady(simulation, "row:t", lambda now: 2000, per_message=1))
     assert statistics.mean(rows for _, rows, _, _ in trace.batches) >= 20
     assert trace.waits["row:t"] <= 0.1
+
+
+def at_random(simulation, rate, tables, priority="normal"):
+    chance = random.Random(1)
+
+    def load(now):
+        for _ in range(sum(chance.random() < rate * TICK / 50 for _ in range(50))):
+            simulation.send(f"row:t{chance.randrange(tables)}", 1, priority)
+
+    return load
+
+
+@pytest.mark.parametrize("rate", [100, 500])
+def test_quiet_tables_share_few_commits_and_none_waits_long(rate):
+    simulation = Simulation(Database(row_seconds=1e-5))
+    simulation.run(3, load := at_random(simulation, rate, tables=40))
+    before = len(simulation.trace.batches)
+    trace = simulation.run(10, load)
+    assert len(trace.batches) - before < 100
+    assert max(trace.waits.values()) <= 0.2 and trace.workers[-1] <= 2
+
+
+def test_a_write_of_high_priority_does_not_wait_for_a_gathering():
+    simulation = Simulation(Database(row_seconds=1e-5))
+    crowd, urgent = (
+        at_random(simulation, 500, tables=40),
+        steady(simulation, "row:urgent", lambda now: 7, priority="high"),
+    )
+    assert simulation.run(5, lambda now: (crowd(now), urgent(now))).waits["row:urgent"] <= TICK * 1.01
+
+
+def test_a_caller_who_waits_for_each_write_is_seldom_kept_waiting():
+    simulation = Simulation(Database(row_seconds=1e-5))
+
+    def load(now):
+        if not simulation.scheduler.backlog.streams:
+            simulation.send("row:t", 1)
+
+    assert len(simulation.run(10, load).batches) > 0.9 * 10 / (2 * TICK)
+
+
+def test_a_table_that_turns_slow_leaves_the_shared_commits():
+    simulation = Simulation(Database(row_seconds=1e-5))
+    simulation.run(3, load := at_random(simulation, 200, tables=10))
+    simulation.database.slow_tables = {"t0": 0.3}
+    simulation.run(10, load)
+    simulation.trace.waits.clear()
+    waits = simulation.run(10, load).waits
+    assert max(seconds for channel, seconds in waits.items() if channel != "row:t0") <= 0.2
 
 
 def test_the_window_does_not_grow_with_the_backlog():

@@ -1,7 +1,6 @@
 import pytest
 
-from pgsluice_coordinator.schedule import sizing
-from support.twins import Twins
+from support.twins import Twins, start_at_full_size
 
 
 @pytest.fixture(scope="module")
@@ -13,5 +12,5 @@ def _twins(postgres):
 @pytest.fixture
 def twins(_twins, monkeypatch):
     """Batches start at full size, so that a few hundred rows reach the fast forms."""
-    monkeypatch.setattr(sizing, "FIRST_ROWS", 65_535)
+    start_at_full_size(monkeypatch)
     return _twins

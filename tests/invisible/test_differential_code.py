@@ -144,7 +144,10 @@ BREAKAGES = {
     "shares every transaction": ((Walk, "run", share_every_transaction), "txid_current"),
     "forgets the tables that code reaches": (with_closures_changed(reads=frozenset(), writes=frozenset()), "totals"),
     "forgets that code draws": (with_closures_changed(draws=False), r"new.ticket ?:="),
-    "ignores cascades": ((Walk, "cascades_from", lambda walk, relation: None), r"delete or update on profiles"),
+    "ignores cascades": (
+        (Walk, "cascades_from", lambda walk, relation: None),
+        r"(txid_|totals).*delete or update on profiles",
+    ),
     "ignores domains": ((Walk, "_type", lambda walk, oid: None), "txid_.*domain amount"),
     "supplies ids backwards": ((Transactions, "draw", draw_ids_backwards), r"ticket set default nextval"),
     "supplies one time to a batch": ((supply, "TICK", timedelta(0)), r"default now\(\)"),

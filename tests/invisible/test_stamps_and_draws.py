@@ -1,11 +1,14 @@
 """Stamps, drawn values and checks where they meet, each in its smallest form."""
 
+import pytest
+
 from pgsluice import WaitTimeout
 from pgsluice_coordinator.schedule import sizing
 from pgsluice_coordinator.settings import Bounds
 from pgsluice_writer.errors import Cause
 from support import eventually
-from support.twins import Twins, configure
+from support.code import trigger
+from support.twins import Twins, configure, drain_here, serve_here, start_at_full_size
 
 # Whether batches start to set each other back depends on timing, so there are many rounds.
 ROUNDS, MOST_RETRIES = 30, 4
@@ -58,9 +61,7 @@ def test_a_trigger_that_stamps_and_writes_elsewhere_gives_each_write_its_own_tim
 
 
 def test_two_batches_that_are_set_back_do_not_keep_setting_each_other_back(postgres, monkeypatch):
-    """The duplicate makes its batch begin again. The update's stamp is then too old, so it is set back, and so is the
-    transaction behind it. Each should need one more attempt.
-    """
+    """The duplicate makes its batch begin again. The update's stamp is then too old, so it must begin again too."""
     monkeypatch.setattr(sizing, "size_for", lambda cost, width, guess: sizing.Size(1, "time", 1e-6))
     with Twins(postgres, "redis", four_workers) as twins:
         twins.create(
@@ -86,3 +87,44 @@ def test_two_batches_that_are_set_back_do_not_keep_setting_each_other_back(postg
                     transaction.insert("entries", {"n": 2})
             eventually(lambda: is_flushed(producer) or retries() > MOST_RETRIES, "it commits, or keeps retrying")
             assert retries() <= MOST_RETRIES
+
+
+STAMPED = {
+    "timestamptz": "create table t (id int primary key, n int, at timestamptz);",
+    "a number": "create table t (id int primary key, n int, at numeric);",
+    "partitioned": """create table t (id int primary key, n int, at timestamptz) partition by hash (id);
+                      create table t0 partition of t for values with (modulus 1, remainder 0);""",
+}
+
+
+@pytest.mark.parametrize("rows", [2, 20], ids=["a statement each", "one statement"])
+@pytest.mark.parametrize("method", ["update_many", "upsert_many"])
+@pytest.mark.parametrize("kind", STAMPED)
+def test_a_stamp_does_not_run_backwards_when_another_session_writes_the_row_during_a_batch(
+    stack, monkeypatch, kind, method, rows
+):
+    """The batch has begun, and waits for its first row, when the application stamps its last."""
+    start_at_full_size(monkeypatch)
+    time = "extract(epoch from now())" if kind == "a number" else "now()"
+    stack.sql(f"alter database {stack.database} set deadlock_timeout = '100s'")
+    stack.sql(STAMPED[kind] + f"insert into t select generate_series(1, {rows});")
+    stack.sql(trigger("before update", "t", f"new.at := {time}; return new"))
+    with stack.connect() as gate, serve_here(stack) as seen:
+        gate.execute("select 1 from t where id = 1 for update")
+        receipt = getattr(stack.producer(), method)("t", [{"id": key + 1, "n": 1} for key in range(rows)])
+        eventually(lambda: stack.sql("select 1 from pg_locks where not granted"), "the batch waits")
+        theirs = stack.value(f"update t set n = 0 where id = {rows} returning at")
+        gate.commit()
+        receipt.wait(20)
+    assert stack.sql(f"select n, at > %s from t where id = {rows}", [theirs]) == [(1, True)]
+    assert seen.forms.total() == rows
+
+
+def test_stamped_rows_that_nobody_else_writes_keep_one_transaction_around_a_bad_row(stack, monkeypatch):
+    """Its own savepoints have later ids than it has, and must not pass for other sessions."""
+    start_at_full_size(monkeypatch)
+    stack.sql(STAMPED["timestamptz"] + "insert into t select generate_series(1, 9); alter table t add check (n > 0);")
+    stack.sql(trigger("before update", "t", "new.at := now(); return new"))
+    stack.producer().update_many("t", [{"id": n % 9 + 1, "n": n} for n in range(200)])
+    drain_here(stack)
+    assert stack.value("select count(distinct at) from t") == 1

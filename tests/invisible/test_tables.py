@@ -145,7 +145,7 @@ def test_array_columns_get_set_statements(stack):
 )
 def test_a_bug_in_a_fast_form_costs_only_speed(twins, monkeypatch, caplog, module, name):
     def writes(db):
-        db.insert_many("t", [{"id": n, "n": 0} for n in range(300)])
+        db.insert_many("t", [{"id": n, "n": 0} for n in range(600)])
         db.update_many("t", [{"id": n % 7, "n": n} for n in range(300)])
 
     monkeypatch.setattr(module, name, lambda *_: {}["a private value"])

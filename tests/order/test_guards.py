@@ -308,3 +308,24 @@ def test_a_batch_that_is_tried_again_does_not_follow_one_that_its_setback_has_do
         assert world.database.settled
         world.drain()
     world.assert_serial()
+
+
+def test_a_row_write_does_not_run_its_trigger_beside_a_call_that_uses_the_same_table():
+    """It stays in the queue, where it takes no worker, however long the call runs."""
+    with open_world(A_SHOP) as world:
+        assert world.send(call("ann", insert("sales", 1, shop=1, n=10)))
+        assert not world.send(row("bob", insert("refunds", 2, shop=1, n=1)))
+        world.drain()
+    world.assert_serial()
+
+
+def test_a_write_stays_queued_behind_an_older_one_whose_table_has_yet_to_be_looked_up():
+    """The sale's trigger doubles the total, and nothing says so until the lookup is back."""
+    with open_world(A_SHOP) as world:
+        world.send(row("ann", update("totals", 1, n=1)))
+        world.drain()
+        world.service.catalog_is_slow = True
+        assert not world.send(row("ann", insert("sales", 1, shop=1, n=10)), row("ann", update("totals", 1, n=2)))
+        world.service.catalog_is_slow = False
+        world.drain()
+    world.assert_serial()

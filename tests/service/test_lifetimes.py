@@ -52,7 +52,7 @@ def test_a_producer_with_writes_pending_does_not_expire(stack):
 def test_records_go_after_their_lifetimes_and_marks_only_once_redis_has_forgotten(stack):
     write_all_kinds(stack)
     assert purge_after(stack, 1.5) == ["marks", "idempotency_keys", "verdicts"]
-    assert purge_after(stack, 8) == ["marks", "producers"]
+    assert purge_after(stack, 8) == ["marks"]
     stack.redis.client.delete(*stack.redis.client.keys("*producer*"))
     assert purge_after(stack, 8) == ["marks"]  # Redis knows by these whether the database has gone back.
     stack.redis.client.hdel("{pgsluice}:queue", "commits")

@@ -5,13 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from pgsluice import WaitTimeout
-from pgsluice_coordinator.schedule import sizing
 from pgsluice_coordinator.settings import Bounds
 from pgsluice_writer.commit import locks
 from pgsluice_writer.errors import Cause
 from support import eventually
 from support.code import trigger
-from support.twins import configure, serve_here
+from support.twins import configure, serve_here, start_at_full_size
 
 COUNTERS = "create table c (id int primary key, n int); insert into c select generate_series(1, 30), 0;"
 WAITERS = "select count(*) from pg_locks where not granted and pid in (select pid from pg_stat_activity where {})"
@@ -66,7 +65,7 @@ def test_a_batch_that_has_long_blocked_someone_does_not_wait_at_all(stack, monke
     monkeypatch.setattr(locks, "yielding_seconds", lambda deadlock_seconds: 60)
     monkeypatch.setattr(locks, "HELD_LONG_SHARE", 0)
     monkeypatch.setattr(locks, "LOCK_SECONDS", 60)
-    monkeypatch.setattr(sizing, "FIRST_ROWS", 65_535)  # So that two batches run at once from the start.
+    start_at_full_size(monkeypatch)  # So that two batches run at once from the start.
     stack.sql(COUNTERS)
     configure(stack, row=Bounds(3, 3))
     with stack.connect() as gate, stack.connect() as holder, serve_here(stack) as seen, ThreadPoolExecutor(1) as pool:

@@ -13,7 +13,7 @@ from pgsluice.wire.names import LANES
 from pgsluice_coordinator.schedule.backlog import StreamState
 from pgsluice_coordinator.schedule.reads import plan_reads
 from pgsluice_coordinator.schedule.scheduler import Scheduler
-from pgsluice_coordinator.schedule.sizing import Costs
+from pgsluice_coordinator.schedule.sizing import ANY_WORK, PLAIN_INSERT, Costs
 from pgsluice_coordinator.schedule.window import Chunk
 from pgsluice_coordinator.settings import Settings
 from pgsluice_writer.batch import Content, Message, Outcome, Part
@@ -33,6 +33,8 @@ class Database:
     noise: float = 0.1
     statement_seconds: float = 0.0
     """What a batch takes beside its rows, as when it scans a table."""
+    slow_tables: dict = field(default_factory=dict)
+    """The same, for batches that write these tables."""
     trouble: Callable = lambda flight, now: None
     """Gives the setback that a batch meets, if any."""
 
@@ -106,8 +108,9 @@ class Simulation:
         self._needed = dispatch.needed
         for flight in dispatch.flights:
             jitter = self._random.uniform(1 - self.database.noise, 1 + self.database.noise)
+            slow = sum(self.database.slow_tables.get(channel.name.destination, 0) for channel in flight.channels)
             self._running[flight] = [
-                (self.database.statement_seconds + flight.rows * self.database.row_seconds) * jitter,
+                (slow + self.database.statement_seconds + flight.rows * self.database.row_seconds) * jitter,
                 0.0,
                 3 * self.database.link_seconds,
             ]
@@ -122,6 +125,9 @@ class Simulation:
             parts.append(Part(message, 0, message.rows))
             size += message.size
         stream.take_in(Chunk(parts, parts[-1].message.position))
+        # With no shapes, the channel cannot tell these by itself.
+        stream.channel.may_share = True
+        stream.channel.first_guess = PLAIN_INSERT if self.database.row_seconds < 1e-4 else ANY_WORK
 
     def _advance(self):
         working = [state for state in self._running.values() if state[0] > 0]

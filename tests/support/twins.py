@@ -13,6 +13,7 @@ from pgsluice import Producer
 from pgsluice_coordinator.history import change_settings
 from pgsluice_coordinator.installation import Installation
 from pgsluice_coordinator.report import Observer
+from pgsluice_coordinator.schedule import sizing
 from pgsluice_coordinator.service import Service
 from pgsluice_writer.ledger.schema import migrate
 from support.alone import Alone
@@ -46,8 +47,16 @@ class Recorder(Observer):
         return sum((batch.outcome.forms for batch in self.batches), Counter())
 
 
-def installation_of(stack):
-    return Installation.of(stack.database_url, stack.queue_url)
+def installation_of(stack, database_url=None):
+    database_url = database_url or stack.database_url
+    return Installation.of(database_url, stack.queue_url if stack.redis else database_url)
+
+
+def start_at_full_size(monkeypatch, size_for=sizing.size_for):
+    """A table's first batch is then as large as any."""
+    monkeypatch.setattr(
+        sizing, "size_for", lambda cost, width, guess: size_for(cost, width, sizing.Guess(65_535, 1e-6))
+    )
 
 
 def configure(stack, **settings):
@@ -73,13 +82,13 @@ def drain_here(stack):
 
 
 @contextmanager
-def serve_here(stack):
+def serve_here(stack, database_url=None):
     """The service, on a thread of this process. Yields the Recorder."""
     recorder, ready = Recorder(), threading.Event()
     recorder.resize = lambda *change: (recorder.sizes.append(change), ready.set())
     with start_blocking_portal() as portal:
         recorder.portal = portal
-        recorder.service = service = portal.call(Service, installation_of(stack), recorder)
+        recorder.service = service = portal.call(Service, installation_of(stack, database_url), recorder)
         running = portal.start_task_soon(service.run)
         assert ready.wait(30), running.result(0)
         try:

@@ -34,6 +34,9 @@ class Overview:
     now: float
     used_bytes: int
     limit_bytes: int
+    server_bytes: int | None = None
+    server_limit_bytes: int | None = None
+    """For Redis, all the memory that it uses, and its maxmemory if it has one."""
 
 
 Settled = tuple[Batch, Outcome]

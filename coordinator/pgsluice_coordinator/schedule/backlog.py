@@ -298,7 +298,7 @@ def _tables_in(effects: Effects) -> frozenset[Hashable]:
 
 
 def _first_guess(statement: Statement) -> Guess:
-    if not statement.is_plain:
+    if not statement.is_plain or statement.table.partitions > MANY_PARTITIONS:
         return ANY_WORK
     return PLAIN_INSERT if statement.verb == "insert" else PLAIN_SEARCH
 

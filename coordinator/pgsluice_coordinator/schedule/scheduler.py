@@ -14,7 +14,7 @@ from pgsluice_coordinator.schedule.flight import Flight
 from pgsluice_coordinator.schedule.pace import Trigger
 from pgsluice_coordinator.schedule.room import Room
 from pgsluice_coordinator.schedule.scaling import Decision, Load, Scaler
-from pgsluice_coordinator.schedule.sizing import FIRST_ROWS, MAX_BATCH_BYTES, Costs, Size
+from pgsluice_coordinator.schedule.sizing import MAX_BATCH_BYTES, Costs, Size
 from pgsluice_coordinator.settings import Settings
 from pgsluice_writer.batch import Batch, Outcome, Part, is_divisible
 from pgsluice_writer.errors import Cause, Setback
@@ -70,9 +70,10 @@ class Scheduler:
 
     def scale(self, lane: Lane, now: float) -> Decision:
         flying, bounds = self.flying(lane), self.settings.bounds(lane)
+        riding = {lead for flight in flying if flight.is_shared for lead in flight.leads}
         demand = float(sum(flight.is_shared for flight in flying))
         for channel in self._channels(lane):
-            if (demand := demand + self._demand_of(channel, now)) > 2 * bounds.max:
+            if channel not in riding and (demand := demand + self._demand_of(channel, now)) > 2 * bounds.max:
                 break  # The exact figure would cost much for nothing.
         self.demand[lane] = math.ceil(demand)
         load = Load(self.demand[lane], len(flying), sum(flight.is_call for flight in flying))
@@ -192,20 +193,21 @@ class Scheduler:
         return [channel for channel in self.backlog.channels.values() if channel.lane == lane]
 
     def _demand_of(self, channel: Channel, now: float) -> float:
-        """How many workers it could use. A shared commit in flight is counted elsewhere."""
+        """How many workers it could use."""
         pace = channel.pace
         if channel.paused or (pace.waits_for and channel.name.kind != "call"):
             return pace.flying + (not channel.paused)
-        is_unread = not channel.shapes and channel.depth < FIRST_ROWS
-        if not channel.destinations or (
-            pace.is_untroubled(now) and (is_unread or sharing.is_small(channel, self.costs))
-        ):
+        if not pace.flying and (not channel.destinations or self._will_share(channel, now)):
             return 1 / sharing.MAX_CHANNELS
         if channel.name.kind == "call":
             return 1 if must_follow(channel.possible, channel.possible) else len(channel.streams)
         size = sum(stream.bytes for stream in channel.streams.values())
         batches = math.ceil(max(1, channel.depth / self.size(channel).rows, size / MAX_BATCH_BYTES))
         return max(pace.flying, min(batches, self._most_batches(channel, now)))
+
+    def _will_share(self, channel: Channel, now: float) -> bool:
+        is_quiet = channel.pace.is_untroubled(now) and _priority(channel) != "high"
+        return is_quiet and sharing.is_small(channel, self.costs)
 
     def _most_batches(self, channel: Channel, now: float) -> float:
         # Until its size is known, batches go one at a time: that measures each undisturbed, and takes moments.

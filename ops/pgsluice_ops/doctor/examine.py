@@ -62,6 +62,8 @@ def judge_status(status: Status) -> Iterator[Finding]:
         used = f"{byte_size(room.used_bytes)} of {byte_size(room.limit_bytes)} used"
         if room.used_bytes >= CROWDED_SHARE * room.limit_bytes:
             yield Finding("queue", "warning", f"{used}: `pgsluice status` shows by what; queue_bytes sets the limit")
+        elif room.server_share >= CROWDED_SHARE:
+            yield Finding("queue", "warning", f"Redis is at {room.server_share:.0%} of its maxmemory: raise that")
         else:
             yield Finding("queue", "ok", used)
     if status.running is False:

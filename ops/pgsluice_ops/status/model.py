@@ -70,6 +70,13 @@ class Room(msgspec.Struct):
     limit_bytes: int
     losses: int | None
     """How many losses, of the queue or the database, nobody has acknowledged."""
+    server_bytes: int | None = None
+    server_limit_bytes: int | None = None
+    """For Redis, all the memory that it uses, and its maxmemory if it has one."""
+
+    @property
+    def server_share(self) -> float:
+        return (self.server_bytes or 0) / self.server_limit_bytes if self.server_limit_bytes else 0.0
 
 
 class Status(msgspec.Struct, kw_only=True):
@@ -116,12 +123,16 @@ def status_of(facts: Facts, name: str, queue: str) -> Status:
             for p in sorted(processes, key=lambda process: not process.leader)
         ],
         lanes={lane: _lane(lane, facts, report) for lane in LANES},
-        room=Room(overview.used_bytes, overview.limit_bytes, losses) if overview else None,
+        room=_room(overview, losses) if overview else None,
         losses=facts.losses,
         queues=[each for each in queues if each.depth],
         keeping_up=[each for each in queues if not each.depth and each.rows_per_second],
         problems=facts.problems,
     )
+
+
+def _room(overview: Overview, losses: int | None) -> Room:
+    return Room(overview.used_bytes, overview.limit_bytes, losses, overview.server_bytes, overview.server_limit_bytes)
 
 
 def _lane(lane: Lane, facts: Facts, report: Report | None) -> LaneStatus:

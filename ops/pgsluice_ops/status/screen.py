@@ -75,7 +75,9 @@ def _room(status: Status) -> Text:
         return styled(f"{kind}, {'not yet created' if _not_created(status) else 'room unknown'}")
     share = room.used_bytes / room.limit_bytes
     text = f"{kind}, {byte_size(room.used_bytes)} of {byte_size(room.limit_bytes)} used ({share:.0%})"
-    return styled(text, "red" if share >= CROWDED_SHARE else "")
+    if room.server_share > share:  # Receipts, and other programs' keys, take memory too.
+        text += f"; the server is at {room.server_share:.0%} of its maxmemory"
+    return styled(text, "red" if max(share, room.server_share) >= CROWDED_SHARE else "")
 
 
 def _not_created(status: Status) -> bool:

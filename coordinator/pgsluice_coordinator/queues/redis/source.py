@@ -60,8 +60,10 @@ class RedisSource:
         streams = [
             stored.stream_state(key[7:], 0, value) for key, value in fields.items() if key.startswith(b"stream:")
         ]
-        limit = int(fields.get(b"limit", default_queue_bytes(self._redis.connection.info)))
-        return Overview(streams, now / stored.POSITIONS_A_SECOND, int(fields.get(b"bytes", 0)), limit)
+        info = self._redis.connection.info
+        used, limit = int(fields.get(b"bytes", 0)), int(fields.get(b"limit", default_queue_bytes(info)))
+        memory, max_memory = (int(info.get(name, 0)) or None for name in ("used_memory", "maxmemory"))
+        return Overview(streams, now / stored.POSITIONS_A_SECOND, used, limit, memory, max_memory)
 
     async def unrecorded_losses(self) -> list[Loss]:
         return await self._tenancy.unrecorded_losses()

@@ -8,7 +8,8 @@
 local call, tonumber = redis.call, tonumber
 local producer, producer_key, previous = ARGV[1], PREFIX .. 'producer:' .. ARGV[1], tonumber(ARGV[2])
 local token = #ARGV % 5 == 1 and ARGV[#ARGV - 1] or nil
-local FENCE_BYTES, ENTRY_OVERHEAD_BYTES = 262144, 64
+-- Redis allocates 4 KiB for a stream's first entry. The rest of its overhead is its key, and its producer's.
+local FENCE_BYTES, ENTRY_OVERHEAD_BYTES, STREAM_OVERHEAD_BYTES = 262144, 64, 6144
 
 local known = call('HMGET', producer_key, 'sent', 'open', 'open_bulk', ARGV[5], 'token', 'open_calls')
 local sent, open, open_bulk = tonumber(known[1]) or 0, tonumber(known[2]) or 0, tonumber(known[3]) or 0
@@ -49,11 +50,12 @@ for i = 5, #ARGV - 4, 5 do
     return redis.error_reply('ERR malformed message')
   end
   local stream_name = stream_for(name)
-  local channel, stream = channels[name], streams[stream_name]
+  local channel, stream, overhead = channels[name], streams[stream_name], 0
   position = position + 1
   if not stream then
     local stored = i == 5 and totals or call('HMGET', QUEUE, 'stream:' .. stream_name, 'bytes:' .. name)
-    stream = {state = stored[1] and cmsgpack.unpack(stored[1]) or {0, 0, 0, 0, position, width, 0}, id = ''}
+    if not stored[1] then overhead = STREAM_OVERHEAD_BYTES end
+    stream = {state = stored[1] and cmsgpack.unpack(stored[1]) or {0, 0, 0, 0, position, width, 0, overhead}, id = ''}
     streams[stream_name] = stream
     if not channel then
       channel = {bytes = tonumber(stored[2]) or 0, last = ''}
@@ -66,7 +68,7 @@ for i = 5, #ARGV - 4, 5 do
     end
   end
   local entry = '\149' .. cmsgpack.pack(producer, first, rows, width) .. struct.pack('>BI4', 198, #body) .. body
-  local size, state = #entry + ENTRY_OVERHEAD_BYTES, stream.state
+  local size, state = #entry + ENTRY_OVERHEAD_BYTES + overhead, stream.state
   -- The bulk lane gets three quarters of the room, and a channel three times what it leaves free.
   local free = limit - bytes - size
   if kind ~= 'row' then
@@ -76,7 +78,7 @@ for i = 5, #ARGV - 4, 5 do
   bytes, channel.bytes, stream.id = bytes + size, channel.bytes + size, int(position)
   channel.last = rows == 1 and ARGV[i + 1] or int(first + rows - 1)
   queue_fields[2], producer_fields[2] = stream.id, channel.last
-  state[ROWS], state[ADDED], state[WIDTH] = state[ROWS] + rows, state[ADDED] + size, width
+  state[ROWS], state[ADDED], state[WIDTH] = state[ROWS] + rows, state[ADDED] + size - overhead, width
   local fence = state[ADDED] - state[FENCED] >= FENCE_BYTES and state[ADDED]
   if fence then state[FENCED] = fence end
   entries[#entries + 1] = {stream_name, stream.id, entry, fence}

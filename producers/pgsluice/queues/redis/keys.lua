@@ -11,7 +11,7 @@
 local QUEUE = KEYS[1]
 local PREFIX = string.sub(QUEUE, 1, -6)
 -- A stream's state, packed into one field of the queue hash.
-local ROWS, ADDED, REMOVED, FENCED, HEAD, WIDTH, PARTIAL = 1, 2, 3, 4, 5, 6, 7
+local ROWS, ADDED, REMOVED, FENCED, HEAD, WIDTH, PARTIAL, OVERHEAD = 1, 2, 3, 4, 5, 6, 7, 8
 
 -- While a Cluster moves our slot, touching a key that is not here stops a script halfway, and Redis undoes nothing.
 -- A key that never exists finds that out before anything is written.

@@ -36,6 +36,19 @@ begin
                 else has_any_column_privilege(oid, privilege) end);
 end $$;
 
+create or replace function {schema}.is_in_progress(id bigint) returns boolean language plpgsql as $$
+begin
+    return pg_xact_status(id::text::xid8) = 'in progress';
+exception when invalid_parameter_value then
+    return false;  -- The row is so old that the ids have wrapped around since.
+end $$;
+
+-- Whether a visible row, with this xmin, was written by the transaction `own`. Only then can its writer be in progress.
+create or replace function {schema}.is_own(version bigint, own bigint) returns boolean language sql as $$
+    select case when (version - own) & 4294967295 < 1000000
+        then {schema}.is_in_progress(own + ((version - own) & 4294967295)) else false end
+$$;
+
 -- A number for each object, in the order of the arguments, which changes whenever the object does.
 -- Changing a row of the catalog gives it a new xmin. A kind with no objects is skipped, to save starting its query.
 create or replace function {schema}.versions(
@@ -45,8 +58,9 @@ returns bigint[] language plpgsql stable set plan_cache_mode = force_generic_pla
 set enable_bitmapscan = off set jit = off as $$
 declare
     path oid[] := case when array_position(schemas || word_schemas, null) > 0 then {schema}.search_path() end;
-    -- TimescaleDB makes a chunk, with its foreign keys, inside the insert that first needs it.
-    own xid := coalesce(pg_current_xact_id_if_assigned(), '0')::xid;
+    -- TimescaleDB makes a chunk, with its foreign keys, inside the insert that first needs it. So what this transaction
+    -- has added does not count. Its savepoints' ids follow its own.
+    own bigint := pg_current_xact_id_if_assigned()::text::bigint;
     hidden_calls bigint;
     numbers bigint[];
 begin
@@ -69,14 +83,16 @@ begin
                 where tgrelid = c.oid and relhastriggers and (not tgisinternal or tgfoid >= 16384)
             union all select xmin::text::int8 from pg_rewrite where ev_class = c.oid and relhasrules
             union all select xmin::text::int8 from pg_policy where polrelid = c.oid and relrowsecurity
-            union all select xmin::text::int8 from pg_inherits where inhparent = c.oid and relhassubclass and xmin <> own
+            union all select xmin::text::int8 from pg_inherits
+                where inhparent = c.oid and relhassubclass and not {schema}.is_own(xmin::text::int8, own)
             ) catalog(version) where c.oid = relation)
         from unnest(relations) relation
     ) || array(
         select (select sum(hashint8(xmin::text::int8)) from pg_constraint where conrelid = relation and contype = 'f')
         from unnest(referring) relation
     ) || array(
-        select (select sum(hashint8(xmin::text::int8)) from pg_trigger where tgrelid = relation and xmin <> own)
+        select (select sum(hashint8(xmin::text::int8)) from pg_trigger
+            where tgrelid = relation and not {schema}.is_own(xmin::text::int8, own))
         from unnest(referred) relation);
     if cardinality(routines) + cardinality(types) + cardinality(words) > 0 then
         -- Any code may come to use a new cast or operator, so those count towards each of these.

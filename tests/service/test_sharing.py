@@ -1,0 +1,130 @@
+"""Destinations share commits, a commit takes few round trips, and one destination's trouble is its own."""
+
+import pytest
+
+from pgsluice import WaitTimeout
+from pgsluice_coordinator.schedule import sizing
+from pgsluice_writer.commit import locks
+from support import eventually
+from support.code import trigger
+from support.relay import Relay
+from support.twins import drain_here, serve_here
+
+NAMES = [f"t{number}" for number in range(12)]
+TABLES = "".join(f"create table {name} (id int primary key, n int);" for name in NAMES)
+
+
+def commits_of(stack, names):
+    rows = " union ".join(f"select xmin::text from {name}" for name in names)
+    return stack.value(f"select count(*) from ({rows}) commits")
+
+
+def insert_in_each(producer, names=NAMES, lane="row", key=1):
+    with producer.buffered() as buffer:
+        if lane == "bulk":
+            return [buffer.insert_many(name, [{"id": key}]) for name in names]
+        return [buffer.insert(name, {"id": key}) for name in names]
+
+
+@pytest.mark.parametrize("lane", ["row", "bulk"])
+def test_small_batches_of_many_destinations_share_a_commit(any_stack, lane):
+    any_stack.sql(TABLES)
+    receipts = insert_in_each(any_stack.producer(), lane=lane)
+    drain_here(any_stack)
+    assert commits_of(any_stack, NAMES) == 1
+    for receipt in receipts:
+        receipt.wait(0)
+
+
+def test_each_destination_of_a_shared_commit_gets_its_own_counts(stack):
+    stack.sql(TABLES)
+    with stack.producer().buffered() as buffer:
+        buffer.insert("t0", {"id": 1})
+        buffer.insert("t0", {"id": 1})
+        buffer.update("t1", {"n": 1}, where={"id": 7})
+        for key in range(3):
+            buffer.insert("t2", {"id": key}, idempotency_key="once")
+    [batch] = drain_here(stack).batches
+    counts = {
+        each.destination: (each.rows, each.failed, each.unmatched, each.deduplicated) for each in batch.destinations
+    }
+    assert counts == {"t0": (2, 1, 0, 0), "t1": (1, 0, 1, 0), "t2": (3, 0, 0, 2)}
+
+
+@pytest.mark.parametrize(
+    "ddl",
+    [
+        trigger("before insert", "t0", "perform txid_current(); return new"),
+        trigger("before insert", "t0", "perform pg_sleep(0.01); return new"),
+        "alter table t0 add slow text default pg_sleep(0.01)::text",
+    ],
+)
+def test_a_table_that_may_be_slow_goes_alone(stack, ddl):
+    stack.sql(TABLES + ddl)
+    insert_in_each(stack.producer())
+    batches = drain_here(stack).batches
+    assert sorted(len(batch.destinations) for batch in batches) == [1, len(NAMES) - 1]
+
+
+def test_a_locked_table_does_not_hold_the_tables_that_it_shared_a_commit_with(any_stack, monkeypatch):
+    """Nor are their locks held while it waits, or a migration that wants one next would be a deadlock's victim."""
+    monkeypatch.setattr(locks, "LOCK_SECONDS", 60)
+    any_stack.sql(TABLES)
+    receipts = insert_in_each(any_stack.producer())
+    with any_stack.connect() as migration:
+        migration.execute("lock table t5")
+        with serve_here(any_stack):
+            for receipt in receipts[:5] + receipts[6:]:
+                receipt.wait(20)
+            eventually(lambda: any_stack.sql("select 1 from pg_locks where not granted"), "that one waits alone")
+            migration.execute(f"lock table {', '.join(NAMES)} nowait")
+            with pytest.raises(WaitTimeout):
+                receipts[5].wait(0)
+            migration.commit()
+            receipts[5].wait(20)
+
+
+def test_a_table_with_failing_writes_goes_alone_afterwards(stack, monkeypatch):
+    monkeypatch.setattr("pgsluice_coordinator.schedule.pace.FIRST_ALONE_SECONDS", 60)
+    monkeypatch.setattr(
+        sizing, "_learn", lambda cost, timing, learn=sizing._learn: learn(cost, timing._replace(seconds=1e-4))
+    )
+    stack.sql(TABLES + "insert into t0 values (1)")
+    db = stack.producer()
+    with serve_here(stack) as seen:
+        for key in (1, 2):
+            insert_in_each(db, key=key)
+            db.flush(20, check=False)
+    assert [len(batch.destinations) for batch in seen.batches if batch.destinations[0].destination == "t0"][-1] == 1
+
+
+@pytest.mark.parametrize(
+    "ddl",
+    [
+        "create table t (id int, n int)",
+        "create table t (id bigserial primary key, n int, at timestamptz default now());"
+        + trigger("before insert or update", "t", "new.at := now(); return new"),
+    ],
+    ids=["plain", "with an id and a stamp"],
+)
+def test_a_lone_write_takes_at_most_four_round_trips(any_stack, ddl):
+    """The service also talks to the database on a timer, so the least of several counts is the write's own."""
+    any_stack.sql(ddl)
+    db, counts = any_stack.producer(), []
+    with Relay(any_stack) as relay, serve_here(any_stack, relay.url):
+        for n in range(12):
+            before = relay.trips
+            db.insert("t", {"n": n}).wait(20)
+            counts.append(relay.trips - before)
+    assert 2 <= sorted(counts)[2] <= (4 if any_stack.queue == "postgres" else 2), counts
+
+
+def test_kept_statements_do_not_outlast_a_change_of_type(stack):
+    """A statement that was kept would still read its text as the old type, and round it."""
+    stack.sql("create table t (n float4)")
+    db = stack.producer()
+    with serve_here(stack):
+        db.insert("t", {"n": "1.5"}).wait(20)
+        stack.sql("alter table t alter n type numeric")
+        db.insert("t", {"n": "1.234567890123"}).wait(20)
+    assert stack.value("select count(*) from t where n = 1.234567890123") == 1
