@@ -16,7 +16,7 @@ from prometheus_client import CollectorRegistry
 from prometheus_client.parser import text_string_to_metric_families
 
 from pgsluice import WriteFailed
-from pgsluice_coordinator.report import BatchReport
+from pgsluice_coordinator.report import BatchReport, DestinationReport
 from pgsluice_ops.errors import CommandError
 from pgsluice_ops.telemetry import endpoint
 from pgsluice_ops.telemetry.counters import MAX_DESTINATIONS, Counters
@@ -115,7 +115,8 @@ def test_promtool_accepts_the_metrics_the_alerts_and_the_dashboard(run, tmp_path
 def test_labels_stay_bounded():
     counters = Counters(registry := CollectorRegistry())
     for number in range(3 * MAX_DESTINATIONS):
-        counters.batch(BatchReport("row", f"t{number}", True, 1, "age", "", 0.1, [], Outcome()))
+        destination = DestinationReport(f"t{number}", True, 1, 0, 0, 0)
+        counters.batch(BatchReport("row", [destination], 1, "age", "", 0.1, [], Outcome()))
     [committed] = [family.samples for family in registry.collect() if family.name == "pgsluice_rows_committed"]
     totals = [sample for sample in committed if sample.name.endswith("_total")]
     assert len({sample.labels["destination"] for sample in totals}) == MAX_DESTINATIONS + 1

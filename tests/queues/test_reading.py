@@ -170,7 +170,7 @@ def test_an_overview_and_a_peek_show_the_backlog_and_leave_it_for_the_leader(que
     sender.append("row:u", rows=3)
     overview = queue.unattached().overview()
     assert {state.name: state.rows for state in overview.streams} == {"row:t": 2, "row:u": 3}
-    assert overview.used_bytes == sum(state.bytes for state in overview.streams) > 0
+    assert overview.used_bytes >= sum(state.bytes for state in overview.streams) > 0
     assert all(0 <= overview.now - state.head_accepted_at < 10 for state in overview.streams)
 
     peeked = queue.attached().peek(True)

@@ -3,6 +3,7 @@
 A batch costs a fixed part, and a part for each row. The fixed part is mostly round trips, but a statement can have
 one too: an update by a column with no index scans its whole table, however few its rows. So a slow batch is followed
 by a smaller one only as an experiment. If that is no quicker, the time is fixed, and batches grow to spread it thin.
+They then run one at a time, since several would only repeat the scan.
 
 Nor is one refusal proof that a batch was too large, since an outage or one slow row looks the same. After the first,
 batches grow back at once. Each time that they are refused again on the way, they stay small for longer.
@@ -75,7 +76,7 @@ class Cost:
     statement_seconds: float = 0.0
     """The time that its statements take whatever their size."""
     slow_batch: Timing | None = None
-    """The first of the latest batches, if they have all been slow."""
+    """If the latest batches have all been slow, the largest since `statement_seconds` was last found."""
     is_understood: bool = False
     """False while its first batches have all been slow, and it is not yet known why."""
     refused_rows: int = 0
@@ -129,8 +130,8 @@ def fixed_part(large: Timing, small: Timing) -> float:
 def _learn(cost: Cost, timing: Timing) -> None:
     is_slow = timing.seconds > TARGET_SECONDS
     if is_slow and cost.slow_batch and (fixed := fixed_part(cost.slow_batch, timing)):
-        cost.statement_seconds, cost.rows, cost.seconds = fixed, 0, 0
-    cost.slow_batch = (cost.slow_batch or timing) if is_slow else None
+        cost.statement_seconds, cost.rows, cost.seconds, cost.slow_batch = fixed, 0, 0, None
+    cost.slow_batch = max(cost.slow_batch or timing, timing) if is_slow else None
     cost.statement_seconds = min(cost.statement_seconds, timing.seconds) if is_slow else 0.0
     cost.rows = cost.rows * MEMORY + timing.rows
     cost.seconds = cost.seconds * MEMORY + timing.seconds - cost.statement_seconds
@@ -155,9 +156,12 @@ class Costs:
         return size_for(self._known.get(work), width, guess)
 
     def most_batches(self, work: str) -> float:
-        """How many of its batches the server has locks for."""
-        share = cost.lock_share if (cost := self._known.get(work)) else 0.0
-        return max(1, round(DESTINATION_LOCK_SHARE / share)) if share else math.inf
+        """How many of its batches are worth running at once, and the server has locks for."""
+        if (cost := self._known.get(work)) is None:
+            return math.inf
+        if cost.statement_seconds:
+            return 1
+        return max(1, round(DESTINATION_LOCK_SHARE / cost.lock_share)) if cost.lock_share else math.inf
 
     def fixed_seconds(self, work: str) -> float:
         return cost.fixed_seconds if (cost := self._known.get(work)) else 0.0
