@@ -25,7 +25,7 @@ def when(happened: Callable[[], object], watch: Callable[[], None] = lambda: Non
     return time.monotonic()
 
 
-def is_settled(wait: Callable[[float], None]) -> bool:
+def is_settled(wait: Callable[[float], object]) -> bool:
     try:
         wait(0)
     except WaitTimeout:

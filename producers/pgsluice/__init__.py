@@ -9,11 +9,13 @@ from pgsluice.errors import (
     QueueFull,
     QueueUnavailable,
     SluiceError,
+    ValuesUnavailable,
     WaitTimeout,
     WriteFailed,
 )
 from pgsluice.transaction import Transaction
-from pgsluice.wire.rules import Add
+from pgsluice.wire.names import Index
+from pgsluice.wire.rules import Add, Greatest, Least, Merge, OnInsert
 
 __all__ = [
     "Add",
@@ -22,8 +24,13 @@ __all__ = [
     "AsyncReceipt",
     "AsyncWriter",
     "Buffer",
+    "Greatest",
+    "Index",
     "InvalidSetting",
     "InvalidWrite",
+    "Least",
+    "Merge",
+    "OnInsert",
     "OutcomeUnknown",
     "Producer",
     "QueueFull",
@@ -31,6 +38,7 @@ __all__ = [
     "Receipt",
     "SluiceError",
     "Transaction",
+    "ValuesUnavailable",
     "WaitTimeout",
     "WriteFailed",
     "Writer",

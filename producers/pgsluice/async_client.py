@@ -4,8 +4,9 @@ from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Any, Self
 
+from pgsluice._send.context import Context
 from pgsluice._send.enlisted import Enlisted
-from pgsluice._send.receipts import BaseReceipt
+from pgsluice._send.receipts import BaseReceipt, Values
 from pgsluice._send.sender import DEFAULT_TIMEOUT_SECONDS, Backend, Sender
 from pgsluice._send.writers import BaseBuffer, BaseWriter
 from pgsluice.queues.runtime import Asyncio
@@ -17,9 +18,9 @@ if TYPE_CHECKING:
 
 
 class AsyncReceipt(BaseReceipt):
-    async def wait(self, timeout: float | None = None) -> None:
+    async def wait(self, timeout: float | None = None) -> Values:
         """As `Receipt.wait`."""
-        await self._wait(timeout)
+        return await self._wait(timeout)
 
 
 Pending = Coroutine[Any, Any, AsyncReceipt]
@@ -38,7 +39,7 @@ class AsyncWriter(BaseWriter[Pending, AsyncReceipt]):
         self, *, priority: Priority = "normal", idempotency_key: str | None = None
     ) -> AsyncIterator[Transaction[AsyncReceipt]]:
         """As `Writer.transaction`. Nothing is sent until the block ends, so its calls are not awaited."""
-        transaction = Transaction[AsyncReceipt](priority, idempotency_key)
+        transaction = Transaction[AsyncReceipt](priority, idempotency_key, self._context)
         try:
             yield transaction
         finally:
@@ -48,7 +49,7 @@ class AsyncWriter(BaseWriter[Pending, AsyncReceipt]):
     @asynccontextmanager
     async def buffered(self) -> AsyncIterator["AsyncWriter"]:
         """As `Writer.buffered`."""
-        buffer = AsyncBuffer(self._port)
+        buffer = AsyncBuffer(self._port, self._context)
         try:
             yield buffer
             await buffer._gatherer.send()
@@ -74,15 +75,24 @@ class AsyncProducer(AsyncWriter):
     """As `Producer`, for the tasks of any number of event loops."""
 
     def __init__(
-        self, url: str | None = None, *, name: str | None = None, timeout: float = DEFAULT_TIMEOUT_SECONDS
+        self,
+        url: str | None = None,
+        *,
+        name: str | None = None,
+        timeout: float = DEFAULT_TIMEOUT_SECONDS,
+        application: str | None = None,
     ) -> None:
         self._sender = Sender(Asyncio(), url, name, timeout)
         self._backend: Backend = self._sender
-        super().__init__(self._sender)
+        super().__init__(self._sender, Context.of_application(application))
 
     def using(self, connection: "AsyncConnection[Any]") -> AsyncWriter:
         """As `Producer.using`."""
-        return AsyncWriter(Enlisted(self._sender, connection))
+        return AsyncWriter(Enlisted(self._sender, connection), self._context)
+
+    def receipt(self, token: str) -> AsyncReceipt:
+        """As `Producer.receipt`. It is not awaited."""
+        return AsyncReceipt._of_token(self._port, token)
 
     async def flush(self, timeout: float | None = None, *, check: bool = True) -> None:
         """As `Producer.flush`."""

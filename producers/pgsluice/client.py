@@ -4,8 +4,9 @@ from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Self
 
+from pgsluice._send.context import Context
 from pgsluice._send.enlisted import Enlisted
-from pgsluice._send.receipts import BaseReceipt
+from pgsluice._send.receipts import BaseReceipt, Values
 from pgsluice._send.sender import DEFAULT_TIMEOUT_SECONDS, Backend, Sender
 from pgsluice._send.writers import BaseBuffer, BaseWriter
 from pgsluice.queues.runtime import Blocking, run_blocking
@@ -17,9 +18,9 @@ if TYPE_CHECKING:
 
 
 class Receipt(BaseReceipt):
-    def wait(self, timeout: float | None = None) -> None:
-        """Return once committed. Raises WriteFailed, WaitTimeout or OutcomeUnknown."""
-        run_blocking(self._wait(timeout))
+    def wait(self, timeout: float | None = None) -> Values:
+        """Return once committed, with any `returning` rows. Raises WriteFailed, WaitTimeout or OutcomeUnknown."""
+        return run_blocking(self._wait(timeout))
 
 
 class Writer(BaseWriter[Receipt, Receipt]):
@@ -35,7 +36,7 @@ class Writer(BaseWriter[Receipt, Receipt]):
         self, *, priority: Priority = "normal", idempotency_key: str | None = None
     ) -> Iterator[Transaction[Receipt]]:
         """Writes that commit together or not at all. An exception in the block sends nothing."""
-        transaction = Transaction[Receipt](priority, idempotency_key)
+        transaction = Transaction[Receipt](priority, idempotency_key, self._context)
         try:
             yield transaction
         finally:
@@ -45,7 +46,7 @@ class Writer(BaseWriter[Receipt, Receipt]):
     @contextmanager
     def buffered(self) -> Iterator["Writer"]:
         """Many writes a round trip. All are accepted when the block ends, even by an exception."""
-        buffer = Buffer(self._port)
+        buffer = Buffer(self._port, self._context)
         try:
             yield buffer
             run_blocking(buffer._gatherer.send())
@@ -68,15 +69,24 @@ class Producer(Writer):
     """Hands writes to the queue. Safe to share between threads and signal handlers, and across `fork`."""
 
     def __init__(
-        self, url: str | None = None, *, name: str | None = None, timeout: float = DEFAULT_TIMEOUT_SECONDS
+        self,
+        url: str | None = None,
+        *,
+        name: str | None = None,
+        timeout: float = DEFAULT_TIMEOUT_SECONDS,
+        application: str | None = None,
     ) -> None:
         self._sender = Sender(Blocking(), url, name, timeout)
         self._backend: Backend = self._sender
-        super().__init__(self._sender)
+        super().__init__(self._sender, Context.of_application(application))
 
     def using(self, connection: "Connection[Any]") -> Writer:
         """Append on the caller's connection, so that writes commit or vanish with its transaction."""
-        return Writer(Enlisted(self._sender, connection))
+        return Writer(Enlisted(self._sender, connection), self._context)
+
+    def receipt(self, token: str) -> Receipt:
+        """The receipt that has this token, whichever process sent its writes."""
+        return Receipt._of_token(self._port, token)
 
     def flush(self, timeout: float | None = None, *, check: bool = True) -> None:
         """Wait for all of this producer's writes. With `check`, raise if any failed since the last flush."""

@@ -35,6 +35,14 @@ class WaitTimeout(SluiceError, TimeoutError):
 class WriteFailed(SluiceError):
     """The database refused the write. It is kept in the failed table."""
 
-    def __init__(self, message: str, sqlstate: str = "") -> None:
+    def __init__(self, message: str, sqlstate: str = "", row: int | None = None, failed: int = 1) -> None:
         super().__init__(message)
         self.sqlstate = sqlstate
+        self.row = row
+        """From a `*_many` call's receipt: the index of the first row that failed, counted from 0."""
+        self.failed = failed
+        """From a `*_many` call's receipt: how many of its rows failed."""
+
+
+class ValuesUnavailable(SluiceError):
+    """The write is committed, but the values that `returning` asked for cannot be given."""

@@ -4,18 +4,23 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, Generic, Literal, TypeVar
 
-from pgsluice._send.encode import Columns, Key, Layout, Row, Rows, RowSplitter, as_mapping, key_columns, layout_of
+from pgsluice._send.encode import Choices, Columns, Layout, Names, Rows, RowSplitter, layout_of, names_of
+from pgsluice._send.records import Row, Target, as_row
 from pgsluice.errors import InvalidWrite
 from pgsluice.wire.message import Priority
-from pgsluice.wire.names import Target
+from pgsluice.wire.names import Index
 from pgsluice.wire.rules import Rules, split_rules
+from pgsluice.wire.scalars import is_missing
 
 Returns = TypeVar("Returns")
 OnConflict = Literal["ignore"] | None
 
 
 class Methods(ABC, Generic[Returns]):
+    """With `returning`, a receipt's `wait` gives those columns. A `guard` that changes no row ends its transaction."""
+
     __slots__ = ()
+    _takes_guards = False
 
     @abstractmethod
     def _one(self, layout: Layout, values: Sequence[Any], priority: Priority, key: str | None) -> Returns: ...
@@ -23,18 +28,37 @@ class Methods(ABC, Generic[Returns]):
     @abstractmethod
     def _many(self, splitter: RowSplitter, rows: Rows, priority: Priority) -> Returns: ...
 
+    def _choices(
+        self,
+        guard: bool,
+        returning: Names,
+        key: Names | Index = None,
+        if_newer: Names = None,
+        skip_unchanged: bool = False,
+        on_conflict: OnConflict = None,
+        create: bool = False,
+    ) -> Choices:
+        if guard and not self._takes_guards:
+            raise InvalidWrite("a guard skips the rest of its transaction: use it inside `with db.transaction()`")
+        return Choices(
+            names_of(key), names_of(if_newer), skip_unchanged, guard, names_of(returning), on_conflict, create
+        )
+
     def insert(
         self,
         table: Target,
         row: Row,
         on_conflict: OnConflict = None,
         *,
+        guard: bool = False,
+        returning: Names = None,
         priority: Priority = "normal",
         idempotency_key: str | None = None,
     ) -> Returns:
         """Insert a row. With `on_conflict="ignore"`, a duplicate is skipped and does not fail."""
-        row = as_mapping(table, row)
-        layout = layout_of("row", "insert", table, tuple(row), None, (), on_conflict)
+        row, is_plain = as_row(table, row, "insert"), on_conflict is None and returning is None and not guard
+        choices = None if is_plain else self._choices(guard, returning, on_conflict=on_conflict)
+        layout = layout_of("row", "insert", table, tuple(row), None, (), choices)
         return self._one(layout, tuple(row.values()), priority, idempotency_key)
 
     def update(
@@ -43,37 +67,56 @@ class Methods(ABC, Generic[Returns]):
         values: Row,
         where: Row,
         *,
+        if_newer: Names = None,
+        skip_unchanged: bool = False,
+        guard: bool = False,
+        returning: Names = None,
         priority: Priority = "normal",
         idempotency_key: str | None = None,
     ) -> Returns:
         """Set `values` on the rows that equal `where` in each column."""
-        values, where = as_mapping(table, values), as_mapping(table, where, "`where`")
+        values, where = as_row(table, values, "update"), as_row(table, where, "where")
+        is_plain = if_newer is None and returning is None and not (skip_unchanged or guard)
+        choices = None if is_plain else self._choices(guard, returning, None, if_newer, skip_unchanged)
         rules, plain = split_rules(values.values())
-        layout = layout_of("row", "update", table, tuple(values), tuple(where), (), None, False, None, rules)
+        layout = layout_of("row", "update", table, tuple(values), tuple(where), rules, choices)
         return self._one(layout, (*plain, *where.values()), priority, idempotency_key)
 
     def upsert(
         self,
         table: Target,
         row: Row,
-        key: Key = None,
-        if_newer: str | None = None,
+        key: Names | Index = None,
+        if_newer: Names = None,
         *,
+        skip_unchanged: bool = False,
+        guard: bool = False,
+        returning: Names = None,
         priority: Priority = "normal",
         idempotency_key: str | None = None,
     ) -> Returns:
         """Insert a row, or overwrite the one with the same `key`: by default, the primary key."""
-        row, key = as_mapping(table, row), key_columns(table, key)
+        row = as_row(table, row, "upsert")
+        is_plain = key is None and if_newer is None and returning is None and not (skip_unchanged or guard)
+        choices = None if is_plain else self._choices(guard, returning, key, if_newer, skip_unchanged)
         rules, plain = split_rules(row.values())
-        layout = layout_of("row", "upsert", table, tuple(row), None, key, None, False, if_newer, rules)
+        layout = layout_of("row", "upsert", table, tuple(row), None, rules, choices)
         return self._one(layout, plain, priority, idempotency_key)
 
     def delete(
-        self, table: Target, where: Row, *, priority: Priority = "normal", idempotency_key: str | None = None
+        self,
+        table: Target,
+        where: Row,
+        *,
+        guard: bool = False,
+        returning: Names = None,
+        priority: Priority = "normal",
+        idempotency_key: str | None = None,
     ) -> Returns:
         """Delete the rows that equal `where` in each column."""
-        where = as_mapping(table, where, "`where`")
-        layout = layout_of("row", "delete", table, (), tuple(where))
+        where = as_row(table, where, "where")
+        choices = None if returning is None and not guard else self._choices(guard, returning)
+        layout = layout_of("row", "delete", table, (), tuple(where), (), choices)
         return self._one(layout, tuple(where.values()), priority, idempotency_key)
 
     def increment(
@@ -83,15 +126,20 @@ class Methods(ABC, Generic[Returns]):
         where: Row,
         create: bool = False,
         *,
+        guard: bool = False,
+        returning: Names = None,
         priority: Priority = "normal",
         idempotency_key: str | None = None,
     ) -> Returns:
         """Add `amounts` to columns, where NULL counts as 0. With `create`, a missing row is inserted."""
-        amounts, where = as_mapping(table, amounts), as_mapping(table, where, "`where`")
-        layout = layout_of("row", "increment", table, tuple(amounts), tuple(where), (), None, create)
+        amounts, where = as_row(table, amounts, "increment"), as_row(table, where, "where")
+        choices = (
+            None if returning is None and not (create or guard) else self._choices(guard, returning, create=create)
+        )
+        layout = layout_of("row", "increment", table, tuple(amounts), tuple(where), (), choices)
         for column, amount in amounts.items():
-            if amount is None:
-                raise InvalidWrite(f"{table}: adding None would erase {column!r}: pass a number")
+            if type(amount) is not int and is_missing(amount):
+                raise InvalidWrite(f"{table}: adding {amount} would erase {column!r}: pass a number")
         return self._one(layout, (*amounts.values(), *where.values()), priority, idempotency_key)
 
     def insert_many(
@@ -100,29 +148,45 @@ class Methods(ABC, Generic[Returns]):
         """Insert each row, in the bulk lane."""
 
         def layout_for(columns: Columns, rules: Rules) -> Layout:
-            return layout_of("bulk", "insert", table, columns, None, (), on_conflict)
+            return layout_of("bulk", "insert", table, columns, choices=Choices(on_conflict=on_conflict))
 
-        return self._many(RowSplitter(table, layout_for, rows), rows, priority)
+        return self._many(RowSplitter(table, layout_for, rows, "insert"), rows, priority)
 
-    def update_many(self, table: Target, rows: Rows, key: Key = None, *, priority: Priority = "normal") -> Returns:
+    def update_many(
+        self,
+        table: Target,
+        rows: Rows,
+        key: Names = None,
+        *,
+        if_newer: Names = None,
+        skip_unchanged: bool = False,
+        priority: Priority = "normal",
+    ) -> Returns:
         """For each row, find the rows with its `key` and set its other columns, in the bulk lane."""
-        names = key_columns(table, key)
+        choices = Choices(names_of(key), names_of(if_newer), skip_unchanged)
 
         def layout_for(columns: Columns, rules: Rules) -> Layout:
-            return layout_of("bulk", "update", table, columns, None, names, None, False, None, rules)
+            return layout_of("bulk", "update", table, columns, None, rules, choices)
 
-        return self._many(RowSplitter(table, layout_for, rows, takes_rules=True), rows, priority)
+        return self._many(RowSplitter(table, layout_for, rows, "update"), rows, priority)
 
     def upsert_many(
-        self, table: Target, rows: Rows, key: Key = None, if_newer: str | None = None, *, priority: Priority = "normal"
+        self,
+        table: Target,
+        rows: Rows,
+        key: Names | Index = None,
+        if_newer: Names = None,
+        *,
+        skip_unchanged: bool = False,
+        priority: Priority = "normal",
     ) -> Returns:
         """Upsert each row, in the bulk lane."""
-        names = key_columns(table, key)
+        choices = Choices(names_of(key), names_of(if_newer), skip_unchanged)
 
         def layout_for(columns: Columns, rules: Rules) -> Layout:
-            return layout_of("bulk", "upsert", table, columns, None, names, None, False, if_newer, rules)
+            return layout_of("bulk", "upsert", table, columns, None, rules, choices)
 
-        return self._many(RowSplitter(table, layout_for, rows, takes_rules=True), rows, priority)
+        return self._many(RowSplitter(table, layout_for, rows, "upsert"), rows, priority)
 
     def delete_many(self, table: Target, keys: Rows, *, priority: Priority = "normal") -> Returns:
         """Delete by each of `keys`, as by the `where` of `delete`, in the bulk lane."""
@@ -130,7 +194,7 @@ class Methods(ABC, Generic[Returns]):
         def layout_for(columns: Columns, rules: Rules) -> Layout:
             return layout_of("bulk", "delete", table, (), columns)
 
-        return self._many(RowSplitter(table, layout_for, keys), keys, priority)
+        return self._many(RowSplitter(table, layout_for, keys, "where"), keys, priority)
 
     def call(
         self,

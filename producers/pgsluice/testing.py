@@ -6,16 +6,17 @@ from typing import Any
 
 import msgspec
 
+from pgsluice._send.context import Context
 from pgsluice._send.drafts import Parcel, number
-from pgsluice._send.outcomes import write_failed
+from pgsluice._send.outcomes import error_for
 from pgsluice.async_client import AsyncProducer, AsyncWriter
 from pgsluice.client import Producer, Writer
-from pgsluice.errors import WriteFailed
 from pgsluice.queues.runtime import Asyncio, Blocking, Runtime
-from pgsluice.wire.message import Body, Envelope, Priority
+from pgsluice.wire.message import Body, Envelope, Priority, Result, Tag
 from pgsluice.wire.names import Lane, StreamName
+from pgsluice.wire.returned import pack_returned
 from pgsluice.wire.rules import RULES_BY_NAME
-from pgsluice.wire.sends import Span
+from pgsluice.wire.sends import Progress, Span
 from pgsluice.wire.shape import Operation, Shape
 from pgsluice.wire.values import JSONB_OID, Typed, decode_rows
 
@@ -37,7 +38,10 @@ class Write:
     transaction: int | None = field(default=None, compare=False)
     """The same for the writes of one transaction."""
     shape: Shape | None = field(default=None, compare=False, repr=False)
-    """Has the options: `key`, `if_newer`, `create` and `ignore_conflict`."""
+    """Has the method's options, such as `key`, `if_newer`, `guard` and `returning`."""
+    application: str = field(default="", compare=False)
+    settings: dict[str, str] = field(default_factory=dict, compare=False)
+    tags: dict[str, Tag] = field(default_factory=dict, compare=False)
 
 
 class _Local:
@@ -46,7 +50,8 @@ class _Local:
     def __init__(self, runtime: Runtime, connection: Any) -> None:
         self.writes: list[Write] = []
         self._count = self._flushed = 0
-        self._failures: dict[int, WriteFailed] = {}
+        self._failures: list[Result] = []
+        self._returned: dict[int, bytes] = {}
         self._applier = None
         if connection is not None:
             from pgsluice_writer.immediate import Applier
@@ -60,36 +65,42 @@ class _Local:
         for message in number(parcel.drafts, first):
             self._count += message.rows
             self.writes += writes_of(message)
-            for part, failure in await self._applier.apply(message) if self._applier else ():
-                self._failures[message.first + part.start] = write_failed(failure.sqlstate, failure.message)
-        parcel.accept("test", first)
+            if self._applier:
+                failures, returned = await self._applier.apply(message)
+                self._failures += [Result(*part.numbers, each.sqlstate, each.message) for part, each in failures]
+                self._returned |= {values.number: values.data for values in returned}
+        parcel.accept("test", first, first)
 
-    async def wait(self, spans: list[Span], timeout: float | None) -> None:
-        for span in spans:
-            self._raise_between(span.first, span.last)
+    async def wait(self, spans: list[Span], timeout: float | None) -> list[Progress]:
+        return list(map(self._progress, spans))
 
     async def flush(self, timeout: float | None, check: bool) -> None:
         first, self._flushed = self._flushed + 1, self._count
-        if check:
-            self._raise_between(first, self._count)
+        if check and (failures := self._failures_between(first, self._count)):
+            raise error_for(failures[0])
 
     def close(self) -> None:
         """The connection is the test's own."""
 
-    def _raise_between(self, first: int, last: int) -> None:
-        if found := next((error for at, error in self._failures.items() if first <= at <= last), None):
-            raise found
+    def _progress(self, span: Span) -> Progress:
+        failures = self._failures_between(span.first, span.last)
+        failed = len(failures) if (span.channel or "").startswith("bulk:") else 0
+        returned = self._returned.get(span.first, pack_returned([]))
+        return Progress(self._count, False, 0, failures[0] if failures else None, None, failed, returned)
+
+    def _failures_between(self, first: int, last: int) -> list[Result]:
+        return [result for result in self._failures if first <= result.first <= last]
 
 
 class RecordingProducer(Producer):
     """Validates writes as a Producer does, and keeps them in `writes`. Every receipt is good at once."""
 
-    def __init__(self) -> None:
-        self._start(None)
+    def __init__(self, *, application: str | None = None) -> None:
+        self._start(None, application)
 
-    def _start(self, connection: Any) -> None:
+    def _start(self, connection: Any, application: str | None) -> None:
         self._port = self._backend = local = _Local(Blocking(), connection)
-        self.writes = local.writes
+        self.writes, self._context = local.writes, Context.of_application(application)
 
     def using(self, connection: object) -> Writer:
         return self
@@ -98,19 +109,19 @@ class RecordingProducer(Producer):
 class ImmediateProducer(RecordingProducer):
     """Also applies each write on a psycopg connection, inside any transaction that it has open."""
 
-    def __init__(self, connection: Any) -> None:
-        self._start(connection)
+    def __init__(self, connection: Any, *, application: str | None = None) -> None:
+        self._start(connection, application)
 
 
 class AsyncRecordingProducer(AsyncProducer):
     """As RecordingProducer."""
 
-    def __init__(self) -> None:
-        self._start(None)
+    def __init__(self, *, application: str | None = None) -> None:
+        self._start(None, application)
 
-    def _start(self, connection: Any) -> None:
+    def _start(self, connection: Any, application: str | None) -> None:
         self._port = self._backend = local = _Local(Asyncio(), connection)
-        self.writes = local.writes
+        self.writes, self._context = local.writes, Context.of_application(application)
 
     def using(self, connection: object) -> AsyncWriter:
         return self
@@ -119,15 +130,15 @@ class AsyncRecordingProducer(AsyncProducer):
 class AsyncImmediateProducer(AsyncRecordingProducer):
     """As ImmediateProducer, on an AsyncConnection."""
 
-    def __init__(self, connection: Any) -> None:
-        self._start(connection)
+    def __init__(self, connection: Any, *, application: str | None = None) -> None:
+        self._start(connection, application)
 
 
 def writes_of(message: Envelope) -> list[Write]:
     body, lane = msgspec.msgpack.decode(message.body, type=Body), StreamName.parse(message.channel).lane
     options = body.options
     details = lane, options.priority, options.idempotency_key, message.first if options.atomic else None
-    writes = []
+    context, writes = (options.application, options.settings, options.tags), []
     for run in body.runs:
         shape = msgspec.msgpack.decode(run.shape, type=Shape)
         names, count = [name or at for at, name in enumerate(shape.columns)], len(shape.columns)
@@ -136,7 +147,7 @@ def writes_of(message: Envelope) -> list[Write]:
             for column, rule in zip(shape.columns, shape.rules, strict=False):
                 values[column] = RULES_BY_NAME[rule](values[column]) if rule else values[column]
             where = dict(zip(shape.where, map(_plain, row[count:]), strict=True))
-            writes.append(Write(shape.operation, str(shape.table), values, where, *details, shape))
+            writes.append(Write(shape.operation, str(shape.table), values, where, *details, shape, *context))
     return writes
 
 

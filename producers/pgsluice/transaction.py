@@ -3,12 +3,14 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, Generic, NoReturn, TypeVar
 
+from pgsluice._send.context import Context
 from pgsluice._send.drafts import Draft
 from pgsluice._send.encode import Layout, Rows, RowSplitter
+from pgsluice._send.stand_in import StandIn
 from pgsluice.errors import InvalidWrite
 from pgsluice.methods import Methods
 from pgsluice.wire.message import MAX_MESSAGE_BYTES, Priority
-from pgsluice.wire.names import Name, channel_of, check_identifier
+from pgsluice.wire.names import Name, channel_of, check_identifier, plain_str
 from pgsluice.wire.values import Reference
 
 AnyReceipt = TypeVar("AnyReceipt")
@@ -20,51 +22,29 @@ MAX_TABLES = 256
 MAX_STEPS = 200_000
 
 
-class StandIn:
-    """A value that the database has yet to generate. It can only be a whole value of a later write."""
-
-    __slots__ = ("_reference", "_transaction")
-
-    def __init__(self, transaction: object, reference: Reference) -> None:
-        self._transaction, self._reference = transaction, reference
-
-    def _within(self, transaction: object) -> Reference:
-        if transaction is not self._transaction:
-            self._refuse()
-        return self._reference
-
-    def _refuse(self, *_: object) -> NoReturn:
-        raise InvalidWrite(
-            f"{self._reference.column!r} is not known until the transaction commits: "
-            "pass it, unchanged, as a value of a later write in the same transaction"
-        )
-
-    __str__ = __repr__ = __format__ = __bool__ = __int__ = __index__ = __float__ = __hash__ = _refuse
-    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _refuse
-
-
 class FutureRow:
     """The row that a write in a transaction will leave. `row["id"]` stands in for one of its values."""
 
-    __slots__ = ("_transaction", "_write")
+    __slots__ = ("_layout", "_transaction", "_write")
     __iter__ = None  # Otherwise `__getitem__` would make it look iterable.
 
-    def __init__(self, transaction: object, write: int | None) -> None:
-        self._transaction, self._write = transaction, write
+    def __init__(self, transaction: object, write: int = 0, layout: Layout | None = None) -> None:
+        self._transaction, self._write, self._layout = transaction, write, layout
 
     def __getitem__(self, column: str) -> Any:
         check_identifier(column, "the column name")
-        if self._write is None:
+        if self._layout is None:
             raise InvalidWrite("a *_many call has no one row to take a value from: use insert")
-        return StandIn(self._transaction, Reference(self._write, column))
+        return StandIn(self._transaction, Reference(self._write, plain_str(self._layout.column_of(column))))
 
 
 class Transaction(Methods[FutureRow], Generic[AnyReceipt]):
     """Table writes that commit together and in order, or not at all."""
 
-    def __init__(self, priority: Priority, idempotency_key: str | None) -> None:
-        self._draft = Draft("", priority, idempotency_key, atomic=True)
+    _takes_guards = True
+
+    def __init__(self, priority: Priority, idempotency_key: str | None, context: Context) -> None:
+        self._draft = Draft("", priority, idempotency_key, context, atomic=True)
         self._tables: set[Name] = set()
         self._referenced: set[int] = set()
         self._open = True
@@ -76,6 +56,12 @@ class Transaction(Methods[FutureRow], Generic[AnyReceipt]):
             raise InvalidWrite("a transaction has a receipt only after its block has ended without an error")
         return self._receipt
 
+    def with_settings(self, settings: object) -> NoReturn:
+        raise InvalidWrite("settings apply to a whole transaction: use db.with_settings(...).transaction()")
+
+    def with_tags(self, tags: object) -> NoReturn:
+        raise InvalidWrite("tags apply to a whole transaction: use db.with_tags(...).transaction()")
+
     def _one(self, layout: Layout, values: Sequence[Any], priority: Priority, key: str | None) -> FutureRow:
         if priority != "normal" or key is not None:
             raise InvalidWrite("pass priority and idempotency_key to transaction(), not to its writes")
@@ -85,14 +71,16 @@ class Transaction(Methods[FutureRow], Generic[AnyReceipt]):
             values = [value._within(self) if isinstance(value, StandIn) else value for value in values]
             self._referenced.update(value.write for value in values if isinstance(value, Reference))
         self._add(layout, layout.encode(values))
-        return FutureRow(self, self._draft.rows - 1)
+        if layout.shape.guard or layout.shape.returning:
+            self._referenced.add(self._draft.rows - 1)
+        return FutureRow(self, self._draft.rows - 1, layout)
 
     def _many(self, splitter: RowSplitter, rows: Rows, priority: Priority) -> FutureRow:
         if not isinstance(rows, Iterable):
             raise InvalidWrite(f"{splitter.table}: nothing is awaited in a transaction, so pass an ordinary iterable")
         for row in rows:
             self._one(*splitter.split(row), priority, None)
-        return FutureRow(self, None)
+        return FutureRow(self)
 
     def _add(self, layout: Layout, row: bytes) -> None:
         table = layout.shape.table

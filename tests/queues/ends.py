@@ -68,7 +68,7 @@ class Sender:
 
     def progress(self, first, last=None, channel=None):
         span = Span(self.name, channel, first, last or first, time.time())
-        return run_blocking(self.link.progress(span, deadline()))
+        return run_blocking(self.link.progress([span], deadline()))[0]
 
 
 class Reader:

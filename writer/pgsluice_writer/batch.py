@@ -10,10 +10,14 @@ import msgspec
 
 from pgsluice.wire.message import Options, Result
 from pgsluice.wire.names import Name
+from pgsluice.wire.returned import ReturnedValues
 from pgsluice.wire.shape import Shape
 from pgsluice_writer.catalog.model import Destinations
+from pgsluice_writer.errors import Failure
 
 Encoded = msgspec.Raw | bytes
+News = tuple[str, Result | ReturnedValues]
+"""A producer, and what one of its receipts is to be told."""
 
 
 class Content(msgspec.Struct, frozen=True, eq=False, gc=False):
@@ -31,6 +35,10 @@ class Content(msgspec.Struct, frozen=True, eq=False, gc=False):
     """A batch cannot end inside the message, because it is a transaction or cannot be read."""
     needs_upgrade: str | None = None
     """Why only a newer service can read the message, if that is so."""
+    returns: bool = False
+    """Its writes ask for values."""
+    failure: Failure | None = None
+    """Set if its options make every one of its writes fail."""
 
 
 class Message(msgspec.Struct, frozen=True, gc=False):
@@ -98,8 +106,7 @@ def is_divisible(parts: Sequence[Part]) -> bool:
 class Outcome:
     """The account of a batch whose every write is now committed or failed, durably."""
 
-    results: list[tuple[str, Result]] = field(default_factory=list)
-    """Each comes with its producer."""
+    results: list[News] = field(default_factory=list)
     failed: Counter[tuple[str, str]] = field(default_factory=Counter)
     """How many writes failed, by channel and SQLSTATE."""
     deduplicated: Counter[str] = field(default_factory=Counter)

@@ -1,6 +1,6 @@
 """The values of many writes of one shape. No I/O."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from operator import add, itemgetter
 from typing import Any
 
@@ -35,6 +35,9 @@ class Block(msgspec.Struct, eq=False, gc=False):
 
     def with_columns(self, extra: Sequence[Iterable[Any]]) -> "Block":
         return Block(list(map(add, self.rows, zip(*extra, strict=False))))
+
+    def converting(self, at: int, convert: Callable[[Any], Any]) -> "Block":
+        return Block([(*row[:at], convert(row[at]), *row[at + 1 :]) for row in self.rows])
 
     def extend(self, other: "Block") -> None:
         self.rows += other.rows

@@ -1,6 +1,6 @@
 """Applies one message at once, on somebody else's connection, for `pgsluice.testing`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import psycopg
@@ -9,11 +9,14 @@ from psycopg.rows import tuple_row
 
 from pgsluice.queues.runtime import Runtime
 from pgsluice.wire.message import Envelope
+from pgsluice.wire.returned import ReturnedValues
 from pgsluice_writer.batch import Message, Part
 from pgsluice_writer.catalog.model import key_of
 from pgsluice_writer.catalog.query import query_destinations
-from pgsluice_writer.commit.execute import Execution
+from pgsluice_writer.commit.execute import Execution, Tally
 from pgsluice_writer.commit.session import failure_of, reply_of
+from pgsluice_writer.commit.settings import FIND_RESERVED_PREFIXES, failing_reserved_settings, prefixes_in, set_local
+from pgsluice_writer.commit.targets import UndefinedTargets
 from pgsluice_writer.commit.transaction import IMMEDIATE, RELEASE, SAVE, UNDO
 from pgsluice_writer.decode.body import open_body
 from pgsluice_writer.decode.runs import Unit, units_of
@@ -21,6 +24,8 @@ from pgsluice_writer.errors import Failed, Failure
 from pgsluice_writer.forms.command import Command, Reply
 from pgsluice_writer.forms.reference import Binder
 from pgsluice_writer.ledger.failures import FailedWrite
+from pgsluice_writer.ledger.returned import values_for_receipts
+from pgsluice_writer.statement.binding import statement_for
 
 # This checks deferred constraints as a commit would, and leaves them deferred for the rest of the transaction.
 _AS_IF_COMMITTED = [SAVE, IMMEDIATE, UNDO, RELEASE]
@@ -31,15 +36,19 @@ class Applier:
         self.connection, self._runtime, self._binder = connection, runtime, Binder(connection)
         self._taken: set[str] = set()
 
-    async def apply(self, envelope: Envelope) -> list[FailedWrite]:
+    async def apply(self, envelope: Envelope) -> tuple[list[FailedWrite], list[ReturnedValues]]:
         content = open_body(envelope.body, envelope.rows, envelope.channel)
         message = Message("", envelope.first, envelope.rows, envelope.body, content, envelope.channel)
         destinations = await query_destinations(self._fetch, set(map(key_of, content.shapes)), {})
-        failed = []
-        for unit in units_of([Part(message, 0, message.rows)], destinations):
-            if unit.digest not in self._taken and (failure := unit.failure or await self._attempt(unit)):
+        targets = UndefinedTargets(statement_for(shape, destinations) for shape in content.shapes)
+        targets.define(await self._replies(targets.commands))
+        parts, failed, tally = [Part(message, 0, message.rows)], [], Tally()
+        if content.options.settings:
+            parts = failing_reserved_settings(parts, prefixes_in(*await self._replies([FIND_RESERVED_PREFIXES])))
+        for unit in units_of(parts, destinations):
+            if unit.digest not in self._taken and (failure := unit.failure or await self._attempt(unit, tally)):
                 failed.append(FailedWrite(unit.part, failure))
-        return failed
+        return failed, [values for _, values in values_for_receipts(parts, failed, tally.returned)]
 
     async def run(self, commands: Iterable[Command], replies: list[Reply]) -> None:
         for each in commands:
@@ -50,23 +59,35 @@ class Applier:
             if each.wants_reply:
                 replies.append(reply_of(result))
 
-    async def _attempt(self, unit: Unit) -> Failure | None:
+    async def _attempt(self, unit: Unit, tally: Tally) -> Failure | None:
         is_idle = self.connection.pgconn.transaction_status == TransactionStatus.IDLE
         end = [Command(b"commit")] if is_idle and self.connection.autocommit else []
         await self.run([Command(b"begin"), SAVE] if is_idle else [SAVE], [])
+        restore = await self._restoring(unit.runs[0].settings)
         execution, savepoints = Execution(self, self._binder), 1
         try:
             await execution.add_in_order([(0, unit)])
-            await execution.finish()
+            tally.returned |= (await execution.finish()).returned
             savepoints = 2
             await self.run(_AS_IF_COMMITTED, [])
         except Failed as failed:
             await self.run([UNDO, RELEASE] * savepoints + end, [])
             return failed.failure
-        await self.run([RELEASE, *end], [])
+        await self.run([*restore, RELEASE, *end], [])
         if unit.digest:
             self._taken.add(unit.digest)
         return None
+
+    async def _restoring(self, settings: Collection[str]) -> list[Command]:
+        """The caller's transaction goes on after the write, and may have values of its own for these."""
+        asked = [Command(b"select current_setting($1, true)", [name.encode()], wants_reply=True) for name in settings]
+        values = [reply.rows[0][0] for reply in await self._replies(asked)]
+        before = {name: None if value is None else value.decode() for name, value in zip(settings, values, strict=True)}
+        return [set_local(before, None)] if before else []
+
+    async def _replies(self, commands: Iterable[Command]) -> list[Reply]:
+        await self.run(commands, replies := list[Reply]())
+        return replies
 
     async def _fetch(self, sql: str, values: Sequence[object]) -> list[Any]:
         kind: Any = psycopg.RawCursor if self._runtime.blocking else psycopg.AsyncRawCursor

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import anyio
 import psycopg
 
+from pgsluice.wire.returned import RETURNED_SECONDS
 from pgsluice.wire.sends import FIRST_ENLISTED
 from pgsluice_coordinator.database import Database
 from pgsluice_coordinator.installation import Installation
@@ -30,6 +31,11 @@ MAX_VACUUM_SHARE = 0.02
 PURGE_ROWS = 10_000
 
 _PURGES = [
+    f"""with gone as (
+            delete from {{schema}}.returned where ctid = any(array(
+                select ctid from {{schema}}.returned
+                where stored_at < now() - interval '{RETURNED_SECONDS} seconds' limit {PURGE_ROWS})) returning 1)
+        select count(*) from gone""",
     # This must go before the verdicts do, or a write whose failure was forgotten would read as committed.
     f"""with gone as (
             delete from {{schema}}.enlisted where ctid = any(array(

@@ -5,11 +5,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from pgsluice.wire.message import Result
 from pgsluice_coordinator.losses import Backlog, Loss
 from pgsluice_coordinator.schedule.backlog import Read, StreamState
 from pgsluice_coordinator.schedule.window import Chunk
-from pgsluice_writer.batch import Batch, Message, Outcome, Part
+from pgsluice_writer.batch import Batch, Message, News, Outcome, Part
 
 
 @dataclass
@@ -88,7 +87,7 @@ class Source(Protocol):
 
     async def read(self, reads: Sequence[Read]) -> list[Chunk]: ...
 
-    async def recall(self, parts: list[Part]) -> tuple[list[Part], list[tuple[str, Result]]]:
+    async def recall(self, parts: list[Part]) -> tuple[list[Part], list[News]]:
         """The same parts, less the writes that were applied but not acknowledged, and the results of those."""
 
     async def channels_before(self, calls: Sequence[Message]) -> list[frozenset[str]]:

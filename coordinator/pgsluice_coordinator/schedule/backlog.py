@@ -6,13 +6,13 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from pgsluice.wire.message import Result
 from pgsluice.wire.names import LANES, Kind, StreamName
 from pgsluice.wire.shape import Shape
 from pgsluice_coordinator.schedule.gathering import Gathering
 from pgsluice_coordinator.schedule.pace import Pace
 from pgsluice_coordinator.schedule.sizing import ANY_WORK, PLAIN_INSERT, PLAIN_SEARCH, Guess
 from pgsluice_coordinator.schedule.window import Chunk, Window
+from pgsluice_writer.batch import News
 from pgsluice_writer.catalog.closure import Packing
 from pgsluice_writer.catalog.model import MANY_PARTITIONS, Destinations
 from pgsluice_writer.errors import Cause
@@ -142,7 +142,7 @@ class Stream:
     """If a setback made it stale, the first position that a batch gave back."""
     replayed: bool = False
     """It may hold messages that were already applied."""
-    results: list[tuple[str, Result]] = field(default_factory=list)
+    results: list[News] = field(default_factory=list)
     """The results of those messages, until the queue has been told them."""
     needs_upgrade: str | None = None
     """Set if its next message is from a newer producer, so that it cannot be read any further."""

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from msgspec.structs import replace
 
 from pgsluice._send.buffer import Gatherer
+from pgsluice._send.context import Context
 from pgsluice._send.drafts import SEND_MESSAGES, Draft
 from pgsluice._send.encode import Layout
 from pgsluice._send.sender import DEFAULT_TIMEOUT_SECONDS, Sender
@@ -77,12 +78,13 @@ def drafts_of(channel: str, body: bytes, key: str, renames: Renames) -> list[Dra
     except (*UNDECODABLE, Failed):
         return []
     options, drafts = content.options, list[Draft]()
+    context = Context(options.application).with_settings(options.settings).with_tags(options.tags)
     for shape, block in zip(content.shapes, blocks, strict=True):
         layout = Layout(StreamName.parse(channel).kind, _renamed(shape, renames))
         for row in block.rows:
             if not (drafts and options.atomic):
                 own_key = options.idempotency_key or (f"{key}-{len(drafts)}" if drafts else key)
-                drafts.append(Draft(channel, options.priority, own_key, options.atomic))
+                drafts.append(Draft(channel, options.priority, own_key, context, options.atomic))
             try:
                 drafts[-1].add(layout, layout.encode([_renamed_value(value, renames) for value in row]))
             except InvalidWrite:
@@ -96,10 +98,8 @@ def _renamed(shape: Shape, renames: Renames) -> Shape:
             raise InvalidWrite(f"{shape.table}: the renaming would give a write the same column twice")
         return renamed
 
-    if_newer = shape.if_newer and renames.get(shape.if_newer, shape.if_newer)
-    shape = replace(
-        shape, columns=rename(shape.columns), where=rename(shape.where), key=rename(shape.key), if_newer=if_newer
-    )
+    renamed = {field: rename(getattr(shape, field)) for field in ("columns", "where", "key", "returning")}
+    shape = replace(shape, **renamed, if_newer=rename(shape.newer_by) or None)
     check_shape(shape)
     return shape
 

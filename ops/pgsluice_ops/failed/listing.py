@@ -16,6 +16,8 @@ MAX_MESSAGE_LENGTH = 300
 # The messages of these classes name a column or constraint. Others may quote a value, which is no part of the cause.
 _CAUSE = r"""case when left(sqlstate, 2) in ('23', '42', '44') then message
              else regexp_replace(message, '".*"|\d+', '', 'g') end"""
+# A command that only reads does not migrate the tables. A name that the failed table lacks is then found here.
+_WHERE_FORMAT_1_HAS_NONE = "(values (null, '{}'::jsonb, '{}'::jsonb)) absent(application, tags, settings)"
 
 
 class Cause(msgspec.Struct):
@@ -42,6 +44,9 @@ class FailedWrite(msgspec.Struct):
     accepted_at: datetime
     failed_at: datetime
     producer: str
+    application: str | None
+    tags: dict[str, object]
+    settings: dict[str, str]
     payload: object
 
 
@@ -55,8 +60,9 @@ async def causes(target: Target, connection: Connection, where: Condition) -> li
 
 async def writes(target: Target, connection: Connection, where: Condition, limit: int | None) -> list[FailedWrite]:
     """The latest `limit`, oldest first."""
-    sql = f"""select {", ".join(FailedWrite.__struct_fields__)} from {{schema}}.failed
-              where {where.sql} order by id desc limit %s::int8"""
+    sql = f"""select write.* from {_WHERE_FORMAT_1_HAS_NONE}, lateral (
+                  select {", ".join(FailedWrite.__struct_fields__)} from {{schema}}.failed
+                  where {where.sql} order by id desc limit %s::int8) write order by id desc"""
     return [FailedWrite(*row) for row in reversed(await target.fetch(connection, sql, *where.values, limit))]
 
 
@@ -81,6 +87,8 @@ def write_in_full(write: FailedWrite) -> Iterator[str]:
         if key == "payload":
             yield key
             yield from (f"  {line}" for line in json.dumps(value, indent=2, ensure_ascii=False).split("\n"))
+        elif isinstance(value, dict):
+            yield from [f"{key:<12} {json.dumps(value, ensure_ascii=False)}"] if value else []
         elif value is not None:
             yield f"{key:<12} {moment(value) if isinstance(value, datetime) else value}"
 

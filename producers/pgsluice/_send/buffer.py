@@ -8,6 +8,7 @@ from collections.abc import AsyncIterable
 from os import getpid
 from typing import NamedTuple
 
+from pgsluice._send.context import Context
 from pgsluice._send.drafts import SEND_BYTES, SEND_MESSAGES, SEND_ROWS, Draft, Parcel, Place
 from pgsluice._send.encode import Layout, Rows, RowSplitter
 from pgsluice._send.receipts import Piece, add_piece
@@ -34,10 +35,10 @@ class Gatherer:
         self._stopped: BaseException | None = None
         self.full = False
 
-    def add(self, layout: Layout, row: bytes, priority: Priority, key: str | None) -> Piece:
+    def add(self, layout: Layout, row: bytes, priority: Priority, key: str | None, context: Context) -> Piece:
         if (last := self._open) and last[0] is layout and key is None and self._pid == getpid():
             _, draft, rows, parcel = last
-            if draft.priority == priority:
+            if draft.priority == priority and (draft.context is context or draft.context == context):
                 offset = len(rows)
                 rows.append(row)
                 if parcel.sealed or len(rows) != offset + 1:
@@ -47,7 +48,7 @@ class Gatherer:
                 self._size += size
                 self.full = self._size >= SEND_BYTES or self._rows >= SEND_ROWS
                 return draft.place, offset, 1
-        draft = Draft(layout.channel, priority, key)
+        draft = Draft(layout.channel, priority, key, context)
         draft.add(layout, row)
         parcel = self.add_draft(draft)
         if key is None and parcel.drafts[-1] is draft:
@@ -69,14 +70,14 @@ class Gatherer:
         self.full = self._size >= SEND_BYTES or self._rows >= SEND_ROWS or len(parcel.drafts) >= SEND_MESSAGES
         return parcel
 
-    async def add_all(self, splitter: RowSplitter, rows: Rows, priority: Priority) -> list[Piece]:
+    async def add_all(self, splitter: RowSplitter, rows: Rows, priority: Priority, context: Context) -> list[Piece]:
         pieces: list[Piece] = []
         firsts: dict[Place, int] = {}
         lasts: dict[Place, int] = {}
 
         def add(row: object) -> None:
             layout, values = splitter.split(row)
-            place, offset, _ = self.add(layout, layout.encode(values), priority, None)
+            place, offset, _ = self.add(layout, layout.encode(values), priority, None, context)
             firsts.setdefault(place, offset)
             lasts[place] = offset
 

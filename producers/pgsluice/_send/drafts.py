@@ -5,9 +5,11 @@ import time
 
 import msgspec
 
+from pgsluice._send.context import NO_CONTEXT, Context
 from pgsluice._send.encode import Layout
 from pgsluice.errors import InvalidWrite, SluiceError
 from pgsluice.wire.message import VERSION, Body, Envelope, Options, Priority, Run, join_rows
+from pgsluice.wire.names import plain_str
 
 # Enough to spread a round trip and an fsync thin, and little enough not to stall Redis for its other clients.
 SEND_BYTES = 256 << 10
@@ -24,6 +26,8 @@ class Origin(msgspec.Struct, frozen=True, gc=False):
     accepted_at: float
     transaction_id: int | None = None
     """The application's own transaction, if the draft was appended in one."""
+    floor: int = 0
+    """The first number of its send."""
 
 
 class Place(msgspec.Struct, eq=False, gc=False):
@@ -31,22 +35,26 @@ class Place(msgspec.Struct, eq=False, gc=False):
 
     channel: str
     origin: Origin | None = None
+    returns: bool = False
+    """Its writes ask for values."""
 
 
 class Draft:
     """One message's writes, before they have sequence numbers."""
 
-    __slots__ = ("atomic", "key", "place", "priority", "runs", "size")
+    __slots__ = ("atomic", "context", "key", "place", "priority", "runs", "size")
 
-    def __init__(self, channel: str, priority: Priority, key: str | None, atomic: bool = False) -> None:
+    def __init__(
+        self, channel: str, priority: Priority, key: str | None, context: Context = NO_CONTEXT, atomic: bool = False
+    ) -> None:
         if priority not in ("normal", "high", "low"):
             raise InvalidWrite(f'priority is "high", "normal" or "low", not {priority!r}')
         if key is not None:
-            _check_key(key)
+            key = _checked_key(key)
         self.place, self.priority, self.key, self.atomic = Place(channel), priority, key, atomic
         self.runs: list[tuple[Layout, list[bytes], int]] = []
         """Each has its layout, its rows, and how many rows come before it."""
-        self.size = 0
+        self.context, self.size = context, context.size
 
     @property
     def rows(self) -> int:
@@ -62,11 +70,14 @@ class Draft:
             self.runs[-1][1].append(row)
         else:
             self.size += len(layout.encoded)
+            if layout.shape.returning:
+                self.place.returns = True
             self.runs.append((layout, [row], self.rows if self.runs else 0))
 
     def can_join(self, other: "Draft") -> bool:
         ordinary = self.key is None and other.key is None and not (self.atomic or other.atomic)
-        return ordinary and self.runs[0][0] is other.runs[0][0] and self.priority == other.priority
+        is_alike = self.priority == other.priority and self.context == other.context
+        return ordinary and is_alike and self.runs[0][0] is other.runs[0][0]
 
 
 class Parcel:
@@ -109,11 +120,11 @@ class Parcel:
     def withdraw(self) -> None:
         self.wanted_until = -math.inf
 
-    def accept(self, producer: str, first: int, transaction_id: int | None = None) -> int:
+    def accept(self, producer: str, first: int, floor: int, transaction_id: int | None = None) -> int:
         """Returns the number that follows its last."""
         now = time.time()
         for draft in self.drafts:
-            draft.place.origin = Origin(producer, first, now, transaction_id)
+            draft.place.origin = Origin(producer, first, now, transaction_id, floor)
             first += draft.rows
         self.accepted = True
         return first
@@ -145,10 +156,13 @@ def _message(group: list[Draft], first: int) -> Envelope:
         count += len(joined)
         if layout.width > width:
             width = layout.width
-    body = msgspec.msgpack.encode(Body(VERSION, Options(head.priority, head.key, head.atomic), runs))
+    context = head.context
+    options = Options(head.priority, head.key, head.atomic, context.application, context.settings, context.tags)
+    body = msgspec.msgpack.encode(Body(VERSION, options, runs))
     return Envelope(head.place.channel, first, count, width, body)
 
 
-def _check_key(key: object) -> None:
+def _checked_key(key: object) -> str:
     if not isinstance(key, str) or not key.isprintable() or not 0 < len(key.encode()) <= MAX_KEY_BYTES:
         raise InvalidWrite(f"idempotency_key must be a printable str of 1 to {MAX_KEY_BYTES} bytes")
+    return plain_str(key)

@@ -6,28 +6,30 @@ from typing import Any
 
 import msgspec
 
+from pgsluice._send.orm import model_of
+from pgsluice._send.orm.model import Purpose
+from pgsluice._send.records import Row, Target, as_row
 from pgsluice.errors import InvalidWrite
-from pgsluice.wire.json_text import fields_of
 from pgsluice.wire.message import MAX_MESSAGE_BYTES
-from pgsluice.wire.names import Kind, Target, channel_of, parse_target
-from pgsluice.wire.rules import Rules, split_rules
+from pgsluice.wire.names import Index, Kind, channel_of, check_identifier, parse_target, plain_str
+from pgsluice.wire.rules import ColumnRule, Rules, split_rules
 from pgsluice.wire.shape import Operation, Shape, check_shape
 from pgsluice.wire.values import encode_row
 
-Key = str | Sequence[str] | None
+Names = str | Sequence[str] | None
+"""One column, or several."""
 Columns = tuple[str, ...]
-Row = Any
-"""A mapping, dataclass, msgspec Struct, named tuple or Pydantic model."""
 Rows = Iterable[Row] | AsyncIterable[Row]
 
 
 class Layout:
     """A valid shape, with what sending it needs worked out."""
 
-    __slots__ = ("channel", "encoded", "shape", "width")
+    __slots__ = ("channel", "column_of", "encoded", "shape", "width")
 
-    def __init__(self, kind: Kind, shape: Shape) -> None:
-        self.shape, self.width = shape, shape.width
+    def __init__(self, kind: Kind, shape: Shape, column_of: Callable[[str], str] = plain_str) -> None:
+        """`column_of` gives the column of an ORM's attribute."""
+        self.shape, self.width, self.column_of = shape, shape.width, column_of
         self.channel = channel_of(kind, {shape.table})
         self.encoded = msgspec.Raw(msgspec.msgpack.encode(shape))
 
@@ -45,12 +47,17 @@ class Layout:
         return row
 
     def _blame_column(self, values: Sequence[Any]) -> None:
-        for number, (column, value) in enumerate(zip(self.shape.columns + self.shape.where, values, strict=True)):
+        shape = self.shape
+        for number, (column, value) in enumerate(zip(shape.columns + shape.where, values, strict=True)):
+            if number >= len(shape.columns) and isinstance(value, ColumnRule):
+                raise InvalidWrite(
+                    f"{shape.table}: {column!r} finds the row, so it cannot have a rule: pass a plain value"
+                )
             try:
                 encode_row([value])
             except InvalidWrite as error:
                 what = repr(column) if column else f"argument {number + 1}"
-                raise InvalidWrite(f"{self.shape.table}: the value of {what} {error}") from None
+                raise InvalidWrite(f"{shape.table}: the value of {what} {error}") from None
 
 
 LayoutFor = Callable[[Columns, Rules], Layout]
@@ -59,15 +66,16 @@ LayoutFor = Callable[[Columns, Rules], Layout]
 class RowSplitter:
     """Parts each row of a `*_many` call into layout and values. The columns may change from row to row."""
 
-    def __init__(self, table: Target, layout_for: LayoutFor, rows: Rows, takes_rules: bool = False) -> None:
+    def __init__(self, table: Target, layout_for: LayoutFor, rows: Rows, purpose: Purpose) -> None:
         if isinstance(rows, Mapping | str | bytes) or not isinstance(rows, Iterable | AsyncIterable):
             raise InvalidWrite(f"{table}: pass an iterable of rows, not a {type(rows).__name__}")
-        self.table, self._layout_for, self._takes_rules = table, layout_for, takes_rules
+        self.table, self._layout_for, self._purpose = table, layout_for, purpose
+        self._takes_rules, self._is_named = purpose in ("update", "upsert"), model_of(table) is None
         self._last: tuple[Columns, Rules, Layout] | None = None
 
     def split(self, row: Row) -> tuple[Layout, tuple[object, ...]]:
-        if type(row) is not dict:
-            row = as_mapping(self.table, row)
+        if not (type(row) is dict and self._is_named):
+            row = as_row(self.table, row, self._purpose)
         rules, values = split_rules(row.values()) if self._takes_rules else ((), tuple(row.values()))
         columns, last = tuple(row), self._last
         if last is None or last[0] != columns or last[1] != rules:
@@ -75,10 +83,36 @@ class RowSplitter:
         return last[2], values
 
 
-def layout_of(kind: Kind, operation: Operation, table: Target, *details: Any) -> Layout:
-    """`details` are the remaining arguments of `_checked_layout`."""
+class Choices(msgspec.Struct, frozen=True, gc=False):
+    """A method's options as its caller gave them, made fit to be part of a cache's key."""
+
+    key: Columns | Index | None = None
+    if_newer: Columns | None = None
+    skip_unchanged: bool = False
+    guard: bool = False
+    returning: Columns | None = None
+    on_conflict: str | None = None
+    create: bool = False
+
+
+def names_of(names: Any) -> Any:
+    """Anything but a name or a list of them is left as it is, for `layout_of` to judge."""
+    if isinstance(names, str):
+        return (names,)
+    return tuple(names) if isinstance(names, list) else names
+
+
+def layout_of(
+    kind: Kind,
+    operation: Operation,
+    table: Target,
+    columns: Columns,
+    where: Columns | None = None,
+    rules: Rules = (),
+    choices: Choices | None = None,
+) -> Layout:
     try:
-        return _checked_layout(kind, operation, table, *details)
+        return _checked_layout(kind, operation, table, columns, where, rules, choices)
     except TypeError:
         raise InvalidWrite(f"{table!r}: names and options must be strings, or tuples of strings") from None
 
@@ -90,36 +124,48 @@ def _checked_layout(
     operation: Operation,
     table: Target,
     columns: Columns,
-    where: Columns | None = None,
-    key: Columns = (),
-    on_conflict: str | None = None,
-    create: bool = False,
-    if_newer: str | None = None,
-    rules: Rules = (),
+    where: Columns | None,
+    rules: Rules,
+    choices: Choices | None,
 ) -> Layout:
-    name = parse_target(table)
-    if on_conflict not in (None, "ignore"):
+    model, choices = model_of(table), choices or Choices()
+    name, column_of = (model.table, model.column_of) if model else (parse_target(table), plain_str)
+
+    def checked(names: Iterable[str]) -> Columns:
+        for each in names if operation != "call" or any(columns) else ():
+            check_identifier(each, f"{name}: the column name")
+        return tuple(map(plain_str, names))
+
+    def option(label: str, names: object) -> Columns:
+        if names is not None and not (isinstance(names, tuple) and names):
+            raise InvalidWrite(f"{name}: `{label}` is a column's name or a list of names, unless it is left out")
+        return checked([column_of(each) for each in checked(names or ())])
+
+    if choices.on_conflict not in (None, "ignore"):
         raise InvalidWrite(f'{name}: on_conflict is "ignore" or None; to overwrite, use upsert')
     if where == ():
         raise InvalidWrite(f"{name}: an empty `where` would {operation} every row: name at least one column")
-    shape = Shape(operation, name, columns, where or (), key, bool(on_conflict), bool(create), if_newer, rules)
+    if isinstance(key := choices.key, Index) and operation != "upsert":
+        raise InvalidWrite(f"{name}: only an upsert can find its row by an Index: name the key's columns")
+    if isinstance(key, Index):
+        check_identifier(key.name, f"{name}: the index name")
+    if "*" in (returning := option("returning", choices.returning)):
+        raise InvalidWrite(f'{name}: `returning` takes the names of columns, and "*" is none: list them')
+    newer_by = option("if_newer", choices.if_newer)
+    shape = Shape(
+        operation,
+        name,
+        checked(columns),
+        checked(where or ()),
+        key=() if isinstance(key, Index) else option("key", key),
+        ignore_conflict=bool(choices.on_conflict),
+        create=bool(choices.create),
+        if_newer=newer_by[0] if len(newer_by) == 1 else newer_by or None,
+        rules=rules,
+        index=plain_str(key.name) if isinstance(key, Index) else None,
+        skip_unchanged=bool(choices.skip_unchanged),
+        guard=bool(choices.guard),
+        returning=returning,
+    )
     check_shape(shape)
-    return Layout(kind, shape)
-
-
-def key_columns(table: Target, key: Key) -> Columns:
-    if key is None:
-        return ()
-    if isinstance(key, str):
-        return (key,)
-    if not isinstance(key, list | tuple) or not key:
-        raise InvalidWrite(f"{table}: `key` is a column's name or a tuple of names; omit it for the primary key")
-    return tuple(key)
-
-
-def as_mapping(table: Target, row: object, role: str = "a row") -> Mapping[str, Any]:
-    if type(row) is dict:
-        return row
-    if (fields := fields_of(row)) is None:
-        raise InvalidWrite(f"{table}: {role} must be a mapping, dataclass, Struct or model, not {type(row).__name__}")
-    return fields
+    return Layout(kind, shape, column_of)

@@ -14,7 +14,7 @@ from pgsluice._send.timeout import Timeout
 from pgsluice.errors import InvalidSetting, SluiceError
 from pgsluice.queues import is_postgres, no_room_for
 from pgsluice.wire.message import Envelope
-from pgsluice.wire.sends import FIRST_ENLISTED, Span
+from pgsluice.wire.sends import FIRST_ENLISTED, Progress, Span
 
 
 class Enlisted:
@@ -39,8 +39,8 @@ class Enlisted:
                 parcel.withdraw()
             raise
 
-    async def wait(self, spans: list[Span], timeout: float | None) -> None:
-        await self._sender.process.waiter.wait(spans, timeout, self._connection.in_transaction)
+    async def wait(self, spans: list[Span], timeout: float | None) -> list[Progress]:
+        return await self._sender.process.waiter.wait(spans, timeout, self._connection.in_transaction)
 
     async def _enlist(self, parcel: Parcel) -> None:
         if refusal := self._sender.refusal():
@@ -54,7 +54,7 @@ class Enlisted:
         while isinstance(outcome := await self._attempt(producer, messages, allowed), str):
             if not await allowed.pause_to_resend():
                 raise no_room_for(outcome).error
-        parcel.accept(producer, first, outcome)
+        parcel.accept(producer, first, first, outcome)
 
     async def _attempt(self, producer: str, messages: list[Envelope], allowed: Timeout) -> int | str:
         """Returns the id of the transaction that holds the messages, or the channel that has no room."""

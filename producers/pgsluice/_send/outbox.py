@@ -202,9 +202,9 @@ class Outbox:
 
     def _tell(self, sending: Sending) -> None:
         """It does no harm to be interrupted here, or to do this twice."""
-        first = sending.send.messages[0].first
+        first = floor = sending.send.messages[0].first
         for parcel in sending.parcels:
-            first = parcel.accept(sending.send.producer, first)
+            first = parcel.accept(sending.send.producer, first, floor)
             self._waiting.pop(parcel, None)
 
     def _change(self, change: Callable[[State], State]) -> None:

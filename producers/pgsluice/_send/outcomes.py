@@ -20,6 +20,24 @@ def is_expired(accepted_at: float) -> bool:
     return time.time() - accepted_at > RECEIPT_SECONDS * 0.99
 
 
+def first_problem(spans: list[Span], answers: list[Progress]) -> SluiceError | None:
+    """For the settled spans of one receipt, which are in the order of its rows."""
+    rows_before = 0
+    for span, progress in zip(spans, answers, strict=True):
+        problem, result = problem_with(span, progress), progress.result
+        if isinstance(problem, WriteFailed) and result and progress.failed:
+            row, failed = rows_before + max(0, result.first - span.first), sum(each.failed for each in answers)
+            if span.first <= progress.forgotten:
+                count = f"more than {failed:,} rows failed, and the first that is still known is"
+            else:
+                count = f"{failed:,} of the rows failed, and the first is"
+            return WriteFailed(f"{count} at index {row}: {problem}", problem.sqlstate, row, failed)
+        if problem:
+            return problem
+        rows_before += span.last - span.first + 1
+    return None
+
+
 def problem_with(span: Span, progress: Progress) -> SluiceError | None:
     """None only if every write in a settled span committed."""
     result = progress.result

@@ -1,14 +1,20 @@
 """What a write method returns: which writes it stands for, and how to wait for them."""
 
 from collections.abc import Sequence
+from typing import Any, Self
 
 import msgspec
 
-from pgsluice._send.drafts import Place
+from pgsluice._send.drafts import Origin, Place
+from pgsluice._send.outcomes import first_problem
 from pgsluice._send.sender import Port
+from pgsluice._send.tokens import spans_of, token_of
 from pgsluice.errors import SluiceError
+from pgsluice.wire.returned import load_returned
 from pgsluice.wire.sends import Span
 
+Values = list[dict[str, Any]] | None
+"""The rows that `returning` asked for. It is None if the write did not ask."""
 Piece = tuple[Place, int, int]
 """A draft's place, the offset of the receipt's first write in that draft, and how many writes it has there."""
 
@@ -18,6 +24,11 @@ class BaseReceipt(msgspec.Struct, eq=False):
 
     _port: Port | None
     _pieces: Sequence[Piece]
+    _values: Values = None
+
+    @classmethod
+    def _of_token(cls, port: Port, token: str) -> Self:
+        return cls(port, list(map(_piece, spans_of(token))))
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} for {self.rows} writes>"
@@ -27,10 +38,20 @@ class BaseReceipt(msgspec.Struct, eq=False):
         """How many writes this receipt stands for."""
         return sum(count for _, _, count in self._pieces)
 
-    async def _wait(self, timeout: float | None) -> None:
-        if self._port is not None:
-            await self._port.wait(self._spans(), timeout)
+    @property
+    def token(self) -> str:
+        """A string from which `receipt()` makes this receipt again, in any process that has the same queue."""
+        return token_of(self._spans())
+
+    async def _wait(self, timeout: float | None) -> Values:
+        if (port := self._port) is not None:
+            answers = await port.wait(spans := self._spans(), timeout)
+            if problem := first_problem(spans, answers):
+                raise problem
+            if spans and spans[0].returns:
+                self._values = load_returned(answers[0].returned)
             self._port = None  # Committed for good, whatever the queue forgets later.
+        return self._values
 
     def _spans(self) -> list[Span]:
         pieces: list[Piece] = []
@@ -55,4 +76,10 @@ def _span(piece: Piece) -> Span:
     if (origin := place.origin) is None:
         raise SluiceError("this write has not been accepted: wait for it after its buffered() block")
     first = origin.first + offset
-    return Span(origin.producer, place.channel, first, first + count - 1, origin.accepted_at, origin.transaction_id)
+    details = origin.accepted_at, origin.transaction_id, origin.floor, place.returns
+    return Span(origin.producer, place.channel, first, first + count - 1, *details)
+
+
+def _piece(span: Span) -> Piece:
+    origin = Origin(span.producer, span.first, span.accepted_at, span.transaction_id, span.floor)
+    return Place(span.channel or "", origin, span.returns), 0, span.last - span.first + 1

@@ -16,7 +16,7 @@ from pgsluice.queues import Link, Unusable, link_factory
 from pgsluice.queues.deadline import Deadline
 from pgsluice.queues.runtime import Runtime
 from pgsluice.wire.names import installation_name
-from pgsluice.wire.sends import Refused, Span, Unanswered
+from pgsluice.wire.sends import Progress, Refused, Span, Unanswered
 
 # Long enough to ride out a failover of the queue.
 DEFAULT_TIMEOUT_SECONDS = 30.0
@@ -28,7 +28,8 @@ class Port(Protocol):
     async def submit(self, parcel: Parcel) -> None:
         """Returns only if the parcel is accepted. However often a parcel is submitted, it is accepted once."""
 
-    async def wait(self, spans: list[Span], timeout: float | None) -> None: ...
+    async def wait(self, spans: list[Span], timeout: float | None) -> list[Progress]:
+        """Returns once all are settled."""
 
 
 class Backend(Port, Protocol):
@@ -86,8 +87,8 @@ class Sender:
             if not parcel.accepted:  # Another caller's send may have been answered meanwhile.
                 raise _error_for(parcel, failure)
 
-    async def wait(self, spans: list[Span], timeout: float | None) -> None:
-        await self.process.waiter.wait(spans, timeout)
+    async def wait(self, spans: list[Span], timeout: float | None) -> list[Progress]:
+        return await self.process.waiter.wait(spans, timeout)
 
     async def flush(self, timeout: float | None, check: bool) -> None:
         await self.process.waiter.flush(timeout, check)

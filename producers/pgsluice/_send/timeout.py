@@ -3,6 +3,7 @@
 import math
 from time import monotonic
 
+from pgsluice.errors import WaitTimeout
 from pgsluice.queues.deadline import Deadline
 from pgsluice.queues.runtime import Runtime
 
@@ -40,10 +41,18 @@ class Timeout:
             deadline.at = deadline.alive_at + least
         return deadline
 
-    async def pause(self) -> None:
+    def pause_seconds(self, least: float = MIN_PAUSE_SECONDS) -> float:
         now = monotonic()
-        share = min(max((now - self._start) * PAUSE_SHARE, MIN_PAUSE_SECONDS), MAX_PAUSE_SECONDS)
-        await self._runtime.sleep(max(0.0, min(share, self._end - now)))
+        share = max(min((now - self._start) * PAUSE_SHARE, MAX_PAUSE_SECONDS), least)
+        return max(0.0, min(share, self._end - now))
+
+    async def pause(self) -> None:
+        await self._runtime.sleep(self.pause_seconds())
+
+    def wait_is_over(self, trouble: str) -> WaitTimeout:
+        """`trouble` is why the queue could not be asked, if it could not."""
+        detail = f" ({trouble})" if trouble else ""
+        return WaitTimeout(f"not committed within {self.seconds} s{detail}: see `pgsluice status`")
 
     async def pause_to_resend(self) -> bool:
         """False, once the whole timeout has passed, if no time is left for another attempt."""

@@ -1,10 +1,12 @@
 """Turns method calls into accepted drafts, at once or through a buffer."""
 
+import copy
 from abc import abstractmethod
-from collections.abc import Coroutine, Sequence
-from typing import Any, Generic, TypeVar
+from collections.abc import Coroutine, Mapping, Sequence
+from typing import Any, Generic, Self, TypeVar
 
 from pgsluice._send.buffer import Gatherer
+from pgsluice._send.context import Context
 from pgsluice._send.drafts import Draft, Parcel
 from pgsluice._send.encode import Layout, Rows, RowSplitter
 from pgsluice._send.receipts import BaseReceipt
@@ -21,15 +23,28 @@ class BaseWriter(Methods[Returns], Generic[Returns, ReceiptType]):
 
     _receipt: type[ReceiptType]
 
-    def __init__(self, port: Port) -> None:
-        self._port = port
+    def __init__(self, port: Port, context: Context) -> None:
+        self._port, self._context = port, context
+
+    def with_settings(self, settings: Mapping[str, object]) -> Self:
+        """The same writer, whose writes run with these settings in force, as after SET LOCAL."""
+        return self._with(self._context.with_settings(settings))
+
+    def with_tags(self, tags: Mapping[str, object]) -> Self:
+        """The same writer, whose writes are shown with these tags while they are queued, or if they fail."""
+        return self._with(self._context.with_tags(tags))
+
+    def _with(self, context: Context) -> Self:
+        view = copy.copy(self)
+        view._context = context
+        return view
 
     @abstractmethod
     def _finish(self, work: Coroutine[Any, Any, ReceiptType]) -> Returns:
         """Run `work` now, or hand it to the caller to await."""
 
     def _one(self, layout: Layout, values: Sequence[Any], priority: Priority, key: str | None) -> Returns:
-        draft = Draft(layout.channel, priority, key)
+        draft = Draft(layout.channel, priority, key, self._context)
         draft.add(layout, layout.encode(values))
         return self._finish(self._submit(draft))
 
@@ -46,7 +61,7 @@ class BaseWriter(Methods[Returns], Generic[Returns, ReceiptType]):
     async def _submit_all(self, splitter: RowSplitter, rows: Rows, priority: Priority) -> ReceiptType:
         gatherer = Gatherer(self._port)
         try:
-            pieces = await gatherer.add_all(splitter, rows, priority)
+            pieces = await gatherer.add_all(splitter, rows, priority, self._context)
         except Exception as error:
             await gatherer.finish(error)
             raise
@@ -57,8 +72,8 @@ class BaseWriter(Methods[Returns], Generic[Returns, ReceiptType]):
 class BaseBuffer(BaseWriter[Returns, ReceiptType]):
     """Writes are accepted many at a time, and the last of them when the block ends."""
 
-    def __init__(self, port: Port) -> None:
-        super().__init__(port)
+    def __init__(self, port: Port, context: Context) -> None:
+        super().__init__(port, context)
         self._gatherer = Gatherer(port, insistent=True)
 
     @abstractmethod
@@ -67,7 +82,8 @@ class BaseBuffer(BaseWriter[Returns, ReceiptType]):
 
     def _one(self, layout: Layout, values: Sequence[Any], priority: Priority, key: str | None) -> Returns:
         gatherer = self._gatherer
-        receipt = self._receipt(self._port, (gatherer.add(layout, layout.encode(values), priority, key),))
+        piece = gatherer.add(layout, layout.encode(values), priority, key, self._context)
+        receipt = self._receipt(self._port, (piece,))
         return self._finish(self._send_if_full(receipt)) if gatherer.full else self._ready(receipt)
 
     async def _submit(self, draft: Draft) -> ReceiptType:
@@ -75,7 +91,7 @@ class BaseBuffer(BaseWriter[Returns, ReceiptType]):
         return await self._send_if_full(self._receipt(self._port, [(draft.place, 0, draft.rows)]))
 
     async def _submit_all(self, splitter: RowSplitter, rows: Rows, priority: Priority) -> ReceiptType:
-        return self._receipt(self._port, await self._gatherer.add_all(splitter, rows, priority))
+        return self._receipt(self._port, await self._gatherer.add_all(splitter, rows, priority, self._context))
 
     async def _send_if_full(self, receipt: ReceiptType) -> ReceiptType:
         if self._gatherer.full:

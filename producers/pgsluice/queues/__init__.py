@@ -18,7 +18,7 @@ class Link(Protocol):
     async def append(self, send: Send, deadline: Deadline) -> Answer:
         """The answer is returned, never raised, so that no exception from a signal handler can pass for one."""
 
-    async def progress(self, span: Span, deadline: Deadline) -> Progress:
+    async def progress(self, spans: list[Span], deadline: Deadline) -> list[Progress]:
         """Raises QueueUnavailable."""
 
     def close(self) -> None: ...

@@ -13,6 +13,7 @@ from uuid import UUID
 import msgspec
 
 from pgsluice.errors import InvalidWrite
+from pgsluice.wire.scalars import built_in, items_of
 
 # Far above real documents, and far below the stack limits of Python, msgspec and PostgreSQL.
 MAX_NESTING = 200
@@ -42,6 +43,8 @@ def _plain(value: Any, depth: int) -> object:
         return float(value) if math.isfinite(value) else msgspec.Raw(json.dumps(value))
     if isinstance(value, Decimal):
         return value
+    if type(value) not in (dict, list) and (plain := built_in(value)) is not value:
+        return _plain(plain, depth)
     if isinstance(value, date | time):
         return value.isoformat()
     check_nesting(depth)
@@ -66,11 +69,13 @@ def _key(key: object) -> str:
 
 def _unwrap(value: Any) -> object:
     if hasattr(type(value), "__array__") and hasattr(value, "tolist"):
-        return value.tolist()
+        return items_of(value)
     if (fields := fields_of(value)) is not None:
         return fields
     if isinstance(value, int):
         return int(value)
+    if type(value).__module__ == "ipaddress":
+        return str(value)
     raise InvalidWrite(f"holds a {type(value).__name__}, which has no JSON form: convert it first")
 
 

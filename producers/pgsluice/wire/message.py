@@ -18,6 +18,7 @@ MAX_MESSAGE_BYTES = 64 << 20
 RECEIPT_SECONDS = 24 * 3600
 
 Priority = Literal["high", "normal", "low"]
+Tag = str | int | bool | None
 
 
 class Options(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, gc=False):
@@ -27,6 +28,10 @@ class Options(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fi
     idempotency_key: str | None = None
     atomic: bool = False
     """The message is a transaction: its writes commit together or not at all."""
+    application: str = ""
+    settings: dict[str, str] = {}
+    """They are in force, as by SET LOCAL, for just these writes."""
+    tags: dict[str, Tag] = {}
 
 
 class Run(msgspec.Struct, array_like=True, forbid_unknown_fields=True, gc=False):

@@ -2,6 +2,7 @@
 
 import os
 import re
+from dataclasses import dataclass
 from typing import Literal, NamedTuple, cast
 from urllib.parse import quote, unquote
 
@@ -11,7 +12,6 @@ Lane = Literal["row", "bulk"]
 LANES: tuple[Lane, Lane] = ("row", "bulk")
 Kind = Literal["row", "bulk", "call"]
 """Calls run in the bulk lane, but queue and order apart from table writes."""
-Target = str | tuple[str, str]
 
 # The server cuts a longer name, which could then reach another table.
 MAX_NAME_BYTES = 63
@@ -38,6 +38,13 @@ class Name(NamedTuple):
     @property
     def escaped(self) -> str:
         return ".".join(quote(part, safe="").replace(".", "%2E") for part in self if part is not None)
+
+
+@dataclass(frozen=True)
+class Index:
+    """As the `key` of an upsert: the table's unique index of this name."""
+
+    name: str
 
 
 class StreamName(NamedTuple):
@@ -79,7 +86,7 @@ def parse_target(target: object) -> Name:
         raise InvalidWrite(f'{target!r} is not a name: use "name", "schema.name" or ("schema", "name")')
     for part in parts:
         check_identifier(part, "the name")
-    return Name(parts[0] if len(parts) == 2 else None, parts[-1])
+    return Name(plain_str(parts[0]) if len(parts) == 2 else None, plain_str(parts[-1]))
 
 
 def parse_destination(text: str) -> Name:
@@ -88,6 +95,11 @@ def parse_destination(text: str) -> Name:
     if not (match := re.fullmatch(rf"(?:({part})\.)?({part})", text)):
         raise InvalidWrite(f'{text!r} is not a name: use name, schema.name or "odd.name"')
     return parse_target([p[1:-1].replace('""', '"') if p[0] == '"' else p for p in match.groups() if p])
+
+
+def plain_str(text: str) -> str:
+    """NumPy, SQLAlchemy and enums have subclasses of `str`, which msgspec refuses and `str()` may misspell."""
+    return str.__str__(text)
 
 
 def check_identifier(name: object, role: str) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Collection
 from typing import Any
 
 from pgsluice.errors import InvalidWrite
+from pgsluice.wire.scalars import is_missing
 
 Rules = tuple[str, ...]
 """A rule's name for each column, or "" where the value replaces the old one. It is empty if there are no rules."""
@@ -41,9 +42,30 @@ class Add(ColumnRule):
     """Add the value to the column, where NULL counts as 0."""
 
     def __init__(self, value: Any) -> None:
-        if value is None:
-            raise InvalidWrite("Add(None) would erase the column: pass a number")
-        super().__init__(value)
+        if type(value) is not int and is_missing(value):
+            raise InvalidWrite(f"Add({value}) would erase the column: pass a number")
+        self.value = value
+
+
+class Greatest(ColumnRule):
+    """Keep the greater of the column and the value. As in SQL, NULL is ignored."""
+
+
+class Least(ColumnRule):
+    """Keep the lesser of the column and the value. As in SQL, NULL is ignored."""
+
+
+class Merge(ColumnRule):
+    """Put the value's keys into a jsonb column, as SQL's `||` does, where NULL counts as an empty object."""
+
+    def __init__(self, value: Any) -> None:
+        if is_missing(value):
+            raise InvalidWrite(f"Merge({value}) would erase the column: pass a dict")
+        self.value = value
+
+
+class OnInsert(ColumnRule):
+    """In an upsert, give the value to a new row. An existing row keeps its own."""
 
 
 def split_rules(values: Collection[Any]) -> tuple[Rules, tuple[Any, ...]]:

@@ -74,6 +74,10 @@ class Span(NamedTuple):
     accepted_at: float
     transaction_id: int | None = None
     """The application's own transaction or savepoint, if the writes were appended in one."""
+    floor: int = 0
+    """No message that starts below this number holds any of the writes. It spares the queue a search."""
+    returns: bool = False
+    """It is one write or transaction, which asked for values."""
 
 
 class Progress(NamedTuple):
@@ -88,3 +92,7 @@ class Progress(NamedTuple):
     """The first that concerns the span."""
     transaction: str | None = None
     """For a span in the application's transaction: "in progress", "committed" or "aborted"."""
+    failed: int = 0
+    """For a span in a bulk channel, how many of its writes failed."""
+    returned: bytes | None = None
+    """What `wire.returned` has packed, if the span asked for values and the queue still has them."""

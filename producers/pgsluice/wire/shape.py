@@ -27,12 +27,23 @@ class Shape(msgspec.Struct, frozen=True, cache_hash=True, omit_defaults=True, fo
     """The columns that an upsert, or an update with no `where`, matches on. Empty means the primary key."""
     ignore_conflict: bool = False
     create: bool = False
-    if_newer: str | None = None
+    if_newer: str | tuple[str, ...] | None = None
     rules: Rules = ()
+    index: str | None = None
+    """The unique index that an upsert matches on, in place of `key`."""
+    skip_unchanged: bool = False
+    guard: bool = False
+    """If it changes no row, the rest of its transaction is skipped."""
+    returning: tuple[str, ...] = ()
 
     @property
     def width(self) -> int:
         return len(self.columns) + len(self.where)
+
+    @property
+    def newer_by(self) -> tuple[str, ...]:
+        """The columns of `if_newer`."""
+        return (self.if_newer,) if isinstance(self.if_newer, str) else self.if_newer or ()
 
 
 def misplaced_fields(shape: Shape) -> list[str]:
@@ -41,7 +52,11 @@ def misplaced_fields(shape: Shape) -> list[str]:
     is_used = {
         "key": operation == "upsert" or (operation == "update" and not shape.where),
         "ignore_conflict": operation == "insert",
-        "if_newer": operation == "upsert",
+        "if_newer": operation in ("update", "upsert"),
+        "skip_unchanged": operation in ("update", "upsert"),
+        "index": operation == "upsert" and not shape.key,
+        "guard": operation != "call",
+        "returning": operation != "call",
     }
     return [name for name, used in is_used.items() if getattr(shape, name) and not used]
 
@@ -49,18 +64,37 @@ def misplaced_fields(shape: Shape) -> list[str]:
 def check_shape(shape: Shape) -> None:
     """Raises InvalidWrite. The producer checks what a user passes, and the service checks again what it reads."""
     table, operation = shape.table, shape.operation
-    if max(len(shape.columns), len(shape.where)) > MAX_COLUMNS:
+    if max(map(len, (shape.columns, shape.where, shape.newer_by, shape.returning))) > MAX_COLUMNS:
         raise InvalidWrite(f"{table}: a row has more columns than the {MAX_COLUMNS} that a table can")
     named = () if operation == "call" and not any(shape.columns) else shape.columns
-    for column in (*named, *shape.where, *shape.key, *([] if shape.if_newer is None else [shape.if_newer])):
+    for column in (*named, *shape.where, *shape.key, *shape.newer_by, *shape.returning):
         check_identifier(column, f"{table}: the column name")
+    if shape.index is not None:
+        check_identifier(shape.index, f"{table}: the index name")
     if operation in ("update", "increment") and not shape.columns:
         raise InvalidWrite(f"{table}: the {operation} changes no column: name at least one")
     if operation == "update" and (missing := [name for name in shape.key if name not in shape.columns]):
         raise InvalidWrite(f"{table}: a row lacks its key column {missing[0]!r}")
+    if operation == "update" and (missing := [name for name in shape.newer_by if name not in shape.columns]):
+        raise InvalidWrite(f"{table}: `if_newer` compares the new value of {missing[0]!r}, so the update must set it")
     if shape.create and (both := [name for name in shape.where if name in shape.columns]):
         raise InvalidWrite(f"{table}: {both[0]!r} cannot both find the row and be added to")
-    if shape.rules and (operation not in ("update", "upsert") or len(shape.rules) != len(shape.columns)):
+    if shape.rules:
+        _check_rules(shape)
+
+
+def combined_keys(shape: Shape, key: tuple[str, ...]) -> list[str]:
+    """The columns of `key` whose rules would combine them with the row that they are to find."""
+    pairs = zip(shape.columns, shape.rules, strict=False)
+    return [name for name, rule in pairs if name in key and rule not in ("", "OnInsert")]
+
+
+def _check_rules(shape: Shape) -> None:
+    table = shape.table
+    if shape.operation not in ("update", "upsert") or len(shape.rules) != len(shape.columns):
         raise InvalidWrite(f"{table}: only an update or an upsert can have rules, and it has one for each column")
-    if keys := [name for name, rule in zip(shape.columns, shape.rules, strict=False) if rule and name in shape.key]:
+    if shape.operation == "update" and "OnInsert" in shape.rules:
+        column = shape.columns[shape.rules.index("OnInsert")]
+        raise InvalidWrite(f"{table}: {column!r} is OnInsert(...), but an update inserts nothing: use upsert")
+    if keys := combined_keys(shape, shape.key):
         raise InvalidWrite(f"{table}: {keys[0]!r} finds the row, so it cannot have a rule: pass a plain value")

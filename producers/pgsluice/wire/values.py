@@ -11,10 +11,11 @@ import msgspec
 from msgspec.msgpack import Ext, decode, encode
 
 from pgsluice.errors import InvalidWrite
-from pgsluice.wire.json_text import check_nesting, to_json
+from pgsluice.wire.json_text import check_nesting, fields_of, to_json
 from pgsluice.wire.rules import ColumnRule
+from pgsluice.wire.scalars import built_in, items_of
 
-JSONB_OID = 3802
+JSONB_OID, _FLOAT4_OID = 3802, 700
 
 
 class Code:
@@ -32,11 +33,13 @@ class Code:
     REFERENCE = 10
 
 
-class Typed(msgspec.Struct, frozen=True, array_like=True, gc=False):
+class Typed(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     """Any other value: its built-in type, and its text form."""
 
     oid: int
     text: str
+    is_declared: bool = False
+    """The caller asked for jsonb, with psycopg's `Jsonb`. Any other JSON takes its column's type."""
 
 
 class Reference(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -76,8 +79,10 @@ def _to_wire(value: Any, depth: int) -> object:
         raise InvalidWrite(f"is {type(value).__name__}(...), which only an update or an upsert can apply to a column")
     if isinstance(value, Mapping):
         return _extension(Code.TYPED, Typed(JSONB_OID, to_json(value)))
+    if (plain := built_in(value)) is not value:
+        return _to_wire(plain, depth)
     if getattr(type(value), "__array__", None) and getattr(value, "ndim", 0):
-        return _to_wire(value.tolist(), depth)
+        return _to_wire(items_of(value), depth)
     return _to_wire(_through_psycopg(value), depth)
 
 
@@ -91,6 +96,8 @@ def _through_psycopg(value: Any) -> object:
         data = dumper.dump(value)
         text = None if data is None else bytes(data).decode()
     except psycopg.ProgrammingError:
+        if fields_of(value) is not None:
+            return Typed(JSONB_OID, to_json(value))
         raise InvalidWrite(
             f"is a {type(value).__name__}, which cannot be stored: pass a built-in type, or its text form"
         ) from None
@@ -98,7 +105,9 @@ def _through_psycopg(value: Any) -> object:
         raise InvalidWrite(f"cannot be stored: {error}") from None
     if text is None or not dumper.oid:
         return text
-    return _PLAIN_TYPES[dumper.oid](text) if dumper.oid in _PLAIN_TYPES else Typed(dumper.oid, text)
+    if dumper.oid in _PLAIN_TYPES or (dumper.oid, text.lower()) == (_FLOAT4_OID, "nan"):
+        return _PLAIN_TYPES.get(dumper.oid, float)(text)
+    return Typed(dumper.oid, text, is_declared=dumper.oid == JSONB_OID)
 
 
 def _extension(code: int, value: object) -> Ext:

@@ -8,7 +8,7 @@ from pgsluice_writer.catalog.closure import Closure, Packing
 from pgsluice_writer.catalog.defaults import with_default
 from pgsluice_writer.catalog.facts import Facts, Index, Relation, is_forbidden
 from pgsluice_writer.catalog.fingerprint import Basis
-from pgsluice_writer.catalog.model import Overload, Table, UniqueIndex, Verb
+from pgsluice_writer.catalog.model import ConflictTarget, Overload, Table, UniqueIndex, Verb
 from pgsluice_writer.catalog.walk import Walk, assigned_by, closure_of
 
 _VERBS: tuple[Verb, ...] = ("insert", "update", "delete")
@@ -75,7 +75,8 @@ def missing_table(name: Name, similar: str | None = None) -> Table:
 def _unique_index(index: Index, relation: Relation) -> UniqueIndex:
     # A partition may have an index of its own, which a row enters by moving to that partition.
     columns = index.columns if index.is_plain else tuple(sorted({*index.columns, *relation.partition_columns}))
-    return UniqueIndex(columns, index.is_plain, index.primary, index.deferrable)
+    target = ConflictTarget(index.oid, index.name, index.built_on, index.has_expressions, index.equates_columns)
+    return UniqueIndex(columns, index.is_plain, index.primary, index.deferrable, target if index.built_on else None)
 
 
 def _referenced(relation: Relation, facts: Facts) -> frozenset[str]:

@@ -34,8 +34,16 @@ class Index(msgspec.Struct):
     primary: bool
     deferrable: bool
     has_expressions: bool
-    is_plain: bool
+    """It has an expression among its columns, or a WHERE."""
+    equates_columns: bool
     columns: tuple[str, ...]
+    oid: int = 0
+    name: str = ""
+    built_on: tuple[str, ...] = ()
+
+    @property
+    def is_plain(self) -> bool:
+        return self.equates_columns and not self.has_expressions
 
 
 class Trigger(msgspec.Struct):

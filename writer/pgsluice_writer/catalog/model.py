@@ -33,6 +33,8 @@ class Column(msgspec.Struct, frozen=True):
     """If the column is an array, the OID of its elements' type."""
     type_sql: str = ""
     """The name of `type`, with no length or precision."""
+    stored_as_sql: str = ""
+    """The type to cast a value to, to round it as storing it would."""
     modifier: int = -1
     """The length or precision, as the server encodes it."""
     is_enum: bool = False
@@ -53,6 +55,19 @@ class Column(msgspec.Struct, frozen=True):
     """Set if its default is just the transaction's time, as an instant or in UTC, and the service may supply it."""
 
 
+class ConflictTarget(msgspec.Struct, frozen=True):
+    """A unique index, as an upsert sees it."""
+
+    oid: int
+    name: str
+    built_on: tuple[str, ...]
+    """The columns that are its key, or that its expressions read. Those of its WHERE are not among them."""
+    needs_definition: bool
+    """It is partial or has expressions, so ON CONFLICT must spell it out."""
+    equates_columns: bool
+    """Two rows can conflict only if they are equal in `built_on`."""
+
+
 class UniqueIndex(msgspec.Struct, frozen=True):
     """A unique index, or an exclusion constraint."""
 
@@ -62,6 +77,8 @@ class UniqueIndex(msgspec.Struct, frozen=True):
     """Two rows conflict exactly if they are equal in `columns`."""
     primary: bool = False
     deferrable: bool = False
+    target: ConflictTarget | None = None
+    """None if no upsert of this table can use it."""
 
 
 class Overload(msgspec.Struct, frozen=True):
@@ -119,6 +136,8 @@ class Table:
     """The privileges that an earlier write used, and that the service no longer has."""
     uses_on_record: set[str | tuple[str, ...]] = field(default_factory=set)
     """The privileges and searches that the ledger has noted. This grows as batches commit."""
+    target_sql: dict[int, str] = field(default_factory=dict)
+    """By OID, the definitions of the conflict targets that need one. `commit.targets` fetches them."""
     similar: str | None = None
     """For a missing table, one that may have been meant."""
     basis: Basis = field(default_factory=Basis)

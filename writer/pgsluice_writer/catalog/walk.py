@@ -20,6 +20,8 @@ from pgsluice_writer.catalog.trees import read_tree
 
 EVENTS = ("insert", "update", "delete")
 _READABLE = ("sql", "plpgsql")
+# The service's own statements use these.
+_OWN_OPERATORS = ("=", "+", "<", "||")
 
 
 def closure_of(facts: Facts, basis: Basis, start: Callable[["Walk"], None]) -> Closure:
@@ -303,7 +305,7 @@ class Walk:
     def _type(self, oid: int) -> None:
         for hidden in self._facts.hidden_calls:
             is_rare = oid >= FIRST_USER_OID or max(hidden.types) < FIRST_USER_OID
-            if is_rare and oid in hidden.types and (hidden.operator is None or hidden.operator in ("=", "+", "<")):
+            if is_rare and oid in hidden.types and (hidden.operator is None or hidden.operator in _OWN_OPERATORS):
                 self.call(hidden.routine)
         if oid >= FIRST_USER_OID:
             self._basis.types.add(oid)

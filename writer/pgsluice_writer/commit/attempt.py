@@ -11,7 +11,7 @@ Between such writes, a long run of ordinary ones still takes the shared way.
 
 from collections import Counter
 from collections.abc import Sequence
-from itertools import chain, groupby
+from itertools import groupby
 from operator import attrgetter
 from typing import Protocol
 
@@ -23,10 +23,13 @@ from pgsluice_writer.catalog.model import Destinations, key_of
 from pgsluice_writer.commit.each import commit_each
 from pgsluice_writer.commit.isolate import isolate_failures, plan_or_keep_order
 from pgsluice_writer.commit.locks import must_yield
+from pgsluice_writer.commit.settings import failing_reserved_settings
 from pgsluice_writer.commit.supply import Supply, demand_of
+from pgsluice_writer.commit.targets import UndefinedTargets
 from pgsluice_writer.commit.transaction import IMMEDIATE, Transactions
-from pgsluice_writer.decode.runs import Run, digest_of, joined, runs_of, statements_of, units_of
+from pgsluice_writer.decode.runs import Run, digest_of, joined, runs_of, statements_of, statements_that_ran, units_of
 from pgsluice_writer.errors import Cause, Failed, Setback
+from pgsluice_writer.forms.command import Command
 from pgsluice_writer.order.effects import Touched
 from pgsluice_writer.order.plan import Plan, Step
 from pgsluice_writer.statement.binding import statement_for
@@ -56,10 +59,15 @@ async def commit_batch(transactions: Transactions, turn: Turn) -> Outcome:
     """Raises Setback if the batch must go back to the queue. Some of it may have committed even so."""
     destinations = transactions.batch.destinations
     parts = [part for part in transactions.batch.parts if part.start < part.stop]
-    shapes = set(chain.from_iterable(set(map(attrgetter("message.content.shapes"), parts))))
+    contents = set(map(attrgetter("message.content"), parts))
+    shapes = {shape for content in contents for shape in content.shapes}
     statements = {shape: statement_for(shape, destinations) for shape in shapes}
     every_statement = set(statements.values())
     _check_privileges(every_statement, destinations)
+    if any(content.options.settings for content in contents):
+        parts = failing_reserved_settings(parts, await transactions.reserved_prefixes())
+    if (targets := UndefinedTargets(every_statement)).commands:
+        targets.define(await transactions.begin(*targets.commands, Command(b"commit")))
     transactions.yields_locks = transactions.batch.is_divisible and must_yield(every_statement)
     is_strict = transactions.default_is_strict
     alone = {shape for shape, statement in statements.items() if statement.needs_own_transaction(is_strict)}
@@ -160,7 +168,7 @@ async def _commit_planned(
     touched = Touched.everything() if has_repeats else planned.touched
     touched.digests = digests
     await _run(transactions, planned, touched, turn)
-    await transactions.commit(parts, statements_of(runs), digests - taken)
+    await transactions.commit(parts, statements_that_ran(runs), digests - taken)
     outcome.deduplicated += repeated_writes
     outcome.early_share = 1 - _rows(planned.late) / max(1, _rows(planned.early) + _rows(planned.late))
 

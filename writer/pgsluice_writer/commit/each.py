@@ -24,10 +24,11 @@ from pgsluice_writer.catalog.closure import Closure
 from pgsluice_writer.commit.execute import Execution
 from pgsluice_writer.commit.probe import follows_failures, probe_failures
 from pgsluice_writer.commit.transaction import Transactions
-from pgsluice_writer.decode.runs import Unit
+from pgsluice_writer.decode.runs import Unit, statements_of, statements_that_ran
 from pgsluice_writer.errors import Cause, Failed, Setback
 from pgsluice_writer.forms.command import Command, Reply
 from pgsluice_writer.ledger.failures import FailedWrite
+from pgsluice_writer.ledger.returned import ReceiptValues, values_for_receipts
 
 # After a failure the rest of a stretch is sent in vain, so the next is short, and they then double.
 SHORT_STRETCH, LONG_STRETCH = 16, 512
@@ -56,8 +57,9 @@ class _Stretch:
     def __init__(self, transactions: Transactions, units: Sequence[Unit], taken: set[str]) -> None:
         self._transactions, self._units, self._taken = transactions, units, taken
         self._repeats = _repeats(units, taken)
-        self._statements = {run.statement for unit in units if not unit.failure for run in unit.runs}
-        self._code = Closure.union(statement.code for statement in self._statements)
+        self._runs = [run for unit in units if not unit.failure for run in unit.runs]
+        self._code = Closure.union(statement.code for statement in statements_of(self._runs))
+        self._execution = Execution(self, transactions.binder)
         self._ledger, self._tag = transactions.ledger, transactions.batch.tag
         self._lock_milliseconds = b"%d" % (transactions.lock_seconds * 1000)
         # WHEN OTHERS would catch a lock timeout, so such code has none, and is cancelled instead.
@@ -72,12 +74,12 @@ class _Stretch:
     async def commit(self, checks_catalog: bool) -> int:
         """Returns how many units are settled. If that is not all, the next one has been given its failure."""
         transactions, units = self._transactions, self._units
-        execution, settled = Execution(self, transactions.binder), len(units)
+        execution, settled = self._execution, len(units)
         await self._begin(checks_catalog)
         try:
             with transactions.timing_work():
                 execution.add_own([_COMMIT, _BEGIN])
-                await execution.add_in_order(each for each in enumerate(units) if not self._is_settled(each[0]))
+                await self._add_units()
                 execution.add_own(self._ending())
                 await execution.finish()
         except Failed as failed:
@@ -87,8 +89,8 @@ class _Stretch:
             settled = min(settled, self._next if self._open is None else self._open)
         reached_barrier, transactions.session.cancel_after_lock_seconds = settled == len(units), None
         transactions.unfinished_code = None if reached_barrier else self._code
-        on_record = self._statements if reached_barrier else ()
-        transactions.account_for(on_record, self._failures(range(settled)), [execution.tally])
+        on_record, indexes = statements_that_ran(self._runs) if reached_barrier else (), range(settled)
+        transactions.account_for(on_record, self._failures(indexes), self._returned(indexes), [execution.tally])
         self._note_keys(settled)
         return settled
 
@@ -103,6 +105,20 @@ class _Stretch:
         await transactions.begin(*checks, *holds, ledger.open_for_one(self._tag, None))
         if self._code.may_be_cancelled:
             transactions.session.cancel_after_lock_seconds = transactions.lock_seconds
+
+    async def _add_units(self) -> None:
+        """Values for a receipt are stored in their write's transaction, so such a write costs a round trip."""
+        waiting: list[tuple[int, Unit]] = []
+        for index, unit in enumerate(self._units):
+            if self._is_settled(index):
+                continue
+            waiting.append((index, unit))
+            if unit.part.message.content.returns:
+                await self._execution.add_in_order(waiting)
+                await self._execution.finish()
+                self._execution.add_own([self._ledger.keep_returned(self._returned(range(index, index + 1)))])
+                waiting = []
+        await self._execution.add_in_order(waiting)
 
     def _in_transactions(self, commands: Iterable[Command]) -> Iterator[Command]:
         for command in commands:
@@ -126,14 +142,14 @@ class _Stretch:
         if skipped := range(self._next, index):
             parts = [self._units[at].part for at in skipped]
             yield self._ledger.open_for_one(self._tag, self._lock_milliseconds)
-            yield from self._transactions.records(parts, self._failures(skipped))
+            yield from self._transactions.records(parts, self._failures(skipped), self._returned(skipped))
             yield _COMMIT_AND_CHAIN
             self._next = index
 
     def _ending(self) -> Iterator[Command]:
         yield from self._up_to(len(self._units))
         yield self._transactions.settings(self._transactions.lock_seconds)
-        yield from self._ledger.note_use(self._transactions.binder, self._statements)
+        yield from self._ledger.note_use(self._transactions.binder, statements_that_ran(self._runs))
         yield from (self._ledger.barrier, _COMMIT)
 
     def _is_settled(self, index: int) -> bool:
@@ -142,6 +158,10 @@ class _Stretch:
     def _failures(self, indexes: range) -> list[FailedWrite]:
         units = (self._units[at] for at in indexes if at not in self._repeats)
         return [FailedWrite(unit.part, unit.failure) for unit in units if unit.failure]
+
+    def _returned(self, indexes: range) -> ReceiptValues:
+        parts = [self._units[at].part for at in indexes]
+        return values_for_receipts(parts, self._failures(indexes), self._execution.tally.returned)
 
     def _note_keys(self, settled: int) -> None:
         for index, unit in enumerate(self._units[:settled]):

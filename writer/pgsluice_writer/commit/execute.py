@@ -6,14 +6,17 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain, repeat
+from itertools import chain, compress, repeat
 from typing import NamedTuple
 
+from msgspec.structs import replace
 from psycopg.abc import Buffer
 
 from pgsluice.wire.names import Name
+from pgsluice.wire.returned import ReturnedRows
 from pgsluice_writer.block import Block, Row
 from pgsluice_writer.commit.session import Runner, Session
+from pgsluice_writer.commit.settings import SettingsInForce
 from pgsluice_writer.decode.runs import Awaited, Unit, joined
 from pgsluice_writer.errors import Failed, Failure
 from pgsluice_writer.forms import sql
@@ -21,9 +24,10 @@ from pgsluice_writer.forms.arrays import unnest_command
 from pgsluice_writer.forms.binary_copy import can_copy, copy_data
 from pgsluice_writer.forms.command import MANY_WRITES, Command, Reply
 from pgsluice_writer.forms.json_values import with_json
+from pgsluice_writer.forms.missing import without_nans
 from pgsluice_writer.forms.reference import Binder
-from pgsluice_writer.forms.returned import returned_value
-from pgsluice_writer.order.plan import Keys, Step, unplanned
+from pgsluice_writer.forms.returned import for_receipt, returned_value
+from pgsluice_writer.order.plan import Step, unplanned
 from pgsluice_writer.order.rounds import Round, rounds
 from pgsluice_writer.statement.statement import Statement
 
@@ -40,6 +44,7 @@ ROWS_FOR_EACH_PARTITION, MAX_JOINED_PARTITIONS = 2, 128
 class Tally:
     unmatched: Counter[Name] = field(default_factory=Counter)
     forms: Counter[str] = field(default_factory=Counter)
+    returned: dict[tuple[str, int], list[ReturnedRows]] = field(default_factory=dict)
 
 
 class _Queued(NamedTuple):
@@ -55,7 +60,7 @@ class Execution:
         """`is_shared` says that the writes share a transaction."""
         self._runner, self._binder, self._is_shared = runner, binder, is_shared
         self._queued: list[_Queued] = []
-        self.tally = Tally()
+        self._settings, self.tally = SettingsInForce(is_shared), Tally()
 
     def add_own(self, commands: Iterable[Command], handle: Callable[[list[Reply]], None] | None = None) -> None:
         """With `handle`, one of the commands must want a reply."""
@@ -74,37 +79,47 @@ class Execution:
             if step.returned or not step.statement.shares_statements or len(step.block) < MIN_UNNEST_ROWS:
                 await self._add_reference_step(step, repeat(MANY_WRITES))
                 continue
-            statement, block = self._statement_of(step), await self._values_of(step, MANY_WRITES)
-            for each, prepared in _in_fast_forms(session, statement, block, step.keys):
-                await self._add_round(session, statement, each, prepared)
+            step = await self._ready(step, MANY_WRITES)
+            for each, prepared in _in_fast_forms(session, step) if step.block.rows else ():
+                await self._add_round(session, _statement_of(step, each), each, prepared)
 
     async def finish(self) -> Tally:
+        """More may be added afterwards."""
+        if self._is_shared and (reset := self._settings.change_to({}, None)):
+            self.add_own([reset])
         await self._flush()
         return self.tally
 
     async def _add_reference_step(self, step: Step, writes: Iterable[int]) -> None:
-        statement, block = self._statement_of(step), await self._values_of(step, next(iter(writes)))
-        if step.returned:
-            commands = self._binder.commands(statement, block, writes, step.returned[0].columns)
-            self._queued.append(_Queued(commands, len(block), partial(_keep_returned, step)))
-            self.tally.forms["reference"] += len(block)
+        step = await self._ready(step, next(iter(writes)))
+        if not step.block.rows:
+            return
+        statement, returned = step.statement, step.returned
+        commands = self._binder.commands(statement, step.block, writes, returned.columns if returned else ())
+        if statement.sees_settings:
+            changes = [
+                self._settings.change_to(run.settings, write) for run, write in zip(step.runs, writes, strict=False)
+            ]
+            commands = _each_after(changes, commands) if any(changes) else commands
+        if returned:
+            self._queued.append(_Queued(commands, len(step.block), partial(self._keep_returned, step)))
+            self.tally.forms["reference"] += len(step.block)
         else:
-            self._add_reference(statement, Round(block), writes)
+            self._add_reference(statement, Round(step.block), commands)
 
-    def _statement_of(self, step: Step) -> Statement:
-        return step.statement.in_shared_transaction if self._is_shared else step.statement
-
-    async def _values_of(self, step: Step, write: int) -> Block:
+    async def _ready(self, step: Step, write: int) -> Step:
+        """The step as it will be sent, once what it depends on has run."""
         if step.awaits:
             await self._flush()
-        block = Block([_resolved(row, write) for row in step.block.rows]) if step.awaits else step.block
-        return with_json(step.statement.columns, block)
+            step = _resolved(step, write)
+        statement = step.statement.in_shared_transaction if self._is_shared else step.statement
+        return replace(step, statement=statement, block=with_json(statement.columns, step.block))
 
     async def _add_round(
         self, session: Session, statement: Statement, each: Round, prepared: Command | Buffer | None
     ) -> None:
         if prepared is None:
-            self._add_reference(statement, each, repeat(MANY_WRITES))
+            self._add_reference(statement, each, self._binder.commands(statement, each.block, repeat(MANY_WRITES)))
         elif isinstance(prepared, Command):
             count_misses = partial(self._count_unnest, statement, each)
             self._queued.append(_Queued([prepared], 1, count_misses) if prepared.wants_reply else _Queued([prepared]))
@@ -114,8 +129,7 @@ class Execution:
             await session.copy(sql.copy(statement), prepared)
             self.tally.forms["copy"] += len(each.block)
 
-    def _add_reference(self, statement: Statement, each: Round, writes: Iterable[int]) -> None:
-        commands = self._binder.commands(statement, each.block, writes)
+    def _add_reference(self, statement: Statement, each: Round, commands: Iterable[Command]) -> None:
         if statement.verb in ("update", "delete"):
             self._queued.append(_Queued(commands, len(each.block), partial(self._count_reference, statement, each)))
         else:
@@ -136,18 +150,33 @@ class Execution:
                     handle(replies[start : start + count])
                 start += count
 
+    def _keep_returned(self, step: Step, replies: list[Reply]) -> None:
+        statement, columns = step.statement, step.statement.table.columns
+        described = tuple(for_receipt(columns[name]) for name in statement.shape.returning)
+        for run, reply in zip(step.runs, replies, strict=False):
+            returned = run.returned
+            assert returned is not None
+            pairs = zip(returned.columns, reply.rows[0] if len(reply.rows) == 1 else [], strict=False)
+            returned.values = {name: returned_value(columns[name], data) for name, data in pairs}
+            returned.changed_row = reply.count > 0
+            if described and reply.rows:
+                rows = ReturnedRows(described, [row[len(returned.columns) :] for row in reply.rows])
+                self.tally.returned.setdefault(returned.receipt, []).append(rows)
+        self._count_reference(statement, Round(step.block), replies)
+
     def _count_reference(self, statement: Statement, each: Round, replies: list[Reply]) -> None:
         self._count(statement, each, [at for at, reply in enumerate(replies) if not reply.count])
 
     def _count_unnest(self, statement: Statement, each: Round, replies: list[Reply]) -> None:
         if _must_name_misses(statement, each):
             self._count(statement, each, [int(number or 0) - 1 for (number,) in replies[0].rows])
-        else:
+        elif statement.counts_misses:
             self.tally.unmatched[statement.shape.table] += len(each.block) - replies[0].count
 
     def _count(self, statement: Statement, each: Round, missed: list[int]) -> None:
         writes = sum(each.weights[at] for at in missed) if each.weights else len(missed)
-        self.tally.unmatched[statement.shape.table] += writes
+        if statement.counts_misses:
+            self.tally.unmatched[statement.shape.table] += writes
 
 
 def report_bug(where: str, error: Exception) -> None:
@@ -156,15 +185,18 @@ def report_bug(where: str, error: Exception) -> None:
     log.error("%s raised %s, which is a bug in pgsluice:\n%s", where, type(error).__name__, trace)
 
 
-def _in_fast_forms(
-    session: Session, statement: Statement, block: Block, keys: Keys
-) -> list[tuple[Round, Command | Buffer | None]]:
+def _in_fast_forms(session: Session, step: Step) -> list[tuple[Round, Command | Buffer | None]]:
     """Each round, with its `unnest` command, its data for COPY, or None if it needs the reference form."""
     try:
-        return [(each, _prepared(session, statement, each)) for each in rounds(statement, block, keys)]
+        each_round = rounds(step.statement, step.block, step.keys)
+        return [(each, _prepared(session, _statement_of(step, each), each)) for each in each_round]
     except Exception as error:
         report_bug("a fast form", error)  # The reference form does not need the code that failed.
-        return [(Round(block), None)]
+        return [(Round(step.block), None)]
+
+
+def _statement_of(step: Step, each: Round) -> Statement:
+    return step.statement if each.weights is None else step.statement.folded
 
 
 def _prepared(session: Session, statement: Statement, each: Round) -> Command | Buffer | None:
@@ -172,7 +204,11 @@ def _prepared(session: Session, statement: Statement, each: Round) -> Command | 
         return None
     may_copy = len(each.block) >= MIN_COPY_ROWS and can_copy(statement)
     data = copy_data(session.connection, statement, each.block) if may_copy else None
-    return data or unnest_command(statement, each.block, _must_name_misses(statement, each))
+    if prepared := data or unnest_command(statement, each.block, _must_name_misses(statement, each)):
+        return prepared
+    # Looking for NaN takes a pass over every value, so it is left until the fast forms have refused some.
+    block = without_nans(statement, each.block)
+    return None if block is each.block else _prepared(session, statement, each._replace(block=block))
 
 
 def _is_quicker_singly(statement: Statement, rows: int) -> bool:
@@ -186,15 +222,14 @@ def _is_quicker_singly(statement: Statement, rows: int) -> bool:
 
 def _must_name_misses(statement: Statement, each: Round) -> bool:
     """The count of rows changed is enough, unless one write can change several rows or stands for several writes."""
-    return not statement.inserts and (not statement.finds_one_row or each.weights is not None)
+    return statement.counts_misses and (not statement.finds_one_row or each.weights is not None)
 
 
 def _neighbours(units: Iterable[tuple[int, Unit]]) -> Iterator[Sequence[tuple[int, Unit]]]:
-    """Groups single writes of one statement. A transaction is a group by itself."""
+    """Groups the single writes that can be one run. Any other unit is a group by itself."""
     group: list[tuple[int, Unit]] = []
     for index, unit in units:
-        head, last = unit.runs[0], group[-1][1].runs[0] if group else None
-        if last and (head.in_transaction or last.in_transaction or head.statement is not last.statement):
+        if group and not group[-1][1].runs[0].can_take_in(unit.runs[0]):
             yield group
             group = []
         group.append((index, unit))
@@ -202,15 +237,24 @@ def _neighbours(units: Iterable[tuple[int, Unit]]) -> Iterator[Sequence[tuple[in
         yield group
 
 
-def _keep_returned(step: Step, replies: list[Reply]) -> None:
-    columns = step.statement.table.columns
-    for returned, reply in zip(step.returned, replies, strict=False):
-        row = reply.rows[0] if len(reply.rows) == 1 else []
-        pairs = zip(returned.columns, row, strict=False)
-        returned.values = {name: returned_value(columns[name], data) for name, data in pairs}
+def _each_after(preludes: list[Command | None], commands: Iterable[Command]) -> Iterator[Command]:
+    for prelude, command in zip(preludes, commands, strict=True):
+        if prelude:
+            yield prelude
+        yield command
 
 
-def _resolved(row: Row, write: int) -> Row:
+def _resolved(step: Step, write: int) -> Step:
+    """Leaves out the writes that a guard has stopped, and fills in the values that the others waited for."""
+    for run in step.runs:
+        if run.returned and run.is_skipped:
+            run.returned.changed_row = False  # It may have run in an earlier attempt.
+    runs_now = [not run.is_skipped for run in step.runs]
+    block = Block([_with_awaited_values(row, write) for row in compress(step.block.rows, runs_now)])
+    return Step(step.statement, block, list(compress(step.keys, runs_now)), list(compress(step.runs, runs_now)))
+
+
+def _with_awaited_values(row: Row, write: int) -> Row:
     try:
         return tuple([value.source.values[value.column] if type(value) is Awaited else value for value in row])
     except KeyError as missing:

@@ -19,7 +19,7 @@ from pgsluice_writer.commit.execute import report_bug
 from pgsluice_writer.commit.kept import Signature
 from pgsluice_writer.commit.probe import follows_failures, probe_failures
 from pgsluice_writer.commit.transaction import IMMEDIATE, RELEASE, SAVE, UNDO, Transactions
-from pgsluice_writer.decode.runs import Run, Unit, joined
+from pgsluice_writer.decode.runs import Run, Unit, joined, statements_that_ran
 from pgsluice_writer.errors import INTERNAL_ERROR, Cause, Failed, Failure, Setback
 from pgsluice_writer.forms.json_values import with_json
 from pgsluice_writer.ledger.failures import FailedWrite
@@ -134,7 +134,7 @@ class _Isolation:
 
     async def _commit(self) -> None:
         units = self._units[self._first : self._next]
-        statements = {run.statement for unit in self._applied for run in unit.runs}
+        statements = statements_that_ran(run for unit in self._applied for run in unit.runs)
         digests = {unit.digest for unit in self._applied if unit.digest}
         try:
             await self._transactions.commit([unit.part for unit in units], statements, digests, self._failures)

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from itertools import repeat, takewhile
 
 from pgsluice_writer.catalog.closure import Closure
+from pgsluice_writer.commit.settings import set_local
 from pgsluice_writer.commit.transaction import IMMEDIATE, Transactions
 from pgsluice_writer.decode.runs import Unit
 from pgsluice_writer.errors import setback_for
@@ -62,6 +63,8 @@ def _commands(transactions: Transactions, unit: Unit) -> Iterator[Command]:
     if any(run.statement.code.leaves_state for run in unit.runs):
         yield from transactions.session.reset_commands  # An advisory lock outlasts a rollback.
     yield Command(_SETTINGS, [transactions.batch.tag.encode()])
+    if settings := unit.runs[0].settings:
+        yield set_local(settings, None)
     for run in unit.runs:
         if run.awaits:
             return  # Its values would take a round trip, so a transaction that gets this far counts as passing.

@@ -5,6 +5,7 @@ go stale and which PgBouncer loses. Here a statement is prepared for one round t
 """
 
 import asyncio
+import math
 import time
 from collections import deque
 from collections.abc import Iterable, Sequence
@@ -51,6 +52,8 @@ class Session:
         self.was_cancelled = False
         self.blocked_by: list[int] = []
         """The server processes that the watchdog last saw it wait for."""
+        self.reserved_prefixes: tuple[float, set[str]] = (-math.inf, set())
+        """When it last asked which prefixes of settings are the server's or an extension's, and the answer."""
         self.kept = KeptStatements()
         self.reset_commands = _reset_commands(connection)
 

@@ -1,6 +1,7 @@
 """Begins and commits the transactions of one batch. Rows, marks, keys and failures commit together."""
 
 import time
+from collections import ChainMap
 from collections.abc import AsyncIterator, Collection, Iterable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from datetime import UTC, datetime, timedelta
@@ -14,6 +15,7 @@ from pgsluice_writer.catalog.model import MANY_PARTITIONS, FunctionName
 from pgsluice_writer.commit import locks
 from pgsluice_writer.commit.execute import Execution, Tally
 from pgsluice_writer.commit.session import DEALLOCATE, Session
+from pgsluice_writer.commit.settings import FIND_RESERVED_PREFIXES, RESERVED_PREFIXES_SECONDS, prefixes_in
 from pgsluice_writer.commit.supply import TICK, Demand, Supply
 from pgsluice_writer.connection import INCARNATION
 from pgsluice_writer.decode.runs import Unit
@@ -22,6 +24,7 @@ from pgsluice_writer.forms.command import MANY_WRITES, Command, Reply
 from pgsluice_writer.forms.reference import Binder
 from pgsluice_writer.ledger.failures import Describer, FailedWrite
 from pgsluice_writer.ledger.records import Ledger
+from pgsluice_writer.ledger.returned import ReceiptValues, values_for_receipts
 from pgsluice_writer.order.plan import Step
 from pgsluice_writer.statement.statement import Statement
 
@@ -108,9 +111,10 @@ class Transactions:
     ) -> None:
         """`statements` and `digests` are those of the writes that succeeded. With no parts, this is a barrier."""
         partitioned = [each for each in statements if each.table.partitions > MANY_PARTITIONS]
+        returned = values_for_receipts(parts, failures, ChainMap(*(tally.returned for tally in self._tallies)))
 
         def commands() -> Iterator[Command]:
-            yield from self.records(parts, failures) if parts else [self.ledger.barrier]
+            yield from self.records(parts, failures, returned) if parts else [self.ledger.barrier]
             if digests:
                 yield self.ledger.claim_keys(digests)
             yield from self.ledger.note_use(self.binder, statements)
@@ -122,7 +126,7 @@ class Transactions:
         for counted in await self.run_own(commands()):
             grows_with_rows = all(each.picks_partition for each in partitioned)
             self.outcome.locks = LockUse(float(counted.rows[0][0] or 0), grows_with_rows)
-        self.account_for(statements, failures, self._tallies)
+        self.account_for(statements, failures, returned, self._tallies)
         self.outcome.fixed_seconds += time.monotonic() - started
 
     async def rollback(self) -> None:
@@ -156,6 +160,13 @@ class Transactions:
         [reply] = await self.run_own([self.ledger.find_keys(wanted)])
         return {(digest or b"").decode() for (digest,) in reply.rows}
 
+    async def reserved_prefixes(self) -> set[str]:
+        asked_at, prefixes = self.session.reserved_prefixes
+        if time.monotonic() - asked_at > RESERVED_PREFIXES_SECONDS:
+            prefixes = prefixes_in(*await self.run_own([FIND_RESERVED_PREFIXES]))
+            self.session.reserved_prefixes = time.monotonic(), prefixes
+        return prefixes
+
     async def run_own(self, commands: Iterable[Command]) -> list[Reply]:
         replies: list[Reply] = []
         with self._judging_errors():
@@ -178,21 +189,29 @@ class Transactions:
         values = [self.batch.tag.encode(), b"%d" % (lock_seconds * 1000)]
         return Command(_SETTINGS, values, wants_reply=wants_reply, is_kept=True)
 
-    def records(self, parts: Sequence[Part], failures: Sequence[FailedWrite]) -> Iterator[Command]:
+    def records(
+        self, parts: Sequence[Part], failures: Sequence[FailedWrite], returned: ReceiptValues
+    ) -> Iterator[Command]:
         if self.batch.destinations:
             yield self.ledger.check_catalog(self.batch.destinations.values())
         yield self.ledger.claim(parts)
         if failures:
             yield from self.ledger.keep_failed(self.binder, map(self._describer.row, failures))
             yield self.ledger.keep_results(self._describer.results(failures))
+        if returned:
+            yield self.ledger.keep_returned(returned)
 
     def account_for(
-        self, statements: Iterable[Statement], failures: Sequence[FailedWrite], tallies: Iterable[Tally]
+        self,
+        statements: Iterable[Statement],
+        failures: Sequence[FailedWrite],
+        returned: ReceiptValues,
+        tallies: Iterable[Tally],
     ) -> None:
         """After a commit. `statements` are those whose use it put on record."""
         self.session.connection.check_durable()
         outcome = self.outcome
-        outcome.results += self._describer.results(failures)
+        outcome.results += [*self._describer.results(failures), *returned]
         for part, failure in failures:
             outcome.failed[part.message.channel, failure.sqlstate] += part.rows
         for tally in tallies:

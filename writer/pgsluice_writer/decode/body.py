@@ -8,6 +8,7 @@ import msgspec
 
 from pgsluice.wire.message import VERSION, Body, Options, Run
 from pgsluice.wire.names import StreamName, parse_target
+from pgsluice.wire.options import check_settings, check_tags, is_application
 from pgsluice.wire.shape import Shape, check_shape, misplaced_fields
 from pgsluice.wire.values import UNDECODABLE, decode_rows
 from pgsluice_writer.batch import Content, Encoded, Message
@@ -105,16 +106,29 @@ def is_producer(name: str) -> bool:
 
 def _content(body: bytes, rows: int, channel: str) -> Content:
     version, options, runs = _parts_of(body)
+    _check_options(options)
     if options.atomic and runs and channel.startswith("row:"):
         shapes = tuple([_checked_shape(version, bytes(run.shape), channel)[0] for run in runs])
         width = max(shape.width for shape in shapes)
-        return Content(options, shapes, tuple([run.rows for run in runs]), width, channel)
+        returns = any(shape.returning for shape in shapes)
+        return Content(options, shapes, tuple([run.rows for run in runs]), width, channel, returns=returns)
     [run] = runs
     if options.atomic or (rows > 1 and options.idempotency_key is not None):
         raise ValueError("these options are for one write, or for a transaction in the row lane")
     shape, work, width = _checked_shape(version, bytes(run.shape), channel)
+    if shape.guard:
+        raise ValueError("a guard belongs in a transaction")
     values = len(body) - len(run.rows) if body.endswith(memoryview(run.rows)) else (run.rows,)
-    return Content(options, (shape,), values, width, work, is_indivisible=False)
+    return Content(options, (shape,), values, width, work, is_indivisible=False, returns=bool(shape.returning))
+
+
+def _check_options(options: Options) -> None:
+    if options.settings:
+        check_settings(options.settings)
+    if options.tags:
+        check_tags(options.tags)
+    if not is_application(options.application):
+        raise ValueError("no application could have this name")
 
 
 def _parts_of(encoded: bytes) -> tuple[int, Options, Sequence[Run | format_1.Run]]:

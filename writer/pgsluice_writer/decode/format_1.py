@@ -43,5 +43,5 @@ def decode_body(encoded: bytes) -> tuple[Options, list[Run]]:
 def decode_shape(encoded: bytes) -> Shape:
     fields = msgspec.structs.asdict(_decode_shape(encoded))
     # In this format, a field that its operation has no use for means nothing.
-    ignored = misplaced_fields(Shape(**fields))
+    ignored = misplaced_fields(Shape(**fields)) + ([] if fields["operation"] == "upsert" else ["if_newer"])
     return Shape(**{name: value for name, value in fields.items() if name not in ignored})

@@ -1,11 +1,12 @@
 """Turns the parts of a batch into runs: consecutive writes of one statement, with their values decoded."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from collections.abc import Set as AbstractSet
 from operator import attrgetter
 
 import msgspec
+from msgspec.structs import replace
 
 from pgsluice.wire.shape import Shape
 from pgsluice.wire.values import Reference
@@ -19,13 +20,17 @@ from pgsluice_writer.statement.statement import Statement
 
 
 class Returned:
-    """The columns that later writes want from one write's row, and their values once it has run."""
+    """What is wanted from a write, by its transaction's later writes or by its receipt. Running it fills this in."""
 
-    __slots__ = ("columns", "values")
+    __slots__ = ("changed_row", "columns", "receipt", "values")
 
-    def __init__(self) -> None:
+    def __init__(self, receipt: tuple[str, int]) -> None:
+        self.receipt = receipt
+        """The producer, and the sequence number at which the write or its transaction starts."""
         self.columns: tuple[str, ...] = ()
         self.values: dict[str, object] = {}
+        """These two are for later writes."""
+        self.changed_row = False
 
 
 class Awaited(msgspec.Struct, eq=False):
@@ -43,8 +48,20 @@ class Run(msgspec.Struct, gc=False):
     continues: bool = False
     """It is in the same `transaction()` as the run before it, and must not start earlier."""
     returned: Returned | None = None
-    """Later writes want values from it. Such a run has a single row."""
+    """It is a guard, or values are wanted from it. Such a run has a single row."""
     awaits: AbstractSet[Returned] = frozenset()
+    guard: Returned | None = None
+    """The last guard before it in its transaction."""
+    settings: Mapping[str, str] = {}
+
+    @property
+    def is_skipped(self) -> bool:
+        """This is known only once its guard has had its turn."""
+        return self.guard is not None and not self.guard.changed_row
+
+    def can_take_in(self, following: "Run") -> bool:
+        is_apart = self.in_transaction or following.in_transaction or self.returned or following.returned
+        return not is_apart and self.statement is following.statement and self.settings == following.settings
 
 
 class Unit(msgspec.Struct):
@@ -74,11 +91,13 @@ def runs_of(parts: Iterable[Part], destinations: Destinations) -> list[Run]:
         message = part.message
         if (content := message.content) is not last:
             add_singles()
-            if not content.is_indivisible and (last.is_indivisible or content.shapes[0] is not last.shapes[0]):
-                runs.append(Run(statement_for(content.shapes[0], destinations), Block([])))
+            if not (content.is_indivisible or content.returns or _is_same_run(last, content)):
+                runs.append(_run(content, content.shapes[0], Block([]), destinations))
             last = content
         if content.is_indivisible:
             runs += _transaction(message, destinations)
+        elif content.returns:
+            runs += _returning(part, destinations)
         elif message.rows == 1 and type(content.values) is int:
             singles.append(message.body)
         else:
@@ -96,12 +115,13 @@ def units_of(parts: Iterable[Part], destinations: Destinations) -> Iterator[Unit
         except Failed as failed:
             yield Unit(part, [], failure=failed.failure)
             continue
-        failure = next((run.statement.failure for run in runs if run.statement.failure), None)
+        failure = next((run.statement.failure for run in runs if run.statement.failure and not run.guard), None)
         if message.rows == 1 or message.content.is_indivisible:
             yield Unit(part, runs, digest_of(message.content, destinations), failure)
         else:
-            for index, row in enumerate(runs[0].block.rows, part.start):
-                yield Unit(Part(message, index, index + 1), [Run(runs[0].statement, Block([row]))], None, failure)
+            singles = (replace(run, block=Block([row])) for run in runs for row in run.block.rows)
+            for index, run in enumerate(singles, part.start):
+                yield Unit(Part(message, index, index + 1), [run], None, failure)
 
 
 def joined(units: Iterable[Unit]) -> list[Run]:
@@ -111,16 +131,20 @@ def joined(units: Iterable[Unit]) -> list[Run]:
         head = unit.runs[0]
         if head.in_transaction:
             runs += unit.runs
-        elif runs and runs[-1].statement is head.statement and not runs[-1].in_transaction:
+        elif runs and runs[-1].can_take_in(head):
             runs[-1].block.extend(head.block)
         else:
-            runs.append(Run(head.statement, Block(list(head.block.rows))))
+            runs.append(replace(head, block=Block(list(head.block.rows))))
     return runs
 
 
 def statements_of(runs: Iterable[Run]) -> set[Statement]:
     """There are far fewer of these than runs."""
     return set(map(attrgetter("statement"), runs))
+
+
+def statements_that_ran(runs: Iterable[Run]) -> set[Statement]:
+    return {run.statement for run in runs if not run.is_skipped}
 
 
 def digest_of(content: Content, destinations: Destinations) -> str | None:
@@ -132,41 +156,72 @@ def digest_of(content: Content, destinations: Destinations) -> str | None:
     return hashlib.blake2b(msgspec.msgpack.encode([operation, names, key]), digest_size=16).hexdigest()
 
 
+def _is_same_run(last: Content, content: Content) -> bool:
+    if last.is_indivisible or content.shapes[0] is not last.shapes[0]:
+        return False
+    return content.options.settings == last.options.settings
+
+
+def _run(content: Content, shape: Shape, block: Block, destinations: Destinations) -> Run:
+    statement = statement_for(shape, destinations)
+    if content.failure:
+        statement = Statement(shape, statement.table, statement.verb, failure=content.failure)
+    is_atomic = content.options.atomic
+    return Run(statement, block, in_transaction=is_atomic, continues=is_atomic, settings=content.options.settings)
+
+
+def _returning(part: Part, destinations: Destinations) -> list[Run]:
+    message = part.message
+    whole = _run(message.content, message.content.shapes[0], blocks_of(message)[0], destinations)
+    return [
+        replace(whole, block=Block([whole.block.rows[at]]), returned=Returned((message.producer, message.first + at)))
+        for at in range(part.start, part.stop)
+    ]
+
+
 def _transaction(message: Message, destinations: Destinations) -> list[Run]:
+    content = message.content
     runs = [
-        Run(statement_for(shape, destinations), block, in_transaction=True, continues=True)
-        for block, shape in zip(blocks_of(message), message.content.shapes, strict=True)
+        _run(content, shape, block, destinations)
+        for block, shape in zip(blocks_of(message), content.shapes, strict=True)
     ]
     rows = [row for run in runs for row in run.block.rows]
-    if referenced := {value.write for row in rows for value in row if type(value) is Reference}:
-        runs = _with_references(runs, referenced)
+    referenced = {value.write for row in rows for value in row if type(value) is Reference}
+    if referenced or content.returns or any(shape.guard for shape in content.shapes):
+        runs = _with_dependencies(runs, referenced, (message.producer, message.first))
     runs[0].continues = False
     return runs
 
 
-def _with_references(runs: list[Run], referenced: set[int]) -> list[Run]:
-    """A write that is referred to becomes a run by itself."""
+def _with_dependencies(runs: list[Run], referenced: set[int], receipt: tuple[str, int]) -> list[Run]:
+    """A write that is referred to, is a guard, or returns values becomes a run by itself."""
     result: list[Run] = []
     sources: dict[int, Run] = {}
-    for number, (statement, row) in enumerate((run.statement, row) for run in runs for row in run.block.rows):
-        values = tuple([_awaited(value, sources) if type(value) is Reference else value for value in row])
-        if not result or result[-1].statement is not statement or not referenced.isdisjoint((number, number - 1)):
-            result.append(Run(statement, Block([]), in_transaction=True, continues=True, awaits=set()))
-        result[-1].block.rows.append(values)
-        result[-1].awaits |= {value.source for value in values if type(value) is Awaited}
-        if number in referenced:
-            sources[number] = result[-1]
+    guard: Returned | None = None
+    for number, (run, row) in enumerate((each, row) for each in runs for row in each.block.rows):
+        values, shape = (
+            tuple([_awaited(each, sources) if type(each) is Reference else each for each in row]),
+            run.statement.shape,
+        )
+        is_alone = number in referenced or shape.guard or bool(shape.returning)
+        if is_alone or not result or result[-1].returned or result[-1].statement is not run.statement:
+            returned, awaits = Returned(receipt) if is_alone else None, {guard} if guard else set()
+            result.append(replace(run, block=Block([]), returned=returned, awaits=awaits, guard=guard))
+        own = result[-1]
+        own.block.rows.append(values)
+        own.awaits |= {value.source for value in values if type(value) is Awaited}
+        if is_alone:
+            sources[number], guard = own, own.returned if shape.guard else guard
     return result
 
 
 def _awaited(reference: Reference, sources: dict[int, Run]) -> Awaited:
-    if (run := sources.get(reference.write)) is None:
+    if (run := sources.get(reference.write)) is None or run.returned is None:
         raise Failed(Failure(UNREADABLE, "a value refers to a write that does not come before it"))
-    run.returned = run.returned or Returned()
     if reference.column not in run.returned.columns:
         # Binding an insert of that column alone checks that the table has it.
         check = bind(Shape("insert", run.statement.shape.table, (reference.column,)), run.statement.table)
-        if failure := run.statement.failure or check.failure:
-            raise Failed(failure)
+        if check.failure and not run.statement.failure:
+            raise Failed(check.failure)
         run.returned.columns += (reference.column,)
     return Awaited(run.returned, reference.column)

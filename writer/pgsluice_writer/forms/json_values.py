@@ -1,4 +1,4 @@
-"""A list is an array or JSON, and only its column can say which."""
+"""A list is an array or JSON, and a dict is json or jsonb. Only its column can say which."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,10 +14,12 @@ from pgsluice_writer.catalog.model import Column
 
 
 def with_json(columns: Sequence[Column], block: Block) -> Block:
-    """The same values, with each list for a json column as JSON."""
+    """The same values, with each list or dict for a json or jsonb column as that type."""
     for at, column in enumerate(columns):
-        if column.type in oids.JSONS and not {list, dict}.isdisjoint(map(type, block.column(at))):
-            block = Block([(*row[:at], as_json(row[at]), *row[at + 1 :]) for row in block.rows])
+        if oids.JSON in (column.type, column.element_type):
+            block = block.converting(at, _as_plain_json if column.type == oids.JSON else _as_plain_json_array)
+        elif column.type == oids.JSONB and not {list, dict}.isdisjoint(map(type, block.column(at))):
+            block = block.converting(at, as_json)
     return block
 
 
@@ -32,6 +34,19 @@ def as_json(value: Any) -> Any:
 
 def holds_json(value: object) -> bool:
     return type(value) is list and any(type(item) is Typed and item.oid == oids.JSONB for item in value)
+
+
+def _as_plain_json(value: Any) -> Any:
+    """By way of jsonb, an object would lose the order of its keys."""
+    value = as_json(value)
+    is_undeclared = type(value) is Typed and value.oid == oids.JSONB and not value.is_declared
+    return Typed(oids.JSON, value.text) if is_undeclared else value
+
+
+def _as_plain_json_array(value: Any) -> Any:
+    if type(value) is not list:
+        return value
+    return [_as_plain_json_array(each) if type(each) is list else _as_plain_json(each) for each in value]
 
 
 def _inline(value: Any) -> Any:

@@ -17,6 +17,7 @@ from pgsluice_writer.forms import sql
 from pgsluice_writer.forms.call import call_arguments, call_sql
 from pgsluice_writer.forms.command import MANY_WRITES, Command
 from pgsluice_writer.forms.json_values import as_json, holds_json
+from pgsluice_writer.forms.missing import without_nans
 from pgsluice_writer.forms.returned import Binary
 from pgsluice_writer.statement.statement import Statement
 from pgsluice_writer.statement.values import Values
@@ -71,9 +72,10 @@ class Binder:
         self, statement: Statement, block: Block, writes: Iterable[int], returning: tuple[str, ...] = ()
     ) -> Iterator[Command]:
         """`writes` has the index of the write that each row belongs to."""
-        rows = zip(block.rows, writes, strict=False)
         if statement.failure:
-            raise Failed(statement.failure, next(rows)[1])
+            raise Failed(statement.failure, next(iter(writes)))
+        block = without_nans(statement, block)
+        rows, returns_rows = zip(block.rows, writes, strict=False), bool(returning or statement.shape.returning)
         if statement.verb == "call":
             yield from (self.bind(call_sql(statement), call_arguments(statement, row), write) for row, write in rows)
             return
@@ -87,9 +89,9 @@ class Binder:
                 command = self.bind(sql.single(statement, nulls, returning), present, write)
             else:
                 command = self.bind(text, values, write)
-            command.replan, command.has_binary_reply = replan, bool(returning)
+            command.replan, command.has_binary_reply = replan, returns_rows
             command.is_kept = statement.inserts and write == MANY_WRITES
-            command.wants_reply = bool(returning) or not statement.inserts
+            command.wants_reply = returns_rows or statement.shape.guard or not statement.inserts
             yield command
 
 

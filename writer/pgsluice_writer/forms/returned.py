@@ -1,7 +1,11 @@
-"""A value that one write of a transaction takes from another keeps its type and all its digits.
+"""What a statement returns: for later writes of its transaction, and for its receipt.
 
-Its text would keep neither: that depends on `extra_float_digits` and `DateStyle`, and `12.00` as text is no integer.
-So it comes back in its binary form, and is bound again as the same type.
+A value that one write takes from another must keep its type and all its digits. Its text would keep neither: that
+depends on `extra_float_digits` and `DateStyle`, and `12.00` as text is no integer. So it comes back in its binary form,
+and is bound again as the same type.
+
+A value for a receipt is loaded by psycopg in the producer, which knows every type's text but not every binary form.
+So it comes back as text, unless that text would depend on the service's settings.
 """
 
 from uuid import UUID
@@ -9,8 +13,15 @@ from uuid import UUID
 import msgspec
 
 from pgsluice.wire.names import quote_identifier
+from pgsluice.wire.returned import ReturnedColumn
 from pgsluice_writer import oids
 from pgsluice_writer.catalog.model import Column
+
+_TEXT_DEPENDS_ON_SETTINGS = frozenset(
+    {oids.FLOAT8, oids.DATE, oids.TIMESTAMP, oids.TIMESTAMPTZ, oids.INTERVAL}
+    | {1022, 1182, 1115, 1185, 1187}  # These are their arrays.
+    | {*range(3908, 3914), 4533, 4534, 4535, 6152, 6153, 6155}  # These are the ranges of times, and their arrays.
+)
 
 
 class Binary(msgspec.Struct, frozen=True, gc=False):
@@ -20,6 +31,17 @@ class Binary(msgspec.Struct, frozen=True, gc=False):
 
 def returning_sql(column: Column) -> str:
     return f"t.{quote_identifier(column.name)}{'' if column.has_binary_form else '::text'}"
+
+
+def for_receipt(column: Column) -> ReturnedColumn:
+    return ReturnedColumn(column.name, column.type, column.type in _TEXT_DEPENDS_ON_SETTINGS)
+
+
+def for_receipt_sql(column: Column) -> str:
+    """A cast to text is not always a type's own output, and IS NULL is also true of a row of NULLs."""
+    value = f"t.{quote_identifier(column.name)}"
+    as_text = f"case when pg_catalog.num_nulls({value}) = 0 then pg_catalog.format('%s', {value}) end"
+    return value if for_receipt(column).is_binary else as_text
 
 
 def returned_value(column: Column, data: bytes | None) -> object:

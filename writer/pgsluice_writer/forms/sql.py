@@ -4,23 +4,28 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from pgsluice.wire.names import quote_identifier
+from pgsluice_writer import oids
 from pgsluice_writer.catalog.model import Column
-from pgsluice_writer.forms.returned import returning_sql
+from pgsluice_writer.forms.returned import for_receipt_sql, returning_sql
 from pgsluice_writer.statement.statement import Positions, Statement
 
 
 @lru_cache(maxsize=8192)
 def single(statement: Statement, nulls: Positions = (), returning: tuple[str, ...] = ()) -> bytes:
-    """For one write. The `where` values at `nulls` are None, and bind nothing."""
+    """For one write. The `where` values at `nulls` are None, and bind nothing.
+
+    It returns the columns in `returning`, which are for later writes, and then those that its receipt wants.
+    """
     bound = [at for at in range(len(statement.columns)) if at not in nulls]
     values = {at: f"${number}" for number, at in enumerate(bound, 1)}
     if statement.inserts:
         sql = _insert(statement, f"values ({', '.join(values.values())})")
     else:
         sql = _update_or_delete(statement, values, None)
-    if returning:
-        sql += " returning " + ", ".join(returning_sql(statement.table.columns[name]) for name in returning)
-    return sql.encode()
+    columns = statement.table.columns
+    returned = [returning_sql(columns[name]) for name in returning]
+    returned += [for_receipt_sql(columns[name]) for name in statement.shape.returning]
+    return (f"{sql} returning {', '.join(returned)}" if returned else sql).encode()
 
 
 @lru_cache(maxsize=8192)
@@ -68,16 +73,17 @@ def _insert(statement: Statement, source: str) -> str:
     sql = f"insert into {statement.table.name.sql} as t {rows}"
     if statement.verb == "insert":
         return f"{sql} on conflict do nothing" if shape.ignore_conflict else sql
-    sql += f" on conflict ({', '.join(map(quote_identifier, statement.conflict_target))}) do"
+    if target := statement.defined_target:
+        sql += f" on conflict {statement.table.target_sql[target.oid]} do"
+    else:
+        sql += f" on conflict ({', '.join(map(quote_identifier, statement.conflict_target))}) do"
     if not statement.rules:
         return sql + " nothing"
-    sql += " update set " + _assignments(statement, {at: f"excluded.{names[at]}" for at in statement.rules})
-    conditions = []
-    if shape.if_newer:
-        stamp = quote_identifier(shape.if_newer)
-        conditions.append(f"(t.{stamp} is null or t.{stamp} < excluded.{stamp})")
+    proposed = {at: f"excluded.{names[at]}" for at in statement.rules}
+    conditions = _conditions(statement, proposed, [f"excluded.{quote_identifier(name)}" for name in shape.newer_by])
     if statement.guards_stamps:
         conditions.append(_stamp_guard())
+    sql += f" update set {_assignments(statement, proposed)}"
     return f"{sql} where {' and '.join(conditions)}" if conditions else sql
 
 
@@ -86,12 +92,33 @@ def _update_or_delete(statement: Statement, values: dict[int, str], source: str 
     where = " and ".join(
         f"t.{names[at]} = {values[at]}" if at in values else f"t.{names[at]} is null" for at in statement.matched
     )
+    newer = [values[statement.shape.columns.index(name)] for name in statement.shape.newer_by]
+    where = " and ".join([where, *_conditions(statement, values, newer)])
     if statement.guards_stamps:
         where += " and " + _stamp_guard(values[statement.matched[0]] if source else None)
     if statement.verb == "delete":
         return f"delete from {table} as t{f' using {source}' if source else ''} where {where}"
     joined = f" from {source}" if source else ""
     return f"update {table} as t set {_assignments(statement, values)}{joined} where {where}"
+
+
+def _conditions(statement: Statement, values: dict[int, str], newer: list[str]) -> list[str]:
+    """`newer` has the write's value for each column of `if_newer`."""
+    conditions = []
+    if older := [f"t.{quote_identifier(name)}" for name in statement.shape.newer_by]:
+        conditions.append(f"({older[0]} is null or ({', '.join(older)}) < ({', '.join(newer)}))")
+    if statement.shape.skip_unchanged:
+        # IS DISTINCT FROM would refuse json, and would drop a change that a type's own `=` ignores, such as of case.
+        names, columns, results = _names(statement), statement.columns, _results(statement, values)
+        before = ", ".join(_as_stored(f"t.{names[at]}", columns[at]) for at in results)
+        after = ", ".join(_as_stored(result, columns[at]) for at, result in results.items())
+        conditions.append(f"pg_catalog.record_image_ne(row({before}), row({after}))")
+    return conditions
+
+
+def _as_stored(value: str, column: Column) -> str:
+    # As text, a char(n) loses the padding that only the stored value has.
+    return f"({value})::{column.stored_as_sql}{'::text' if column.type == oids.BPCHAR else ''}"
 
 
 def _stamp_guard(joined: str | None = None) -> str:
@@ -107,7 +134,13 @@ def _stamp_guard(joined: str | None = None) -> str:
 
 def _assignments(statement: Statement, values: dict[int, str]) -> str:
     names = _names(statement)
-    return ", ".join(
-        f"{names[at]} = {rule.sql(f't.{names[at]}', values[at], statement.columns[at])}"
+    return ", ".join(f"{names[at]} = {result}" for at, result in _results(statement, values).items())
+
+
+def _results(statement: Statement, values: dict[int, str]) -> dict[int, str]:
+    """What each column of the SET is given."""
+    names = _names(statement)
+    return {
+        at: (rule.folded_sql if statement.is_folded else rule.sql)(f"t.{names[at]}", values[at], statement.columns[at])
         for at, rule in statement.rules.items()
-    )
+    }

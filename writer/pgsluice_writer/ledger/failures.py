@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
@@ -44,6 +44,9 @@ class FailedRow(NamedTuple):
     position: int
     channel: str
     body: bytes
+    application: str | None
+    tags: str
+    settings: str
 
 
 class Describer:
@@ -54,7 +57,7 @@ class Describer:
 
     def row(self, failed: FailedWrite) -> FailedRow:
         (part, failure), message = failed, failed.part.message
-        operation, payload, body = self._content(part)
+        (operation, payload, body), options = self._content(part), message.content.options
         texts = [
             text and self._clean(text[:MAX_TEXT_LENGTH]) for text in (failure.message, failure.detail, failure.hint)
         ]
@@ -72,6 +75,9 @@ class Describer:
             message.position,
             self._clean(message.channel),
             body,
+            self._clean(options.application) or None,
+            self._object(options.tags),
+            self._object(options.settings),
         )
 
     def results(self, failures: Iterable[FailedWrite]) -> list[tuple[str, Result]]:
@@ -122,6 +128,9 @@ class Describer:
         return label | {
             name: dict(part) for name, part in [("values", pairs[:count]), ("where", pairs[count:])] if part
         }
+
+    def _object(self, pairs: Mapping[str, object]) -> str:
+        return msgspec.json.encode({self._clean(name): self._plain(value) for name, value in pairs.items()}).decode()
 
     def _plain(self, value: Any) -> object:
         if value is None or type(value) is bool or (type(value) is int and value.bit_length() < 4096):

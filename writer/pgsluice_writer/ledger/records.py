@@ -7,6 +7,7 @@ from operator import attrgetter
 from typing import Any
 
 from pgsluice.wire.message import Result
+from pgsluice.wire.returned import ReturnedValues
 from pgsluice_writer.batch import Part
 from pgsluice_writer.catalog.fingerprint import arguments_of, rank_of
 from pgsluice_writer.catalog.load import VERSIONS
@@ -132,6 +133,14 @@ class Ledger:
             "insert into {schema}.verdicts (producer, first, last, sqlstate, message)"
             " select * from unnest($1::text[], $2::int8[], $3::int8[], $4::text[], $5::text[])",
             [(producer, each.first, each.last, each.sqlstate, each.message) for producer, each in results],
+        )
+
+    def keep_returned(self, returned: Iterable[tuple[str, ReturnedValues]]) -> Command:
+        return self._with_arrays(
+            "insert into {schema}.returned (producer, number, data)"
+            " select unnest($1::text[]), unnest($2::int8[]), decode(unnest($3::text[]), 'hex') on conflict do nothing",
+            [(producer, each.number, each.data.hex()) for producer, each in returned],
+            is_kept=True,
         )
 
     def _with_arrays(self, sql: str, rows: Sequence[Sequence[Any]], is_kept: bool = False) -> Command:

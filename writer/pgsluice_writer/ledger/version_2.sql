@@ -35,6 +35,21 @@ update {schema}.installation set queue = 'redis' where exists(select from {schem
 -- A publication of all tables refuses to delete from one that has no replica identity.
 alter table {schema}.verdicts replica identity full;
 
+alter table {schema}.failed
+    add application text,
+    add tags jsonb not null default '{}',
+    add settings jsonb not null default '{}';
+
+-- The values that writes asked for with `returning`. They commit with their write, so a crash cannot change them.
+create table {schema}.returned (
+    producer text collate "C",
+    number bigint,
+    stored_at timestamptz not null default now(),
+    data bytea not null,
+    primary key (producer, number)
+);
+create index on {schema}.returned (stored_at);
+
 -- Format 1 failed several calls that shared a message as unreadable. They can be retried.
 update {schema}.failed set operation = 'call' where operation = 'unreadable' and channel like 'call:%';
 

@@ -6,7 +6,7 @@ lower bound is the write's *floor*. It comes from three places:
 
 - `must_follow`, which compares whole statements;
 - the last step that touches the same row, where both find their rows by the same key;
-- its own transaction, whose writes keep their order, and whose stand-ins need their source to have run.
+- its own transaction, whose writes keep their order, and whose stand-ins and guards need their source to have run.
 
 Take these five writes to one table, whose key is `id`:
 
@@ -48,10 +48,15 @@ class Step(msgspec.Struct, eq=False):
     statement: Statement
     block: Block
     keys: Keys = []
-    returned: list[Returned] = []
-    """If later writes want values from this step, there is one for each row."""
+    runs: list[Run] = []
+    """The run that each row came from, which has that write's settings, its guard, and a place for what it returns."""
     awaits: bool = False
-    """Some of its values come from earlier steps."""
+    """Some of its values, or whether its writes run at all, depend on earlier steps."""
+
+    @property
+    def returned(self) -> Returned | None:
+        """That of its first row. If that has one, all of them do, with the same columns."""
+        return self.runs[0].returned
 
 
 @dataclass
@@ -70,7 +75,7 @@ def plan(runs: Iterable[Run], earlier: Sequence[Touched] = ()) -> Plan:
 
 def unplanned(run: Run) -> Step:
     """The run as a step by itself, for when nothing may be regrouped."""
-    return Step(run.statement, run.block, [], [run.returned] if run.returned else [], bool(run.awaits))
+    return Step(run.statement, run.block, [], [run] * len(run.block), bool(run.awaits))
 
 
 @dataclass(eq=False, slots=True)
@@ -159,11 +164,11 @@ class _Planner:
         number = self._step_at_or_after(floor, statement, run.returned)
         step = self._steps[number]
         step.block.extend(block)
+        step.runs += [run] * len(block)
         if keys:
             step.keys += keys
             group.placed_rows.update(zip(keys, repeat(number)))
         if run.returned:
-            step.returned.append(run.returned)
             self._sources[run.returned] = number
         if run.awaits:
             step.awaits = True

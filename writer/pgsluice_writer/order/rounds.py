@@ -100,6 +100,8 @@ def _can_fold(statement: Statement, groups: list[list[Row]]) -> bool:
         return False  # Different values share a row key.
     columns = [(Values(statement.columns[at], block.column(at)), rule) for at, rule in statement.rules.items()]
     # A write that would fail alone must not vanish into a merge.
+    if not all(Values(statement.columns[at], block.column(at)).cannot_fail for at in statement.inserted_only):
+        return False
     return all(values.cannot_fail and rule.can_fold(values) for values, rule in columns)
 
 

@@ -1,10 +1,12 @@
 """Binds a shape to its table or function, and finds what is wrong with every write of that shape."""
 
 import difflib
+from collections.abc import Iterable
 from functools import lru_cache
 
-from pgsluice.wire.shape import Shape
-from pgsluice_writer.catalog.model import Destinations, Table, Verb, key_of
+from pgsluice.wire.shape import Shape, combined_keys
+from pgsluice_writer import oids
+from pgsluice_writer.catalog.model import ConflictTarget, Destinations, Table, Verb, key_of
 from pgsluice_writer.errors import Failure
 from pgsluice_writer.statement.rules import RULES
 from pgsluice_writer.statement.statement import Statement
@@ -22,12 +24,36 @@ def bind(shape: Shape, table: Table) -> Statement:
     names, count = shape.columns + shape.where, len(shape.columns)
     needs_key = verb == "upsert" or (verb == "update" and not shape.where)
     key = (shape.where or shape.key or table.primary_key) if needs_key else ()
-    if failure := _failure_of_names(shape, table) or (_failure_of_key(shape, key) if needs_key else None):
+    targets = _conflict_targets(shape, table, key) if verb == "upsert" else []
+    key = targets[0].built_on if targets and shape.index else key
+    defined = targets[0] if targets and targets[0].needs_definition else None
+    # An expression such as `doc ->> 'id'` reads only a part of its column, so the upsert must still write the rest.
+    kept = tuple(name for name in key if not (defined and table.columns[name].type in oids.JSONS))
+    failure = _failure_of_names(shape, table) or _failure_of_targets(shape, table, targets)
+    if failure := failure or (_failure_of_key(shape, key, kept) if needs_key else None):
         return Statement(shape, table, verb, failure=failure)
-    matched = range(count, len(names)) if shape.where else [at for at, name in enumerate(names) if name in key]
+    matched = range(count, len(names)) if shape.where else [at for at, name in enumerate(names) if name in kept]
     rule_names = ("Add",) * count if shape.operation == "increment" else shape.rules or ("",) * count
     rules = {at: RULES[rule_names[at]] for at in range(count) if verb != "insert" and at not in matched}
-    return Statement(shape, table, verb, tuple(table.columns[name] for name in names), tuple(matched), rules, key)
+    return Statement(
+        shape,
+        table,
+        verb,
+        columns=tuple(table.columns[name] for name in names),
+        matched=tuple(matched),
+        rules={at: rule for at, rule in rules.items() if rule.sets_column},
+        conflict_target=key,
+        defined_target=defined,
+    )
+
+
+def _conflict_targets(shape: Shape, table: Table, key: tuple[str, ...]) -> list[ConflictTarget]:
+    """The indexes that an upsert may mean. A plain index on its key comes before any other."""
+    targets = [index.target for index in table.unique if index.target]
+    if shape.index:
+        return [target for target in targets if target.name == shape.index]
+    on_key = [target for target in targets if set(target.built_on) == set(key)]
+    return [target for target in on_key if not target.needs_definition][:1] or on_key
 
 
 # Each failure has the SQLSTATE that the server would give.
@@ -45,7 +71,7 @@ def _failure_of_names(shape: Shape, table: Table) -> Failure | None:
         return Failure("42P01", f'there is no table "{name}"{suggest(table.similar)}')
     if table.forbidden:
         return Failure("42501", f"{name} belongs to PostgreSQL or to pgsluice, and producers may not write it")
-    for column in (*shape.columns, *shape.where, *shape.key, *filter(None, [shape.if_newer])):
+    for column in (*shape.columns, *shape.where, *shape.key, *shape.newer_by, *shape.returning):
         if column not in table.columns:
             spellings = {known.lower(): known for known in table.columns}
             close = difflib.get_close_matches(column.lower(), spellings, 1)
@@ -53,11 +79,25 @@ def _failure_of_names(shape: Shape, table: Table) -> Failure | None:
     return None
 
 
-def _failure_of_key(shape: Shape, key: tuple[str, ...]) -> Failure | None:
+def _failure_of_targets(shape: Shape, table: Table, targets: list[ConflictTarget]) -> Failure | None:
+    if shape.index and not targets:
+        known = _listed(index.target for index in table.unique if index.target) or "none"
+        return Failure("42704", f'{shape.table} has no unique index "{shape.index}": it has {known}')
+    if len(targets) > 1:
+        fix = "choose one with key=Index(name)"
+        return Failure("42P10", f"{shape.table} has several unique indexes on that key, {_listed(targets)}: {fix}")
+    return None
+
+
+def _listed(targets: Iterable[ConflictTarget]) -> str:
+    return ", ".join(f'"{target.name}"' for target in targets)
+
+
+def _failure_of_key(shape: Shape, key: tuple[str, ...], kept: tuple[str, ...]) -> Failure | None:
     name = shape.table
     if not key:
         return Failure("42P10", f"{name} has no primary key: pass key=")
-    if ruled := [column for column, rule in zip(shape.columns, shape.rules, strict=False) if rule and column in key]:
+    if ruled := combined_keys(shape, kept):
         return Failure("42601", f'"{ruled[0]}" finds the row of {name}, so it cannot have a rule')
     if shape.operation == "update":
         if missing := [column for column in key if column not in shape.columns]:

@@ -17,7 +17,7 @@ from functools import cached_property
 
 from pgsluice.wire.shape import Shape
 from pgsluice_writer.catalog.closure import Closure, Packing
-from pgsluice_writer.catalog.model import Column, Table, UniqueIndex, Verb
+from pgsluice_writer.catalog.model import Column, ConflictTarget, Table, UniqueIndex, Verb
 from pgsluice_writer.errors import Failure
 from pgsluice_writer.order.effects import Effects, must_follow
 from pgsluice_writer.statement.rules import Rule
@@ -50,6 +50,8 @@ class Statement:
     """For each value that the SET uses, how it is combined with the old one."""
     conflict_target: tuple[str, ...] = ()
     """For an upsert. It may include columns that the row leaves out."""
+    defined_target: ConflictTarget | None = None
+    """For an upsert on a partial or expression index."""
     failure: Failure | None = None
     """Set if every write of this shape must fail."""
     supplied: tuple[Column, ...] = ()
@@ -58,6 +60,8 @@ class Statement:
     """False in the variant for rows whose key cannot be told from their values."""
     guards_stamps: bool = False
     """True in the variant that refuses a row which a later transaction has written."""
+    is_folded: bool = False
+    """True in the variant for rows that each stand for several writes."""
 
     @property
     def inserts(self) -> bool:
@@ -66,7 +70,20 @@ class Statement:
     @property
     def privileges(self) -> frozenset[str]:
         does_nothing_on_conflict = self.verb == "upsert" and not self.rules
-        return _PRIVILEGES["insert" if does_nothing_on_conflict else self.verb]
+        own = _PRIVILEGES["insert" if does_nothing_on_conflict else self.verb]
+        return own | {"select"} if self.shape.returning else own
+
+    @property
+    def counts_misses(self) -> bool:
+        """Whether a write that changes no row is worth an operator's notice. With a condition, that is its purpose."""
+        shape = self.shape
+        return self.verb in ("update", "delete") and not (shape.if_newer or shape.skip_unchanged or shape.guard)
+
+    @cached_property
+    def inserted_only(self) -> Positions:
+        """The values of an upsert that only a new row gets, apart from its key and those that the service supplies."""
+        given = range(len(self.shape.columns)) if self.verb == "upsert" else ()
+        return tuple(at for at in given if at not in self.rules and at not in self.matched)
 
     @cached_property
     def uses(self) -> frozenset[str | tuple[str, ...]]:
@@ -138,6 +155,8 @@ class Statement:
             is_target = self.verb != "upsert" or set(index.columns) == set(self.conflict_target)
             if index.is_plain and is_target and usable.issuperset(index.columns):
                 return tuple(positions[name] for name in index.columns)
+        if (target := self.defined_target) and target.equates_columns and usable.issuperset(target.built_on):
+            return tuple(positions[name] for name in target.built_on)
         if self.verb == "insert":
             return ()
         if self.verb == "upsert" or not usable:
@@ -191,6 +210,15 @@ class Statement:
         return replace(self, guards_stamps=True) if self.code.stamps and self.rules else self
 
     @cached_property
+    def folded(self) -> "Statement":
+        return replace(self, is_folded=True)
+
+    @cached_property
+    def sees_settings(self) -> bool:
+        """Code that reads a setting is never in a set statement, so those need not carry their writes' settings."""
+        return self.code.packing > Packing.SET_STATEMENT
+
+    @cached_property
     def picks_partition(self) -> bool:
         """Whether the server can tell from a write's values that it concerns only some of the partitions."""
         compared = {self.columns[at].name for at in self.matched}
@@ -234,7 +262,9 @@ class Statement:
             return False
         compared = {self.columns[at].name for at in self.matched}
         is_watched = self.code.notices_each_write or not self._altered.isdisjoint(self.table.watched | compared)
-        return not (is_watched or self.shape.if_newer)
+        # The server checks the row that an upsert proposes, even if it then updates another.
+        is_checked = any(self.columns[at].name in self.table.watched for at in self.inserted_only)
+        return not (is_watched or is_checked or self.shape.if_newer or self.shape.skip_unchanged)
 
     def _why_rows_cannot_share_a_statement(self) -> str | None:
         if self.failure or not self.columns:
@@ -277,7 +307,9 @@ class Statement:
         if not self.inserts:
             return False
         stamped = [index for index in self.table.unique if not self.code.stamps.isdisjoint(index.columns)]
-        return any(self.shape.ignore_conflict or set(each.columns) == set(self.conflict_target) for each in stamped)
+        if self.shape.ignore_conflict or self.defined_target:
+            return bool(stamped)
+        return any(set(each.columns) == set(self.conflict_target) for each in stamped)
 
     @cached_property
     def _key_columns(self) -> tuple[str, ...]:

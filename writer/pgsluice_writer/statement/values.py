@@ -35,6 +35,8 @@ _ALWAYS_IN_RANGE = frozenset(
 )
 # Even a wide index of such values stays below a B-tree's 2,704 bytes an entry.
 MAX_INDEXED_LENGTH = 64
+# These are NUL, a surrogate, a number that JSON lacks, and one that is too large.
+_JSONB_MAY_REFUSE = re.compile(r"\\u0000|\\u[dD][89a-fA-F]|NaN|Infinity|\d[eE][+-]?\d{4}")
 
 
 class Values:
@@ -96,7 +98,7 @@ class Values:
         if not self.fit_as_they_are:
             return False
         if kind == oids.JSONB:
-            return not any(re.search(r"\\u|NaN|Inf|[eE][+-]?\d{4}", value.text) for value in values)
+            return not any(_JSONB_MAY_REFUSE.search(value.text) for value in values)
         if Typed in self.classes:
             return False
         if kind in oids.INTEGERS:

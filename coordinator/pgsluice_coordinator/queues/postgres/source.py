@@ -17,7 +17,6 @@ from psycopg.types.multirange import Int8Multirange
 from pgsluice.errors import InvalidSetting
 from pgsluice.queues.postgres.options import connection_options
 from pgsluice.queues.redis.link import DEFAULT_QUEUE_BYTES
-from pgsluice.wire.message import Result
 from pgsluice_coordinator.database import Database
 from pgsluice_coordinator.installation import Frequent
 from pgsluice_coordinator.losses import Loss
@@ -27,7 +26,7 @@ from pgsluice_coordinator.queues.postgres.listener import IDLE_POLL_SECONDS, Lis
 from pgsluice_coordinator.queues.postgres.unseen import Unseen
 from pgsluice_coordinator.schedule.backlog import Read, StreamState
 from pgsluice_coordinator.schedule.window import Chunk
-from pgsluice_writer.batch import Message, Part
+from pgsluice_writer.batch import Message, News, Part
 from pgsluice_writer.connection import Connection, connect
 from pgsluice_writer.decode.body import ContentReader
 from pgsluice_writer.errors import Setback
@@ -134,7 +133,7 @@ class PostgresSource:
             found[row[0] - 1].append(row[1:])
         return [_chunk(read.stream, read.last, sorted(rows)) for read, rows in zip(reads, found, strict=True)]
 
-    async def recall(self, parts: list[Part]) -> tuple[list[Part], list[tuple[str, Result]]]:
+    async def recall(self, parts: list[Part]) -> tuple[list[Part], list[News]]:
         return parts, []  # What was applied is no longer in the queue.
 
     async def channels_before(self, calls: Sequence[Message]) -> list[frozenset[str]]:

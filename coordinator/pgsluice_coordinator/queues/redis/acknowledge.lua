@@ -2,7 +2,7 @@
 -- After a commit: drops what was applied, and tells receipts. It works on a full Redis, to empty it.
 -- Returns nil, having changed nothing, if a stream no longer starts with the entries that were applied.
 -- Otherwise returns the streams that end in entries which no survey will show.
-local streams, marks, verdicts = unpack(cmsgpack.unpack(ARGV[1]))
+local streams, marks, verdicts, returned = unpack(cmsgpack.unpack(ARGV[1]))
 local lifetime, MAX_VERDICTS, MAX_COMMITTED = ARGV[2], 10000, 100
 
 for _, ack in ipairs(streams) do
@@ -17,8 +17,8 @@ for _, ack in ipairs(streams) do
   end
 end
 
--- Redis does not undo a script that fails halfway, so the order matters. Verdicts go before marks, so that a failed
--- write never looks committed. Entries go last, so that whatever was not done is done when they are read again.
+-- Redis does not undo a script that fails halfway, so the order matters. Verdicts and values go before marks, so that
+-- a failed write never looks committed. Entries go last, so that whatever was not done is done when they are read again.
 for producer, list in pairs(verdicts) do
   local producer_key, key = PREFIX .. 'producer:' .. producer, PREFIX .. 'verdicts:' .. producer
   local known = redis.call('HMGET', producer_key, 'sent', 'verdicts', 'forgotten')
@@ -34,6 +34,27 @@ for producer, list in pairs(verdicts) do
     redis.call('HSET', producer_key, 'verdicts', 1, 'forgotten', int(forgotten))
     if redis.call('TTL', producer_key) > 0 then redis.call('EXPIRE', key, lifetime) end
   end
+end
+
+if #returned > 0 then
+  local values_key, times_key, time = PREFIX .. 'returned', PREFIX .. 'returned_at', now()
+  local seconds, most_bytes, ENTRY_BYTES = tonumber(ARGV[4]), tonumber(ARGV[5]), 320
+  local bytes = tonumber(redis.call('HGET', values_key, 'bytes')) or 0
+  for _, each in ipairs(returned) do
+    redis.call('ZADD', times_key, int(time), each[1])
+    bytes = bytes + redis.call('HSET', values_key, each[1], each[2]) * (#each[2] + ENTRY_BYTES)
+  end
+  -- It drops somewhat more than it adds, and no more, so that Redis is never held up for long.
+  for _ = 1, 2 * #returned + 100 do
+    local field, stored_at = unpack(redis.call('ZRANGE', times_key, 0, 0, 'WITHSCORES'))
+    if not field or (bytes <= most_bytes and time - stored_at < seconds * 1000000) then break end
+    local size = redis.call('HSTRLEN', values_key, field)
+    bytes = bytes - redis.call('HDEL', values_key, field) * (size + ENTRY_BYTES)
+    redis.call('ZREM', times_key, field)
+  end
+  redis.call('HSET', values_key, 'bytes', int(bytes))
+  redis.call('EXPIRE', values_key, seconds)
+  redis.call('EXPIRE', times_key, seconds)
 end
 
 for _, mark in ipairs(marks) do

@@ -68,6 +68,7 @@ def acknowledgement(settled: Sequence[Settled]) -> bytes:
     """The first argument of acknowledge.lua."""
     by_stream: dict[str, list[Part]] = {}
     results: dict[str, list[Result]] = {}
+    returned: list[tuple[str, msgspec.Raw]] = []
     marks: dict[tuple[str, str], int] = {}
     for batch, outcome in settled:
         for stream, parts in batch.by_stream.items():
@@ -75,10 +76,13 @@ def acknowledgement(settled: Sequence[Settled]) -> bytes:
             for key, (_, last) in progress_of(parts).items():
                 marks[key] = max(last, marks.get(key, 0))
         for producer, result in outcome.results:
-            results.setdefault(producer, []).append(result)
+            if isinstance(result, Result):
+                results.setdefault(producer, []).append(result)
+            else:
+                returned.append((f"{producer} {result.number}", _string(result.data)))
     streams = [_stream_acknowledgement(stream, parts) for stream, parts in by_stream.items()]
     return msgspec.msgpack.encode(
-        [streams, [(producer, _text(channel), last) for (producer, channel), last in marks.items()], results]
+        [streams, [(producer, _text(channel), last) for (producer, channel), last in marks.items()], results, returned]
     )
 
 
@@ -111,5 +115,9 @@ def _stream_acknowledgement(stream: str, parts: list[Part]) -> tuple[object, ...
 
 
 def _text(name: str) -> msgspec.Raw:
-    """The name as a MessagePack string of its original bytes, since Redis's decoder knows no binary type."""
-    return msgspec.Raw(b"\xdb" + len(name).to_bytes(4) + name.encode("latin-1"))
+    return _string(name.encode("latin-1"))
+
+
+def _string(data: bytes) -> msgspec.Raw:
+    """The bytes as a MessagePack string, since Redis's decoder knows no binary type."""
+    return msgspec.Raw(b"\xdb" + len(data).to_bytes(4) + data)

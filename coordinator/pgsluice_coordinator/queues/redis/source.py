@@ -13,6 +13,7 @@ from pgsluice.queues.redis.address import RedisAddress
 from pgsluice.queues.redis.connection import Command, Script
 from pgsluice.queues.redis.link import default_queue_bytes
 from pgsluice.wire.message import RECEIPT_SECONDS, Result
+from pgsluice.wire.returned import RETURNED_SECONDS, ReturnedValues
 from pgsluice_coordinator.database import Database
 from pgsluice_coordinator.losses import Loss
 from pgsluice_coordinator.queues import Leadership, Overview, Settled, Survey
@@ -22,7 +23,7 @@ from pgsluice_coordinator.queues.redis.history import Commit
 from pgsluice_coordinator.queues.redis.tenancy import SET_FIELD, Tenancy
 from pgsluice_coordinator.schedule.backlog import Read, StreamState
 from pgsluice_coordinator.schedule.window import Chunk
-from pgsluice_writer.batch import Message, Part
+from pgsluice_writer.batch import Message, News, Part
 from pgsluice_writer.errors import Cause, Setback
 from pgsluice_writer.ledger.records import channel_id
 
@@ -37,12 +38,17 @@ BLOCK_MILLISECONDS = 1000
 VOUCH_SECONDS = 2.0
 # Batches are acknowledged nearly in the order of their commits, so the last commit is among the last few.
 REMEMBERED_COMMITS = 8
+# Values for receipts may take this much beside the queue's default room. Beyond it, the oldest go early.
+RETURNED_SHARE = 1 / 8
 
 _MARKS = """select producer, replace(channel::text, '-', ''), last from {schema}.marks
             join unnest(%s::text[], %s::uuid[]) wanted(producer, channel) using (producer, channel)"""
 _RESULTS = """select distinct v.producer, v.first, v.last, sqlstate, message
                from unnest(%s::text[], %s::int8[], %s::int8[]) span(producer, low, high)
                join {schema}.verdicts v on v.producer = span.producer and v.last between low and high"""
+_RETURNED = """select distinct r.producer, number, data
+               from unnest(%s::text[], %s::int8[], %s::int8[]) span(producer, low, high)
+               join {schema}.returned r on r.producer = span.producer and number between low and high"""
 
 
 class RedisSource:
@@ -111,7 +117,7 @@ class RedisSource:
             for read, reply in zip(reads, replies, strict=True)
         ]
 
-    async def recall(self, parts: list[Part]) -> tuple[list[Part], list[tuple[str, Result]]]:
+    async def recall(self, parts: list[Part]) -> tuple[list[Part], list[News]]:
         newest_first = sorted((part.message for part in parts), key=attrgetter("first"), reverse=True)
         oldest = {(message.producer, channel_id(message.channel)): message.first for message in newest_first}
         found = await self._database.fetch(_MARKS, *map(list, zip(*oldest, strict=True))) if parts else []
@@ -125,7 +131,11 @@ class RedisSource:
             remaining.append(Part(message, min(max(applied, 0), message.rows), message.rows))
         spans = [(producer, oldest[producer, channel], last) for (producer, channel), last in marks.items()]
         rows = await self._database.fetch(_RESULTS, *map(list, zip(*spans, strict=True)))
-        return remaining, [(producer, Result(*result)) for producer, *result in rows]
+        news: list[News] = [(producer, Result(*result)) for producer, *result in rows]
+        if any(part.message.content.returns for part in parts):
+            rows = await self._database.fetch(_RETURNED, *map(list, zip(*spans, strict=True)))
+            news += [(producer, ReturnedValues(number, data)) for producer, number, data in rows]
+        return remaining, news
 
     async def channels_before(self, calls: Sequence[Message]) -> list[frozenset[str]]:
         records = await self._redis.execute([("HGETALL", self._redis.key("producer", call.producer)) for call in calls])
@@ -134,7 +144,8 @@ class RedisSource:
     async def acknowledge(self, settled: Sequence[Settled]) -> list[str]:
         self._commits.extend(filter(None, (stored.last_commit(batch) for batch, _ in settled)))
         arguments = stored.acknowledgement(settled), RECEIPT_SECONDS, msgspec.msgpack.encode(list(self._commits))
-        if (strays := await self._redis.run(ACKNOWLEDGE, *arguments, repeatable=False)) is None:
+        bounds = RETURNED_SECONDS, int(default_queue_bytes(self._redis.connection.info) * RETURNED_SHARE)
+        if (strays := await self._redis.run(ACKNOWLEDGE, *arguments, *bounds, repeatable=False)) is None:
             raise Setback(Cause.OVERTAKEN, "something else has changed the queue")
         return [name.decode("latin-1") for name in strays]
 

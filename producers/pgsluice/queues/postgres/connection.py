@@ -45,21 +45,21 @@ class PostgresConnection:
         except (psycopg.Error, TimedOut) as error:
             raise QueueUnavailable(f"PostgreSQL cannot be reached: {first_line(error)}") from None
 
-    async def call(self, deadline: Deadline, sql: bytes, values: Sequence[Any]) -> tuple[Any, ...]:
-        """The one row of a statement, in a transaction of its own. A failure closes the connection."""
+    async def call(self, deadline: Deadline, sql: bytes, values: Sequence[Any]) -> list[tuple[Any, ...]]:
+        """The rows of a statement, in a transaction of its own. A failure closes the connection."""
         # The wire is put back only after its last reply, so whatever interrupts us, nobody reads a stale one.
         wire, self._wire = self._wire, None
         if wire is None:
             raise NoReply("the connection is closed")
         try:
-            row = await wire.transact(sql, values, deadline)
+            rows = await wire.transact(sql, values, deadline)
             self._wire = wire
         except (psycopg.OperationalError, TimedOut) as error:
             raise NoReply(first_line(error)) from None
         finally:
             if self._wire is None:
                 wire.connection.close()
-        return row
+        return rows
 
     def close(self) -> None:
         self._opener.abandon()
@@ -82,7 +82,7 @@ class _Wire:
         self._lock_milliseconds = 0
         self._prepared: dict[tuple[bytes, tuple[int, ...] | None], bytes] = {}
 
-    async def transact(self, sql: bytes, values: Sequence[Any], deadline: Deadline) -> tuple[Any, ...]:
+    async def transact(self, sql: bytes, values: Sequence[Any], deadline: Deadline) -> list[tuple[Any, ...]]:
         pgconn, transformer = self.connection.pgconn, self._transformer
         milliseconds = max(1, int(deadline.seconds_for_a_reply * SERVER_SHARE * 1000))
         dumped = transformer.dump_sequence(values, [PyFormat.BINARY] * len(values))
@@ -97,7 +97,7 @@ class _Wire:
         if self._is_direct is None:
             self._is_direct = is_own_backend(self.connection, int(results[0].get_value(0, 0) or 0))
         transformer.set_pgresult(results[-1])
-        return transformer.load_row(0, tuple) or ()
+        return transformer.load_rows(0, results[-1].ntuples, tuple)
 
     def _send_in_block(self, sql: bytes, values: Sequence[Any], lock_milliseconds: int) -> None:
         """It leaves nothing in the session, which a pooler may give to another client."""

@@ -37,7 +37,9 @@ class PostgresLink:
         try:
             if not weigh and await self._append_usual(send, deadline):
                 return ACCEPTED
-            full, *rooms, sent, token = await self._connection.call(deadline, sql, values + arrays_of(send.messages))
+            [(full, *rooms, sent, token)] = await self._connection.call(
+                deadline, sql, values + arrays_of(send.messages)
+            )
         except ErrorReply as error:
             return Refused(refusal_for(error.sqlstate, str(error), self._name))
         except NoReply as error:
@@ -47,22 +49,39 @@ class PostgresLink:
         self._allowances.refill(send.messages, *rooms)
         return ACCEPTED if token == send.token else Diverged(sent, token or "")
 
-    async def progress(self, span: Span, deadline: Deadline) -> Progress:
-        values = [span.producer, span.channel, span.first, span.last, span.transaction_id]
-        sent, pending, forgotten, status, *result = await self._ask(deadline, b"progress($1, $2, $3, $4, $5)", values)
-        return Progress(sent, pending, forgotten, _result(result), status)
+    async def progress(self, spans: list[Span], deadline: Deadline) -> list[Progress]:
+        asked = [
+            (
+                each.producer,
+                each.channel or "",
+                each.floor,
+                each.first,
+                each.last,
+                each.transaction_id or 0,
+                each.returns,
+            )
+            for each in spans
+        ]
+        function = b"progress_of_spans($1, $2, $3::int8[], $4::int8[], $5::int8[], $6::int8[], $7)"
+        rows = await self._ask(deadline, function, list(map(list, zip(*asked, strict=True))))
+        return [
+            Progress(sent, pending, forgotten, _result(result), status, failed, returned)
+            for sent, pending, forgotten, status, *result, failed, returned in rows
+        ]
 
     async def enlisted_progress(
         self, producer: str, since: str | None, until: str | None, deadline: Deadline
     ) -> EnlistedProgress:
         """With no `since` it starts at the beginning, and with no `until` it ends now."""
-        now, pending, *result = await self._ask(deadline, b"enlisted_progress($1, $2, $3)", [producer, since, until])
+        [(now, pending, *result)] = await self._ask(
+            deadline, b"enlisted_progress($1, $2, $3)", [producer, since, until]
+        )
         return EnlistedProgress(now, pending, _result(result))
 
     async def weigh(self, messages: list[Envelope], deadline: Deadline) -> tuple[Any, ...]:
         """Returns the channel that has no room for the messages, if any, and the room left for theirs and for any."""
         values = [[message.channel for message in messages], sum(map(size_of, messages))]
-        return await self._ask(deadline, b"weigh($1, $2)", values)
+        return (await self._ask(deadline, b"weigh($1, $2)", values))[0]
 
     def close(self) -> None:
         self._connection.close()
@@ -74,9 +93,9 @@ class PostgresLink:
             return False
         sql = f"select {quote_identifier(self._name)}.send_one($1, $2, $3::int8, $4, $5::int4, $6::int4, $7)".encode()
         values = [send.producer, send.token, send.previous, message.channel, message.rows, message.width, message.body]
-        return await self._connection.call(deadline, sql, values) == (True,)
+        return await self._connection.call(deadline, sql, values) == [(True,)]
 
-    async def _ask(self, deadline: Deadline, function: bytes, values: Sequence[Any]) -> tuple[Any, ...]:
+    async def _ask(self, deadline: Deadline, function: bytes, values: Sequence[Any]) -> list[tuple[Any, ...]]:
         try:
             return await self._connection.call(deadline, self._select + function, values)
         except ErrorReply as error:

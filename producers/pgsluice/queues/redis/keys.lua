@@ -8,6 +8,8 @@
 --   committed          sorted set: the channels that were last committed to, by when
 --   producer:<id>      hash: the last number and token accepted, and the channels with writes pending
 --   verdicts:<id>      sorted set: why writes failed, by their last sequence number
+--   returned           hash: the values that writes asked for, by "<id> <number>", and their `bytes` in all
+--   returned_at        sorted set: those fields, by when they were stored
 local QUEUE = KEYS[1]
 local PREFIX = string.sub(QUEUE, 1, -6)
 -- A stream's state, packed into one field of the queue hash.

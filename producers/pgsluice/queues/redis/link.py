@@ -1,6 +1,7 @@
 """Appends to Redis Streams, and asks Redis what became of a write."""
 
 from collections.abc import Awaitable
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -17,6 +18,7 @@ from pgsluice.wire.sends import ACCEPTED, Answer, Diverged, Forgotten, Progress,
 
 APPEND = Script(__package__, "append.lua")
 PROGRESS = Script(__package__, "progress.lua")
+_decode_result = msgspec.msgpack.Decoder(Result).decode
 
 # Tens of millions of ordinary rows, and a size that Redis can still save and replicate with ease.
 DEFAULT_QUEUE_BYTES = 2 << 30
@@ -51,14 +53,16 @@ class RedisLink:
             self._redis.close()  # This node may have been replaced.
         return answer
 
-    async def progress(self, span: Span, deadline: Deadline) -> Progress:
+    async def progress(self, spans: list[Span], deadline: Deadline) -> list[Progress]:
+        asked = [(span.producer, span.channel or "", span.first, span.last, int(span.returns)) for span in spans]
         try:
-            sent, pending, forgotten, result = await self._redis.run(
-                deadline, PROGRESS, span.producer, span.channel or "", span.first, span.last
-            )
+            answers = await self._redis.run(deadline, PROGRESS, *chain.from_iterable(asked))
         except RedisFailure as error:
             raise QueueUnavailable(f"Redis did not answer: {error}") from None
-        return Progress(sent, bool(pending), forgotten, result and msgspec.msgpack.decode(result, type=Result))
+        return [
+            Progress(sent, bool(pending), forgotten, result and _decode_result(result), None, failed, returned)
+            for sent, pending, forgotten, result, failed, returned in answers
+        ]
 
     def close(self) -> None:
         self._redis.close()

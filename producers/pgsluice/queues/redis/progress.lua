@@ -1,21 +1,44 @@
 #!lua flags=no-writes
--- What became of a producer's sequence numbers `first` to `last`: {sent, pending, forgotten, verdict}.
--- ARGV: producer, channel or "" for all, first, last.
-local producer_key, verdicts_key = PREFIX .. 'producer:' .. ARGV[1], PREFIX .. 'verdicts:' .. ARGV[1]
-local last = tonumber(ARGV[4])
-local known = redis.call('HMGET', producer_key, 'sent', 'forgotten', 'verdicts', 'done:' .. ARGV[2])
-local sent, forgotten = tonumber(known[1]) or 0, tonumber(known[2]) or 0
+-- What became of some spans of sequence numbers. For each it returns {sent, pending, forgotten, verdict, failed, returned}.
+-- ARGV, for each span: producer, channel or "" for all, first, last, and 1 if its write asked for values.
 
--- A channel has a `done:` field only while it has writes pending.
-local pending = known[4] and tonumber(known[4]) < last
-if ARGV[2] == '' then
+local function is_pending(producer_key, channel, done, last)
+  -- A channel has a `done:` field only while it has writes pending.
+  if channel ~= '' then return done and tonumber(done) < last end
   local fields = redis.call('HGETALL', producer_key)
   for i = 1, #fields, 2 do
-    pending = pending or (string.sub(fields[i], 1, 5) == 'done:' and tonumber(fields[i + 1]) < last)
+    if string.sub(fields[i], 1, 5) == 'done:' and tonumber(fields[i + 1]) < last then return true end
   end
+  return false
 end
-if pending then return {sent, 1, forgotten, false} end
 
-if known[3] and redis.call('EXISTS', verdicts_key) == 0 then forgotten = sent end -- Evicted.
-local verdict = redis.call('ZRANGE', verdicts_key, ARGV[3], '+inf', 'BYSCORE', 'LIMIT', 0, 1)[1]
-return {sent, 0, forgotten, verdict and cmsgpack.unpack(verdict)[1] <= last and verdict or false}
+local function count_failed(verdicts_key, first, last)
+  local verdicts, count = redis.call('ZRANGE', verdicts_key, int(first), int(last), 'BYSCORE'), 0
+  verdicts[#verdicts + 1] = redis.call('ZRANGE', verdicts_key, '(' .. int(last), '+inf', 'BYSCORE', 'LIMIT', 0, 1)[1]
+  for _, packed in ipairs(verdicts) do
+    local verdict = cmsgpack.unpack(packed)
+    count = count + math.max(0, math.min(verdict[2], last) - math.max(verdict[1], first) + 1)
+  end
+  return count
+end
+
+local function progress(producer, channel, first, last, returns)
+  local producer_key, verdicts_key = PREFIX .. 'producer:' .. producer, PREFIX .. 'verdicts:' .. producer
+  local known = redis.call('HMGET', producer_key, 'sent', 'forgotten', 'verdicts', 'done:' .. channel)
+  local sent, forgotten = tonumber(known[1]) or 0, tonumber(known[2]) or 0
+  if is_pending(producer_key, channel, known[4], last) then return {sent, 1, forgotten, false, 0, false} end
+
+  if known[3] and redis.call('EXISTS', verdicts_key) == 0 then forgotten = sent end -- Evicted.
+  local verdict = redis.call('ZRANGE', verdicts_key, int(first), '+inf', 'BYSCORE', 'LIMIT', 0, 1)[1]
+  if verdict and cmsgpack.unpack(verdict)[1] <= last then
+    local failed = string.sub(channel, 1, 5) == 'bulk:' and count_failed(verdicts_key, first, last) or 0
+    return {sent, 0, forgotten, verdict, failed, false}
+  end
+  return {sent, 0, forgotten, false, 0, returns and redis.call('HGET', PREFIX .. 'returned', producer .. ' ' .. int(first))}
+end
+
+local answers = {}
+for i = 1, #ARGV, 5 do
+  answers[#answers + 1] = progress(ARGV[i], ARGV[i + 1], tonumber(ARGV[i + 2]), tonumber(ARGV[i + 3]), ARGV[i + 4] == '1')
+end
+return answers

@@ -23,6 +23,10 @@ select json_build_object(
                 'element_type', case when t.typcategory = 'A' and t.typtype <> 'd' and t.typdelim = ','
                     then t.typelem::int8 else 0 end,
                 'type_sql', format_type(base.oid, -1),
+                -- A cast to a length would cut text short, where storing it fails.
+                'stored_as_sql', format_type(base.oid, case when base.typcategory in ('S', 'V') or exists(
+                    select from pg_type element where element.oid = base.typelem and element.typcategory in ('S', 'V'))
+                    then -1 else base.modifier end),
                 'modifier', base.modifier,
                 'is_enum', base.typtype = 'e',
                 'has_binary_form', base.typcategory not in ('S', 'E') and base.typsend::oid <> 0 and not exists(
@@ -68,8 +72,14 @@ select json_build_object(
             'primary', i.indisprimary and i.indrelid = c.oid,
             'deferrable', not i.indimmediate,
             'has_expressions', i.indexprs is not null or i.indpred is not null,
-            'is_plain', i.indrelid = c.oid and i.indisvalid and not i.indisexclusion
-                and i.indexprs is null and i.indpred is null
+            'oid', i.indexrelid::int8,
+            'name', index_class.relname,
+            'built_on', array(
+                select attname from pg_attribute
+                where attrelid = i.indrelid and attnum > 0 and i.indrelid = c.oid and i.indisvalid and i.indisunique
+                    and (attnum = any(i.indkey[0:i.indnkeyatts - 1]) or i.indexprs ~ (':varattno ' || attnum || ' '))
+                order by attname),
+            'equates_columns', i.indrelid = c.oid and i.indisvalid and not i.indisexclusion and i.indexprs is null
                 and not exists(select from pg_opclass where oid = any(i.indclass) and not opcdefault)
                 and not exists(select from pg_collation where oid = any(i.indcollation) and not collisdeterministic),
             'columns', array(

@@ -77,7 +77,9 @@ begin
             select hash_record(row(
                 relname, relnamespace, relkind, relowner, relacl, relrowsecurity, relforcerowsecurity, relispartition))
             union all select xmin::text::int8 from pg_attribute where attrelid = c.oid and attnum > 0
-            union all select xmin::text::int8 from pg_index where indrelid = c.oid
+            union all select xmin::text::int8 + case when indisunique
+                then (select hashtext(relname) from pg_class where oid = indexrelid) else 0 end
+                from pg_index where indrelid = c.oid
             union all select xmin::text::int8 from pg_constraint where conrelid = c.oid and (relhastriggers or relchecks > 0)
             union all select xmin::text::int8 from pg_trigger
                 where tgrelid = c.oid and relhastriggers and (not tgisinternal or tgfoid >= 16384)

@@ -1,11 +1,12 @@
 -- What the receipts of the queue inside the database call. producing.sql explains the grants.
 
 -- What became of a producer's sequence numbers `low` to `high`, in one channel or in all.
-create or replace function {schema}.progress(
-    sender text, in_channel text, low bigint, high bigint, transaction_id bigint,
+-- No message that starts below `floor` holds any of them.
+create or replace function {schema}.progress_of_span(
+    sender text, in_channel text, floor bigint, low bigint, high bigint, transaction_id bigint,
     out sent bigint, out pending boolean, out forgotten bigint, out transaction_status text,
     out failed_first bigint, out failed_last bigint, out failed_state text, out failed_message text)
-language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+language plpgsql as $$
 begin
     if transaction_id is not null then
         transaction_status := {schema}.status_of_enlisted(sender, low, transaction_id::text::xid8);
@@ -13,10 +14,7 @@ begin
     pending := coalesce(transaction_status = 'in progress', false) or exists(
         select from {schema}.queue q
         where q.producer = sender and q.first + q.done <= high and q.first + q.rows > low
-            and q.channel = coalesce(in_channel, q.channel)
-            and q.first between (
-                select coalesce(max(first), low) from {schema}.queue where producer = sender and first <= low
-            ) and high
+            and q.channel = coalesce(in_channel, q.channel) and q.first between floor and high
     ) or exists(
         select from {schema}.unconfirmed
         where producer = sender and upper(numbers) > low and numbers && int8range(low, high, '[]'));
@@ -26,6 +24,46 @@ begin
     from (select * from {schema}.verdicts where producer = sender and last >= low order by last limit 1) v
     where v.first <= high;
 end $$;
+
+-- The same for many spans, in their order. An empty channel stands for all, and a transaction id of 0 for none.
+create or replace function {schema}.progress_of_spans(
+    senders text[], channels text[], floors bigint[], lows bigint[], highs bigint[], transaction_ids bigint[],
+    wants_values boolean[])
+returns table (
+    sent bigint, pending boolean, forgotten bigint, transaction_status text,
+    failed_first bigint, failed_last bigint, failed_state text, failed_message text, failed bigint, returned bytea)
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+begin
+    perform {schema}.require_grant('{schema}.progress');
+    for at in 1..cardinality(senders) loop
+        select *, 0, null into sent, pending, forgotten, transaction_status,
+            failed_first, failed_last, failed_state, failed_message, failed, returned
+        from {schema}.progress_of_span(
+            senders[at], nullif(channels[at], ''), floors[at], lows[at], highs[at], nullif(transaction_ids[at], 0));
+        if failed_first is not null and channels[at] like 'bulk:%' then
+            select sum(greatest(0, least(last, highs[at]) - greatest(first, lows[at]) + 1)) into failed from (
+                select distinct first, last from {schema}.verdicts
+                where producer = senders[at] and last between lows[at] and highs[at]
+                union all (
+                    select first, last from {schema}.verdicts where producer = senders[at] and last > highs[at]
+                    order by last limit 1)) v;
+        elsif wants_values[at] and not pending then
+            select data into returned from {schema}.returned r where r.producer = senders[at] and r.number = lows[at];
+        end if;
+        return next;
+    end loop;
+end $$;
+
+-- The entry point for producers that ask about one span, and do not know where its first message starts.
+create or replace function {schema}.progress(
+    sender text, in_channel text, low bigint, high bigint, transaction_id bigint,
+    out sent bigint, out pending boolean, out forgotten bigint, out transaction_status text,
+    out failed_first bigint, out failed_last bigint, out failed_state text, out failed_message text)
+language sql security definer set search_path = pg_catalog, pg_temp as $$
+    select * from {schema}.progress_of_span(
+        sender, in_channel, (select coalesce(max(first), low) from {schema}.queue where producer = sender and first <= low),
+        low, high, transaction_id)
+$$;
 
 -- The row in `enlisted` that covers a number, if there is one.
 create or replace function {schema}.enlistment_of(sender text, number bigint) returns setof {schema}.enlisted
@@ -82,4 +120,4 @@ begin
     order by e.appended_at, v.first limit 1;
 end $$;
 
-grant execute on function {schema}.enlisted_progress to public;
+grant execute on function {schema}.progress_of_spans, {schema}.enlisted_progress to public;

@@ -1,0 +1,49 @@
+"""Turns whatever an application holds a row in into columns and values. No I/O.
+
+A model has a value for every field, though its user may have set only a few. The others must overwrite nothing. So a
+record is parted into what was *given* and what is only a *default*, and the write's purpose says what defaults are for.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pgsluice._send.orm import model_of
+from pgsluice._send.orm.model import Fields, Purpose
+from pgsluice.errors import InvalidWrite
+from pgsluice.wire.json_text import fields_of
+from pgsluice.wire.rules import OnInsert
+
+Target = Any
+"""A name, as "name", "schema.name" or ("schema", "name"); or a Django or SQLAlchemy class, or a `Table`."""
+Row = Any
+"""A mapping, dataclass, msgspec Struct, named tuple, Pydantic model, or a Django or SQLAlchemy instance."""
+
+
+def as_row(table: Target, record: Row, purpose: Purpose) -> Mapping[str, Any]:
+    if type(record) is dict and type(table) is str:
+        return record
+    if model := model_of(type(record)):
+        given, defaults = model.fields_of_instance(record, purpose)
+    else:
+        given, defaults = fields = _fields(table, record, purpose)
+        if model := model_of(table):
+            given, defaults = model.fields_of_mapping(fields, purpose)
+    if not defaults or purpose not in ("insert", "upsert"):
+        return given
+    return {**given, **(defaults if purpose == "insert" else {name: OnInsert(defaults[name]) for name in defaults})}
+
+
+def _fields(table: Target, record: Row, purpose: Purpose) -> Fields:
+    if (values := fields_of(record)) is None:
+        role = "`where`" if purpose == "where" else "a row"
+        raise InvalidWrite(
+            f"{table}: {role} must be a mapping, dataclass, Struct or model, not {type(record).__name__}"
+        )
+    # Leaving a column out of a `where` would widen it to rows that were not meant.
+    if purpose == "where" or not hasattr(type(record), "model_fields_set"):
+        return Fields(values, {})
+    unset = type(record).model_fields.keys() - record.model_fields_set
+    return Fields(
+        {name: value for name, value in values.items() if name not in unset},
+        {name: value for name, value in values.items() if name in unset and value is not None},
+    )
