@@ -11,6 +11,7 @@ from typing import Any
 import psycopg
 
 from pgsluice_benchmarks.servers import Connection
+from pgsluice_benchmarks.workloads import metering
 from pgsluice_benchmarks.workloads.orders import Order
 from pgsluice_benchmarks.workloads.readings import Row
 
@@ -68,6 +69,22 @@ def single_calls(connection: Connection, schema: str, writes: Iterable[Row]) -> 
 def single_increments(connection: Connection, schema: str, writes: Iterable[int]) -> Timed:
     query = f"update {schema}.counters set hits = hits + %s where id = %s"
     return _one_by_one(connection, query, [(1, key) for key in writes])
+
+
+def single_requests(connection: Connection, schema: str, writes: Iterable[metering.Request]) -> Timed:
+    return _one_by_one(connection, metering.upsert_sql(schema), [(*write, write[1]) for write in writes])
+
+
+def tenants_inserts(connection: Connection, schema: str, writes: Iterable[Row]) -> Timed:
+    rows, cursor = _tuples(writes), connection.cursor()
+
+    def run() -> None:
+        for row in rows:
+            with connection.transaction():
+                cursor.execute("select set_config('app.tenant', %s, true)", [str(row[-1])])
+                cursor.execute(f"insert into {schema}.readings values (%s, %s, %s, %s, %s, %s)", row)
+
+    return run
 
 
 def single_orders(connection: Connection, schema: str, writes: Iterable[Order]) -> Timed:

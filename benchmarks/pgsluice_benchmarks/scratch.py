@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pgsluice import Producer
@@ -48,7 +48,7 @@ class Scratch:
     def settle(self) -> None:
         """Start a timed run with no pages left to write from the set-up."""
         if self.servers.private:
-            self.connection.execute("checkpoint")
+            self.connection.execute("set local role none; checkpoint")
 
     def expect(self, what: str, query: str, expected: tuple[int, ...]) -> None:
         found = tuple(int(value or 0) for value in self.row(query))
@@ -73,6 +73,25 @@ def scratch_space(servers: Servers, queue: Queue = "postgres") -> Iterator[Scrat
         connection = stack.enter_context(closing(servers.connect()))
         connection.execute(f"create schema {address.schema}")
         yield Scratch(servers, queue, address, connection)
+
+
+@contextmanager
+def subject_to_policies(servers: Servers) -> Iterator[Servers]:
+    """The same servers, as a role that has all the user's grants but is not exempt from row-level security."""
+    role = PREFIX + secrets.token_hex(6)
+    with servers.connect() as connection:
+        query = "select from pg_roles where rolname = current_user and (rolsuper or rolbypassrls)"
+        if is_exempt := connection.execute(query).rowcount:
+            connection.execute(f"create role {role} in role current_user")
+    if not is_exempt:
+        yield servers
+        return
+    try:
+        separator = "&" if "?" in servers.database_url else "?"
+        yield replace(servers, database_url=f"{servers.database_url}{separator}options=-crole%3D{role}")
+    finally:
+        with servers.connect() as connection:
+            connection.execute(f"drop role {role}")
 
 
 def _drop_schemas(servers: Servers, address: Address) -> None:

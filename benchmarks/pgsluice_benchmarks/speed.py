@@ -9,10 +9,13 @@ from pgsluice_benchmarks.calls import producer_calls
 from pgsluice_benchmarks.figures import Baseline, Reading, Target
 from pgsluice_benchmarks.measure import direct_rate, drain_rate, end_to_end_rate
 from pgsluice_benchmarks.peers.race import race
+from pgsluice_benchmarks.scratch import subject_to_policies
 from pgsluice_benchmarks.servers import Queue, on_queue
 from pgsluice_benchmarks.workloads.counters import Counters
+from pgsluice_benchmarks.workloads.metering import Metering
 from pgsluice_benchmarks.workloads.orders import Orders
 from pgsluice_benchmarks.workloads.readings import Readings
+from pgsluice_benchmarks.workloads.tenants import Tenants
 from pgsluice_benchmarks.workloads.with_code import Audited, Called, Stamped
 
 MILLION = 1_000_000
@@ -36,7 +39,7 @@ class Drain:
     """One row of the table. Sizes are chosen to drain in a second or two on two cores."""
 
     work: str
-    workload: Readings | Orders | Counters
+    workload: Readings | Orders | Counters | Metering
     rival: Rival
     target: Target | None = None
     unit: str = "writes/s"
@@ -70,7 +73,7 @@ class Drain:
         self,
         bench: Bench,
         queue: Queue,
-        workload: Readings | Orders | Counters,
+        workload: Readings | Orders | Counters | Metering,
         baseline: Baseline,
         target: Target | None,
     ) -> Reading:
@@ -175,6 +178,12 @@ DRAINS = {
         Counters("single", 50_000),
         _statements(baselines.single_increments),
     ),
+    "metering": Drain(
+        "Drain buffered upserts of a counter, a greatest and a least on 100 hot rows",
+        Metering(300_000),
+        _statements(baselines.single_requests),
+        Target(30),
+    ),
     "bad-rows-1": Drain(
         "Drain buffered inserts with 1% bad rows",
         Readings("insert", "buffered", 30_000, bad_share=0.01),
@@ -214,4 +223,20 @@ WITH_CODE: dict[str, EndToEnd | BesidePlain] = {
     ),
 }
 
-CASES = [*(Case(name, row) for name, row in (DRAINS | WITH_CODE).items()), Case("producer-calls", producer_calls)]
+
+def tenants(bench: Bench) -> Iterator[Reading]:
+    row = Drain(
+        "Drain inserts of 1,000 tenants under row-level security",
+        Tenants("insert", "buffered", 40_000),
+        Rival("a transaction with SET LOCAL for each write", baselines.tenants_inserts, 4_000),
+        Target(3),
+    )
+    with subject_to_policies(bench.servers) as servers:
+        yield from row(replace(bench, servers=servers))
+
+
+CASES = [
+    *(Case(name, row) for name, row in (DRAINS | WITH_CODE).items()),
+    Case("tenants", tenants),
+    Case("producer-calls", producer_calls),
+]

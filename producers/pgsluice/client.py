@@ -1,10 +1,11 @@
 """The blocking producer."""
 
-from collections.abc import Coroutine, Iterator
+from collections.abc import Coroutine, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Self
 
 from pgsluice._send.context import Context
+from pgsluice._send.encode import Rows, RowSplitter
 from pgsluice._send.enlisted import Enlisted
 from pgsluice._send.receipts import BaseReceipt, Values
 from pgsluice._send.sender import DEFAULT_TIMEOUT_SECONDS, Backend, Sender
@@ -30,6 +31,10 @@ class Writer(BaseWriter[Receipt, Receipt]):
 
     def _finish(self, work: Coroutine[Any, Any, Receipt]) -> Receipt:
         return run_blocking(work)
+
+    def _many(self, splitter: RowSplitter, rows: Rows, priority: Priority) -> Receipt:
+        # A Django QuerySet can be iterated either way, and its asynchronous way needs an event loop.
+        return super()._many(splitter, iter(rows) if isinstance(rows, Iterable) else rows, priority)
 
     @contextmanager
     def transaction(

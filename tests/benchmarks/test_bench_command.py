@@ -47,6 +47,20 @@ def test_tables_with_code_are_measured_on_private_servers(own_servers):
     assert [figure["target"]["limit"] for figure in report["figures"]] == [0.7, 1.2, 1]
 
 
+def test_metering_and_tenants_are_measured_and_leave_no_role_behind(own_servers):
+    options = ["--own-servers", "--only", "metering", "--only", "tenants", "--json", *TINY]
+    report = json.loads(own_servers.cli("bench", *options).stdout)
+    assert [figure["target"]["limit"] for figure in report["figures"]] == [30, 3]
+    assert own_servers.sql("select from pg_roles where rolname like 'pgsluice_bench%'") == []
+
+
+def test_the_load_suite_measures_the_database_beside_direct_statements(own_servers):
+    options = ["--only", "500-over-40", "--only", "beside-pgbench", "--json", *TINY]
+    cpu, wal, commits, _, deadlocks = json.loads(own_servers.cli("bench", "load", *options).stdout)["figures"]
+    assert cpu["baseline"]["value"] > 0 and wal["baseline"]["value"] > 100
+    assert commits["baseline"]["value"] == pytest.approx(1, abs=0.1) and deadlocks["value"] == 0
+
+
 def test_the_sweep_stores_its_knee_in_the_audited_configuration(own_servers):
     own_servers.sql(migration_sql("pgsluice"))
     options = ["--own-servers", "--apply", "--max-workers", "2", "--producers", "1", "--json", *TINY]

@@ -118,7 +118,7 @@ def test_a_value_of_an_unknown_extension_type_is_kept_as_failed(stack):
     assert stack.sql("select sqlstate from pgsluice.failed") == [("22P03",)]
 
 
-@pytest.mark.parametrize("field", [{"if_newer": "n"}, {"ignore_conflict": True}], ids=lambda field: next(iter(field)))
+@pytest.mark.parametrize("field", [{"index": "i"}, {"ignore_conflict": True}], ids=lambda field: next(iter(field)))
 def test_a_field_that_its_operation_does_not_take_is_not_ignored(field):
     body = format_2("update", "log", ["n"], [[1, 1]], where=["id"], **field)
     assert f"{next(iter(field))!r} on the operation 'update'" in open_body(body, 1, "row:log").needs_upgrade

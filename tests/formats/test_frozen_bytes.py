@@ -7,9 +7,10 @@ write's line to format_2_messages.txt. The failing assertion shows the line.
 from pathlib import Path
 
 from msgspec.msgpack import decode
+from psycopg.types.json import Jsonb
 
 from formats.make_fixtures import VALUES
-from pgsluice import Add
+from pgsluice import Add, Greatest, Index, Least, Merge, OnInsert
 from pgsluice_writer.batch import Message
 from pgsluice_writer.decode.body import blocks_of, open_body
 
@@ -30,10 +31,13 @@ def write_in_every_way(db):
     db.update_many("t", [{"id": 1, "n": 2}], key="id")
     db.call("f", [1, 2])
     db.call("f", {"n": 1})
+    rules = {"a": Greatest(1), "b": Least(1), "c": Merge({"k": 1}), "d": OnInsert(Jsonb(1))}
+    with db.with_settings({"app.tenant": 7}).with_tags({"try": 1}).transaction() as tx:
+        tx.upsert("t", rules, Index("i"), ("a", "b"), skip_unchanged=True, guard=True, returning=["a"])
 
 
 def test_the_library_writes_the_frozen_bytes(stack):
-    write_in_every_way(stack.producer())
+    write_in_every_way(stack.producer(application=""))
     client, lines = stack.redis.client, {}
     for key in client.scan_iter("{pgsluice}:stream:*"):
         channel = key.decode().removeprefix("{pgsluice}:stream:").partition("@")[0]

@@ -6,13 +6,14 @@ DIFFERENTIAL_EXAMPLES=2500 makes it the long run, on each queue. DIFFERENTIAL_SE
 import os
 import random
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 
 import pytest
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
+from pgsluice import WriteFailed
 from pgsluice_coordinator.schedule import sizing
 from pgsluice_coordinator.settings import Bounds
 from pgsluice_writer.commit import execute, isolate
@@ -44,6 +45,18 @@ def four_workers(stack):
     configure(stack, row=Bounds(4, 4), bulk=Bounds(3, 3), wait_for_partial_batches=False)
 
 
+def in_any_order(rows):
+    return sorted(map(repr, rows))
+
+
+def returned_by(receipts):
+    values = []
+    for receipt in receipts:
+        with suppress(WriteFailed):
+            values.append(in_any_order(receipt.wait(5)))
+    return values
+
+
 @contextmanager
 def open_search(postgres, queue, monkeypatch, prepare):
     """Yields a function that checks one case, and a count of the statement forms and all else that cases reach."""
@@ -61,13 +74,16 @@ def open_search(postgres, queue, monkeypatch, prepare):
             twins.create(schema.ddl)
             reference = Alone(twins.alone)
             writes = [write for write in drawn if apply_unless_early_child(reference, write)]
-            failures = reference.failures
+            failures, receipts = reference.with_settings({}).failures, []
             try:
-                twins.compare(lambda buffer: apply(buffer, writes), failures)
+                twins.compare(lambda buffer: receipts.extend(apply(buffer, writes)), failures)
+                assert returned_by(receipts) == list(map(in_any_order, reference.returned.values())), (
+                    "the values differ"
+                )
             except Exception as error:
                 error.add_note("\n".join(map(repr, writes)))
                 raise
-            reached.update(twins.recorder.forms, sequences=1, failures=len(failures))
+            reached.update(twins.recorder.forms, sequences=1, failures=len(failures), returned=len(reference.returned))
             reached["overlapped"] += sum(batch.outcome.early_share < 1 for batch in twins.recorder.batches)
 
         yield check, reached
@@ -92,7 +108,7 @@ def test_batching_is_invisible(postgres, queue, monkeypatch):
 
         run()
     print(dict(reached))
-    assert all(reached[kind] for kind in ("reference", "unnest", "copy", "failures", "overlapped")), reached
+    assert all(reached[kind] for kind in ("reference", "unnest", "copy", "failures", "overlapped", "returned")), reached
 
 
 @pytest.mark.parametrize(
@@ -109,7 +125,7 @@ def test_the_search_catches_a_broken_planner(postgres, monkeypatch, name, broken
     monkeypatch.setattr(plan, name, broken)
     with (
         open_search(postgres, "redis", monkeypatch, one_worker) as (check, _),
-        pytest.raises(AssertionError, match=r"^the (tables|failures) differ"),
+        pytest.raises(AssertionError, match=r"^the (tables|failures|values) differ"),
     ):
         for writes_seed in range(300):
             drawn = Writes(PLAIN_SCHEMA, random.Random(writes_seed)).sequence()

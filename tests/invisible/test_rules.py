@@ -4,7 +4,7 @@ from decimal import Decimal
 
 import pytest
 
-from pgsluice import Add, InvalidWrite
+from pgsluice import Add, Greatest, InvalidWrite, Least, Merge, OnInsert
 from pgsluice.wire.rules import RULES_BY_NAME
 from pgsluice_writer.statement import rules
 from support.twins import drain_here
@@ -59,10 +59,13 @@ def test_a_rule_that_does_not_say_how_to_merge_runs_for_each_write(stack, monkey
         lambda db: db.upsert("usage", {"id": 1, "hits": Add(None)}),
         lambda db: db.upsert("usage", {"id": 1, "label": {"inside": Add(1)}}),
         lambda db: db.call("f", [Add(1)]),
+        lambda db: db.delete_many("usage", [{"id": Least(1)}]),
+        lambda db: db.update("usage", {"hits": OnInsert(1)}, where={"id": 1}),
+        lambda db: db.upsert("usage", {"id": 1, "label": Merge(None)}),
     ],
 )
 def test_a_rule_where_it_means_nothing_is_refused(stack, write):
-    with pytest.raises(InvalidWrite, match=r"Add|rule"):
+    with pytest.raises(InvalidWrite, match=r"Add|rule|use upsert|Merge"):
         write(stack.producer())
 
 
@@ -74,3 +77,39 @@ def test_a_bad_amount_fails_even_if_no_row_matches(twins, method):
 
     ddl = "create table t (id int primary key, v float8); insert into t select generate_series(0, 49)"
     assert twins.check(ddl, writes) == ["22003"]
+
+
+METER = "create table m (id int primary key, hits int, high int, low int, doc jsonb, source text {});"
+
+
+def meter(db, source=str):
+    for n in range(600):
+        rules = {"hits": Add(1), "high": Greatest(n % 77), "low": Least(n % 77 - 9), "doc": Merge({f"k{n % 5}": n})}
+        db.upsert("m", {"id": n % 6, **rules, "source": OnInsert(source(n))})
+
+
+def test_hot_rows_with_every_rule_merge(twins):
+    assert twins.check(METER.format(""), meter) == []
+    assert twins.recorder.forms == {"unnest": 6}
+
+
+@pytest.mark.parametrize("stored", ["[1]", "null", "7"])
+def test_merging_onto_a_jsonb_that_is_no_object_appends_each_value(twins, stored):
+    assert twins.check(METER.format("") + f"insert into m (id, doc) values (3, '{stored}')", meter) == []
+    assert twins.batched.execute("select jsonb_array_length(doc) from m where id = 3").fetchone() == (101,)
+
+
+@pytest.mark.parametrize(
+    ("constraint", "bad", "sqlstate"), [("not null", None, "23502"), ("check (source <> 'x')", "x", "23514")]
+)
+def test_a_bad_value_that_only_a_new_row_would_get_still_fails(twins, constraint, bad, sqlstate):
+    assert twins.check(METER.format(constraint), lambda db: meter(db, lambda n: bad if n == 300 else "s")) == [sqlstate]
+
+
+def test_on_insert_fires_no_trigger_on_its_column(twins):
+    ddl = (
+        METER.format("")
+        + """create function refuse() returns trigger language plpgsql as $$ begin raise 'no'; end $$;
+        create trigger refuse before update of source on m for each row execute function refuse()"""
+    )
+    assert twins.check(ddl, meter) == []

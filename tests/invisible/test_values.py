@@ -2,6 +2,7 @@
 
 import enum
 import ipaddress
+import math
 import uuid
 from datetime import UTC, date, datetime, time, timedelta, timezone
 from decimal import Decimal
@@ -15,6 +16,7 @@ from psycopg.types.numeric import Float4, Int2
 from psycopg.types.range import Range
 
 from pgsluice import Producer
+from pgsluice.wire.json_text import to_json
 from pgsluice_writer.commit import execute
 from support import require_extension
 from support.alone import Alone
@@ -107,14 +109,21 @@ def small_thresholds(monkeypatch):
     monkeypatch.setattr(execute, "MIN_COPY_ROWS", 2)
 
 
-def check_each_form(twins, ddl, values):
+def as_meant(kind, value):
+    """What psycopg must be given, in the two cases where the same value would mean something else to it."""
+    if kind in ("int2", "int8") and isinstance(value, float) and math.isnan(value):
+        return None
+    return to_json(value) if kind == "json" and isinstance(value, dict) else value
+
+
+def check_each_form(twins, ddl, values, kind=None):
     """Each value goes with copies of itself, so that a bad neighbour cannot send it to the reference form."""
     twins.create(ddl + "insert into v select generate_series(0, 400)")
     reference = Alone(twins.alone)
     with Producer(twins.stack.queue_url) as producer:
-        for number, value in enumerate([*values, None]):
+        for number, sent in enumerate([*values, None]):
             ids = [number * 10 + offset for offset in range(8)]
-            for target in (reference, producer):
+            for target, value in [(reference, as_meant(kind, sent)), (producer, sent)]:
                 with target.buffered() as db:
                     db.insert_many("t", [{"id": n, "x": value} for n in ids[:2]])
                     db.upsert_many("u", [{"id": n, "x": value} for n in ids[:2] * 2])
@@ -130,7 +139,7 @@ def tables_of(kind):
 
 @pytest.mark.parametrize("kind", CASES)
 def test_each_type_in_each_form(twins, kind):
-    check_each_form(twins, TYPES + tables_of(kind), CASES[kind])
+    check_each_form(twins, TYPES + tables_of(kind), CASES[kind], kind)
 
 
 def test_an_extension_type_goes_by_its_text(twins):

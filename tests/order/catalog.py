@@ -79,7 +79,14 @@ def _relation(table):
         name=table,
         attributes=[_attribute(table, column) for column in schema.COLUMNS[table]],
         indexes=[
-            Index(True, primary=name == "id", deferrable=False, has_expressions=False, is_plain=True, columns=(name,))
+            Index(
+                True,
+                primary=name == "id",
+                deferrable=False,
+                has_expressions=False,
+                equates_columns=True,
+                columns=(name,),
+            )
             for name in ("id", *schema.UNIQUE_COLUMNS.get(table, ()))
         ],
         checked=["n"],  # This keeps writes from being merged, which a row's history would show.

@@ -21,7 +21,7 @@ LOOP = {}
 LOOP["self"] = LOOP
 BAD = {
     r"t: the value of 'x' is a object.*built-in type": lambda db: db.insert("t", {"id": 1, "x": object()}),
-    r"t: the value of 'x' is a set": lambda db: db.update("t", {"a": 1}, where={"x": {1}}),
+    r"t: the value of 'x' is a range": lambda db: db.update("t", {"a": 1}, where={"x": range(1)}),
     r"t: the value of 'x' holds a bytes": lambda db: db.insert("t", {"x": {"a": b""}}),
     r"f: the value of argument 2 is a complex": lambda db: db.call("f", [1, 1j]),
     r"'x' is nested more than 200": lambda db: db.insert("t", {"x": nested(100_000)}),

@@ -93,9 +93,8 @@ def test_mistakes_name_their_fix(postgres, stack):
         Producer("redis://localhost").using(None)
     with pytest.raises(InvalidSetting, match=r"psycopg\.Connection, not str"):
         stack.producer().using("connection")
-    stack.queue_url = elsewhere
-    with pytest.raises(InvalidSetting, match="in the database that it writes"):
-        drain_here(stack)
+    stack.env["PGSLUICE_QUEUE_URL"] = elsewhere
+    assert "in the database that it writes" in stack.drain(check=False).stderr
 
 
 def test_transactions_may_commit_in_another_order_than_they_were_numbered(stack):

@@ -6,6 +6,8 @@ from decimal import Decimal
 
 from hypothesis import strategies as st
 
+from pgsluice import Add, Greatest, Index, Least, Merge, OnInsert
+
 NO_PARENT = 99
 """A key that no write ever gives a parent."""
 
@@ -23,10 +25,10 @@ KEYS = {
 SECOND_INDEXES = [
     "",
     "",
-    "create unique index on p (code);",
-    "create unique index on p (code) where n > 0;",
-    "create unique index on p (abs(code));",
-    "create unique index on p (id, code);",
+    "create unique index other on p (code);",
+    "create unique index other on p (code) where n > 0;",
+    "create unique index other on p (abs(code));",
+    "create unique index other on p (id, code);",
     "alter table p add unique (code) deferrable initially deferred;",
     "alter table p add exclude (code with =);",
 ]
@@ -37,8 +39,13 @@ def _trigger(when, table, body, level="row"):
                create trigger f {when} on {table} for each {level} execute function f();"""
 
 
+ACTOR = "nullif(current_setting('app.actor', true), '')::int"
+RULES = {"n": [Add, Greatest, Least], "v": [Greatest, Least], "j": [Merge]}
 TRIGGERS = [
-    *[""] * 5,
+    *[""] * 7,
+    _trigger("before insert or update", "p", f"new.touched := {ACTOR}"),
+    _trigger("after insert or update or delete", "p", f"insert into log values ({ACTOR}, txid_current() * 0)"),
+    f"alter table c alter n set default {ACTOR}; alter table p add check (code <> {ACTOR});",
     _trigger("before update", "p", "new.touched := coalesce(old.touched, 0) + 1"),
     _trigger("before insert or update", "p", "new.code := abs(new.code)"),
     _trigger("before insert or update", "p", "if new.n = 3 then raise 'three'; end if"),
@@ -98,6 +105,10 @@ schemas = st.builds(
 )
 
 
+class Keywords(dict):
+    """As the last of a write's arguments, it holds those that go by name. `settings` go to `with_settings`."""
+
+
 class Writes:
     """Draws from a seeded `random.Random`. A write is (method, arguments); a transaction holds a list of them."""
 
@@ -113,11 +124,21 @@ class Writes:
         for _ in range(self._random.randint(1, 25)):
             make, roll = self._random.choice(self._makers), self._random.random()
             if roll < 0.15:
-                result.append(("transaction", [self._random.choice(self._makers)() for _ in range(3)]))
+                result.append(
+                    ("transaction", [self._maybe_guard(self._random.choice(self._makers)()) for _ in range(3)])
+                )
             else:
                 writes = [make() for _ in range(self._random.choice([1, 1, 2, 8]))]
                 result += [in_bulk(*write) for write in writes] if roll < 0.35 else writes
-        return result
+        return list(map(self._with_settings, result)) if "app.actor" in self._schema.trigger else result
+
+    def _maybe_guard(self, write):
+        method, arguments = write
+        return (method, _with_keywords(arguments, guard=True)) if self._random.random() < 0.3 else write
+
+    def _with_settings(self, write):
+        actor = self._random.choice([None, "1", "1", "2"])
+        return write[0], _with_keywords(write[1], settings={"app.actor": actor} if actor else {})
 
     def _population(self):
         """Rows for the other writes to find."""
@@ -137,27 +158,47 @@ class Writes:
         columns = self._random.sample(own, self._random.randint(1, min(3, len(own))))
         where = choose([[key], [key], [key], [own[0]], [key, own[0]]])
         changed = columns + [key] * (self._random.random() < 0.1)
-        newer = choose([None, None, "n" if "n" in columns else None])
+        stamps = tuple(name for name in ("n", "code") if name in columns)
+        newer = choose([None, None, None, stamps[:1] or None, stamps or None])
+        rules = {name: choose([None, *RULES.get(name, [])]) for name in columns if choose([True, False])}
+        inserted = {name: OnInsert for name in columns if self._random.random() < 0.15}
+        skips = {"skip_unchanged": True} if self._random.random() < 0.2 else {}
+        returns = {"returning": [key, *columns]} if self._random.random() < 0.2 else {}
+        targets = ["code", Index("other")] if "other" in self._schema.ddl and table.endswith("p") else []
+        target = choose([key, key, *targets]) if "code" in columns else key
         conflict, create = choose([None, "ignore"]), choose([True, False])
 
         def row(names):
             return {name: self._value(table, name) for name in names}
 
+        def ruled(names, rules):
+            values = row(names).items()
+            return {
+                name: rules[name](value) if rules.get(name) and value is not None else value for name, value in values
+            }
+
         def amount():
             odd = self._random.random() < self._odd
             return {"n": choose([Decimal("0.004"), 32000, -32000, 0.5, "2"] if odd else [1, 2, -1])}
 
-        insert = lambda: ("insert", (table, row([key, *columns]), conflict))  # noqa: E731
-        upsert = lambda: ("upsert", (table, row([key, *columns]), key, newer))  # noqa: E731
+        insert = lambda: ("insert", (table, row([key, *columns]), conflict, Keywords(returns)))  # noqa: E731
+
+        def upsert():
+            return "upsert", (table, ruled([key, *columns], rules | inserted), target, newer, Keywords(skips | returns))
+
+        def update():
+            return "update", (table, ruled(changed, rules), row(where), Keywords(skips | returns, if_newer=newer))
+
         return choose(
             [
                 insert,
                 insert,
                 upsert,
                 upsert,
-                lambda: ("update", (table, row(changed), row(where))),
-                lambda: ("delete", (table, row(where))),
-                lambda: ("increment", (table, amount(), row([key]), create)),
+                update,
+                update,
+                lambda: ("delete", (table, row(where), Keywords(returns))),
+                lambda: ("increment", (table, amount(), row([key]), create, Keywords(returns))),
             ]
         )
 
@@ -175,7 +216,7 @@ class Writes:
             "code": [number, -number, number],
             "n": [0, 1, 2, 3],
             "v": ["a", "abc", 'q"\\'],
-            "j": [{"a": number}],
+            "j": [{"a": number}, {f"k{number}": [1]}, {"a": {"b": 1.50}}],
         }
         unusual = {
             "code": [None, "1", "x"],
@@ -186,22 +227,42 @@ class Writes:
         return choose((unusual if odd else usual)[name])
 
 
+def _parted(arguments):
+    if arguments and isinstance(arguments[-1], Keywords):
+        return arguments[:-1], dict(arguments[-1])
+    return arguments, {}
+
+
+def _with_keywords(arguments, **more):
+    positional, keywords = _parted(arguments)
+    return (*positional, Keywords(keywords | more))
+
+
 def in_bulk(method, arguments):
-    table, row, *rest = arguments
+    (table, row, *rest), keywords = _parted(arguments)
+    if "returning" in keywords:
+        return method, arguments
     if method == "update" and row.keys().isdisjoint(rest[0]):
-        return "update_many", (table, [row | rest[0]], tuple(rest[0]))
-    return (
-        (f"{method}_many", (table, [row], *rest)) if method in ("insert", "upsert", "delete") else (method, arguments)
-    )
+        return "update_many", (table, [row | rest[0]], tuple(rest[0]), Keywords(keywords))
+    if method in ("insert", "upsert", "delete"):
+        return f"{method}_many", (table, [row], *rest, Keywords(keywords))
+    return method, arguments
 
 
 def apply(target, writes):
+    """Returns the receipts of the writes and transactions that ask for values."""
+    receipts = []
     for method, arguments in writes:
+        positional, keywords = _parted(arguments)
+        writer = target.with_settings(keywords.pop("settings")) if "settings" in keywords else target
         if method == "transaction":
-            with target.transaction() as transaction:
-                apply(transaction, arguments)
+            with writer.transaction() as transaction:
+                asks = apply(transaction, positional)
+            receipt = getattr(transaction, "receipt", None)
         else:
-            getattr(target, method)(*arguments)
+            receipt, asks = getattr(writer, method)(*positional, **keywords), "returning" in keywords
+        receipts += [receipt] if asks else []
+    return receipts
 
 
 def apply_unless_early_child(reference, write):

@@ -53,7 +53,7 @@ class Applier:
     async def run(self, commands: Iterable[Command], replies: list[Reply]) -> None:
         for each in commands:
             pgconn = self.connection.pgconn
-            result = pgconn.exec_params(each.sql, each.values, each.types, each.formats, each.has_binary_reply)
+            result = pgconn.exec_params(each.sql, each.values, each.types or None, each.formats, each.has_binary_reply)
             if result.status == ExecStatus.FATAL_ERROR:
                 raise Failed(failure_of(result, False), each.write)
             if each.wants_reply:

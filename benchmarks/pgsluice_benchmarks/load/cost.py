@@ -13,6 +13,7 @@ from pgsluice_benchmarks.scratch import Scratch, scratch_space
 from pgsluice_benchmarks.servers import Queue, on_queue
 from pgsluice_benchmarks.service import running_service
 from pgsluice_benchmarks.steady import Schedule, steady_load
+from pgsluice_benchmarks.workloads.metering import Metering
 from pgsluice_benchmarks.workloads.spread import Scattered
 
 # By then the connections have prepared their statements, and the service has done the purge with which it starts.
@@ -27,7 +28,7 @@ class Load:
     name: str
     work: str
     rate: int
-    workload: Scattered
+    workload: Scattered | Metering
     targets: Mapping[Queue, float] = field(default_factory=dict)
     """The most CPU time that it may take, as a share of what direct statements take."""
 
@@ -44,6 +45,7 @@ LOADS = [
     _inserts(500, 40, {"redis": 0.33, "postgres": 2.5}),
     _inserts(2000, 1),
     _inserts(2000, 40),
+    Load("metering", "500 metered requests a second on 100 hot rows", 500, Metering(0), {"redis": 0.2}),
 ]
 
 

@@ -33,7 +33,7 @@ class Code:
     REFERENCE = 10
 
 
-class Typed(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
+class Typed(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """Any other value: its built-in type, and its text form."""
 
     oid: int
@@ -78,7 +78,7 @@ def _to_wire(value: Any, depth: int) -> object:
     if isinstance(value, ColumnRule):
         raise InvalidWrite(f"is {type(value).__name__}(...), which only an update or an upsert can apply to a column")
     if isinstance(value, Mapping):
-        return _extension(Code.TYPED, Typed(JSONB_OID, to_json(value)))
+        return _typed(Typed(JSONB_OID, to_json(value)))
     if (plain := built_in(value)) is not value:
         return _to_wire(plain, depth)
     if getattr(type(value), "__array__", None) and getattr(value, "ndim", 0):
@@ -112,6 +112,10 @@ def _through_psycopg(value: Any) -> object:
 
 def _extension(code: int, value: object) -> Ext:
     return Ext(code, encode(value))
+
+
+def _typed(value: Typed) -> Ext:
+    return _extension(Code.TYPED, value if value.is_declared else (value.oid, value.text))
 
 
 def _iso(code: int, value: date | time) -> Ext:
@@ -165,7 +169,7 @@ _CONVERTERS: dict[type, Callable[[Any], object]] = {
     time: partial(_iso, Code.TIME),
     datetime: _datetime,
     timedelta: lambda value: _extension(Code.INTERVAL, (value.days, value.seconds, value.microseconds)),
-    Typed: partial(_extension, Code.TYPED),
+    Typed: _typed,
     Reference: partial(_extension, Code.REFERENCE),
 }
 _READERS: dict[int, Callable[[memoryview], object]] = {
