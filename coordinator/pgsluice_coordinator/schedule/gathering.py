@@ -22,7 +22,7 @@ MIN_SECONDS, MAX_SECONDS = 0.025, 0.14
 LULL_SECONDS, LULL_GAPS = 0.03, 8
 # The share of the usual gap that each new one replaces.
 GAP_WEIGHT = 0.1
-ENOUGH_ROWS_EACH = 40
+ENOUGH_ROWS_EACH = 100
 FIRST_PASSES, MAX_PASSES = 4, 64
 
 
