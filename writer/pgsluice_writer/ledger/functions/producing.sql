@@ -165,7 +165,10 @@ begin
     if {schema}.is_awaited(body) then
         perform pg_notify('{name}', '');
     end if;
-    return {schema}.commit_durably() is not null;
+    if current_setting('synchronous_commit') = 'off' or current_setting('client_min_messages') = 'error' then
+        perform {schema}.commit_durably();
+    end if;
+    return true;
 end $$;
 
 -- Appends in the caller's own transaction, which must lock nothing that another transaction wants.
