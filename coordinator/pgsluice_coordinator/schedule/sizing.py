@@ -129,7 +129,10 @@ def fixed_part(large: Timing, small: Timing) -> float:
 
 def _learn(cost: Cost, timing: Timing) -> None:
     is_slow = timing.seconds > TARGET_SECONDS
-    if is_slow and cost.slow_batch and (fixed := fixed_part(cost.slow_batch, timing)):
+    fixed = fixed_part(cost.slow_batch, timing) if cost.slow_batch else 0.0
+    if cost.slow_batch and cost.statement_seconds and not fixed:
+        fixed = fixed_part(timing, cost.slow_batch)  # As batches grow, each gives a better estimate than the last.
+    if is_slow and fixed:
         cost.statement_seconds, cost.rows, cost.seconds, cost.slow_batch = fixed, 0, 0, None
     cost.slow_batch = max(cost.slow_batch or timing, timing) if is_slow else None
     cost.statement_seconds = min(cost.statement_seconds, timing.seconds) if is_slow else 0.0
