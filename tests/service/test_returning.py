@@ -8,6 +8,7 @@ import pytest
 from pgsluice import AsyncProducer, InvalidSetting, ValuesUnavailable, WaitTimeout, WriteFailed
 from pgsluice._send.polling import Poller
 from pgsluice_coordinator.queues.redis import source
+from pgsluice_writer.commit import session
 from pgsluice_writer.errors import Cause, Setback
 from support import Stack, eventually
 from support.twins import drain_here, serve_here
@@ -88,6 +89,17 @@ def test_values_that_cannot_be_given_do_not_pass_for_a_failure(any_stack):
     with pytest.raises(WriteFailed, match='did you mean "note"'):
         misspelled.wait(5)
     assert any_stack.value("select count(*) from t") == 2
+
+
+def test_a_write_of_very_many_rows_changes_them_all_and_the_service_reads_only_some(stack, monkeypatch):
+    stack.sql("create table t as select 1 as n, null::text as note from generate_series(1, 200000)")
+    counts, reply_of = [], session.reply_of
+    monkeypatch.setattr(session, "reply_of", lambda result: counts.append(result.ntuples) or reply_of(result))
+    receipt = stack.producer().update("t", {"n": 2}, where={"n": 1}, returning=["note"])
+    drain_here(stack)
+    with pytest.raises(ValuesUnavailable, match="over 256 KiB"):
+        receipt.wait(5)
+    assert max(counts) < stack.value("select count(*) from t where n = 2") == 200_000
 
 
 def test_redis_keeps_a_bounded_amount_of_values(stack, monkeypatch):

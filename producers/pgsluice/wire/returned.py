@@ -8,6 +8,8 @@ from pgsluice.errors import ValuesUnavailable
 
 # For one write or transaction. Values are for ids and small rows, and are kept in both the database and the queue.
 MAX_RETURNED_BYTES = 256 << 10
+# Even a row of one NULL takes two bytes.
+MAX_RETURNED_ROWS = MAX_RETURNED_BYTES // 2
 # How long they are kept after the commit.
 RETURNED_SECONDS = 3600
 

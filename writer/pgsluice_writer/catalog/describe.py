@@ -37,6 +37,7 @@ def describe_table(relation: Relation, facts: Facts) -> Table:
         partition_columns=frozenset(relation.partition_columns),
         partitions=len(members) - 1 if relation.partition_columns else 0,
         is_hypertable=relation.is_hypertable,
+        has_rules=relation.has_rules,
         is_indirect=is_rewritten or relation.has_active_policies or facts.has_plain_heirs(relation),
         code=code,
         cascade_code=closure_of(facts, basis, lambda walk: walk.cascades_from(oid)),

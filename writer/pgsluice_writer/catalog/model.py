@@ -117,6 +117,8 @@ class Table:
     partition_columns: frozenset[str] = frozenset()
     partitions: int = 0
     is_hypertable: bool = False
+    has_rules: bool = False
+    """A view has one too."""
     is_indirect: bool = False
     """It is a view or a foreign table, or has rules, policies or heirs, so a key does not say which rows change."""
     code: Mapping[Verb, Closure] = field(default_factory=dict)

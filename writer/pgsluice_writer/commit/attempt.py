@@ -68,6 +68,7 @@ async def commit_batch(transactions: Transactions, turn: Turn) -> Outcome:
         parts = failing_reserved_settings(parts, await transactions.reserved_prefixes())
     if (targets := UndefinedTargets(every_statement)).commands:
         targets.define(await transactions.begin(*targets.commands, Command(b"commit")))
+    transactions.has_stamps = any(statement.code.stamps for statement in every_statement)
     transactions.yields_locks = transactions.batch.is_divisible and must_yield(every_statement)
     is_strict = transactions.default_is_strict
     alone = {shape for shape, statement in statements.items() if statement.needs_own_transaction(is_strict)}
@@ -190,6 +191,7 @@ async def _run(transactions: Transactions, planned: Plan, touched: Touched, turn
     if transactions.has_stamps and transactions.batch.is_divisible:
         await transactions.execute([])
         turn.announce(touched)
+    await anyio.sleep(0)  # The next batch can now send for its ids, which the server then draws while this one encodes.
     await _execute_in_time(transactions, planned.early)
     turn.announce(touched)
     await turn.wait()

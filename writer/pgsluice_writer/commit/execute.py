@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain, compress, repeat
+from itertools import chain, repeat
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -14,11 +14,10 @@ from psycopg.abc import Buffer
 
 from pgsluice.wire.names import Name
 from pgsluice.wire.returned import ReturnedRows
-from pgsluice_writer.block import Block, Row
+from pgsluice_writer.commit.awaited import resolved
 from pgsluice_writer.commit.session import Runner, Session
 from pgsluice_writer.commit.settings import SettingsInForce
-from pgsluice_writer.decode.runs import Awaited, Unit, joined
-from pgsluice_writer.errors import Failed, Failure
+from pgsluice_writer.decode.runs import Unit, joined
 from pgsluice_writer.forms import sql
 from pgsluice_writer.forms.arrays import unnest_command
 from pgsluice_writer.forms.binary_copy import can_copy, copy_data
@@ -111,7 +110,7 @@ class Execution:
         """The step as it will be sent, once what it depends on has run."""
         if step.awaits:
             await self._flush()
-            step = _resolved(step, write)
+            step = resolved(step, write)
         statement = step.statement.in_shared_transaction if self._is_shared else step.statement
         return replace(step, statement=statement, block=with_json(statement.columns, step.block))
 
@@ -242,21 +241,3 @@ def _each_after(preludes: list[Command | None], commands: Iterable[Command]) -> 
         if prelude:
             yield prelude
         yield command
-
-
-def _resolved(step: Step, write: int) -> Step:
-    """Leaves out the writes that a guard has stopped, and fills in the values that the others waited for."""
-    for run in step.runs:
-        if run.returned and run.is_skipped:
-            run.returned.changed_row = False  # It may have run in an earlier attempt.
-    runs_now = [not run.is_skipped for run in step.runs]
-    block = Block([_with_awaited_values(row, write) for row in compress(step.block.rows, runs_now)])
-    return Step(step.statement, block, list(compress(step.keys, runs_now)), list(compress(step.runs, runs_now)))
-
-
-def _with_awaited_values(row: Row, write: int) -> Row:
-    try:
-        return tuple([value.source.values[value.column] if type(value) is Awaited else value for value in row])
-    except KeyError as missing:
-        message = f"{missing} was wanted from an earlier write, which did not leave exactly one row"
-        raise Failed(Failure("P0002", message), write) from None

@@ -59,7 +59,8 @@ class Transactions:
         self.binder, self.outcome = Binder(session.connection), Outcome()
         self.default_is_strict = session.connection.has_strict_default
         self.lock_seconds = locks.lock_seconds(any(isinstance(key, FunctionName) for key in batch.destinations))
-        self.has_stamps = any(table.all_code.stamps for table in batch.destinations.values())
+        self.has_stamps = False
+        """Whether a trigger stamps the rows of some of its writes with the transaction's time."""
         self.yields_locks = False
         """If set, a transaction that writes share waits only briefly for a lock. `locks` says why."""
         self.unfinished_code: Closure | None = None

@@ -199,19 +199,20 @@ def _with_dependencies(runs: list[Run], referenced: set[int], receipt: tuple[str
     sources: dict[int, Run] = {}
     guard: Returned | None = None
     for number, (run, row) in enumerate((each, row) for each in runs for row in each.block.rows):
-        values, shape = (
-            tuple([_awaited(each, sources) if type(each) is Reference else each for each in row]),
-            run.statement.shape,
-        )
+        values = tuple([_awaited(value, sources) if type(value) is Reference else value for value in row])
+        shape = run.statement.shape
         is_alone = number in referenced or shape.guard or bool(shape.returning)
         if is_alone or not result or result[-1].returned or result[-1].statement is not run.statement:
-            returned, awaits = Returned(receipt) if is_alone else None, {guard} if guard else set()
+            returned = Returned(receipt) if is_alone else None
+            awaits = {guard} if guard else set()
             result.append(replace(run, block=Block([]), returned=returned, awaits=awaits, guard=guard))
         own = result[-1]
         own.block.rows.append(values)
         own.awaits |= {value.source for value in values if type(value) is Awaited}
         if is_alone:
-            sources[number], guard = own, own.returned if shape.guard else guard
+            sources[number] = own
+        if shape.guard:
+            guard = own.returned
     return result
 
 

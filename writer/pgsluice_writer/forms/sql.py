@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from pgsluice.wire.names import quote_identifier
+from pgsluice.wire.returned import MAX_RETURNED_ROWS
 from pgsluice_writer import oids
 from pgsluice_writer.catalog.model import Column
 from pgsluice_writer.forms.returned import for_receipt_sql, returning_sql
@@ -25,7 +26,13 @@ def single(statement: Statement, nulls: Positions = (), returning: tuple[str, ..
     columns = statement.table.columns
     returned = [returning_sql(columns[name]) for name in returning]
     returned += [for_receipt_sql(columns[name]) for name in statement.shape.returning]
-    return (f"{sql} returning {', '.join(returned)}" if returned else sql).encode()
+    if not returned:
+        return sql.encode()
+    sql += f" returning {', '.join(returned)}"
+    # It may write millions of rows, which the service must not have to hold. PostgreSQL refuses most rules in a WITH.
+    if not (statement.inserts or statement.finds_one_row or statement.table.has_rules):
+        sql = f"with written as ({sql}) select * from written limit {MAX_RETURNED_ROWS + 1}"
+    return sql.encode()
 
 
 @lru_cache(maxsize=8192)
