@@ -218,6 +218,12 @@ def test_quiet_tables_share_few_commits_and_none_waits_long(rate):
     assert max(trace.waits.values()) <= 0.2 and trace.workers[-1] <= 2
 
 
+def test_a_gathering_is_short_beside_a_backlog():
+    simulation = Simulation(Database(row_seconds=1e-5))
+    bulk, rows = endless(simulation, "bulk:big@p"), steady(simulation, "row:t", lambda now: 200)
+    assert simulation.run(5, lambda now: (bulk(now), rows(now))).waits["row:t"] < 0.1
+
+
 def test_a_write_of_high_priority_does_not_wait_for_a_gathering():
     simulation = Simulation(Database(row_seconds=1e-5))
     crowd, urgent = (

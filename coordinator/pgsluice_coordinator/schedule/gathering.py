@@ -22,7 +22,8 @@ MIN_SECONDS, MAX_SECONDS = 0.025, 0.14
 LULL_SECONDS, LULL_GAPS = 0.03, 8
 # The share of the usual gap that each new one replaces.
 GAP_WEIGHT = 0.1
-ENOUGH_ROWS_EACH = 100
+# A quick stream is cheap for each row already, so it goes with fewer if it has them early in the gathering.
+ENOUGH_ROWS_EACH, ENOUGH_EARLY_ROWS_EACH, EARLY_SECONDS = 100, 40, 0.05
 FIRST_PASSES, MAX_PASSES = 4, 64
 
 
@@ -34,6 +35,8 @@ class Gathering(Generic[Member]):
         self._follows_silence, self._usual_gap = False, 0.0
         self._passes, self._next_passes = 0, FIRST_PASSES
         """How many gatherings are still to be skipped, and how many will be if the next is in vain."""
+        self.is_beside_backlog = False
+        """Full batches are running. They delay this one anyway, and beside them its commits cost next to nothing."""
 
     @property
     def due_at(self) -> float:
@@ -41,7 +44,8 @@ class Gathering(Generic[Member]):
             return math.inf
         if self._goes_at_once:
             return self._started_at
-        has_enough = self._rows >= ENOUGH_ROWS_EACH * len(self._members)
+        rows_each = ENOUGH_EARLY_ROWS_EACH if self._arrived_at - self._started_at < EARLY_SECONDS else ENOUGH_ROWS_EACH
+        has_enough = self.is_beside_backlog or self._rows >= rows_each * len(self._members)
         lull = max(LULL_SECONDS, LULL_GAPS * self._usual_gap)
         return min(self._started_at + (MIN_SECONDS if has_enough else MAX_SECONDS), self._arrived_at + lull)
 

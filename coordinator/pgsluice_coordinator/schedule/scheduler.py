@@ -183,6 +183,7 @@ class Scheduler:
     def _release_gathering(self, lane: Lane, now: float) -> float:
         """Returns when it will next be due."""
         gathering = self.backlog.gatherings[lane]
+        gathering.is_beside_backlog = any(flight.trigger == "full" for flight in self.flights)
         if now >= gathering.due_at:
             channels, why = gathering.release()
             for channel in channels:
