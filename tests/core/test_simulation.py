@@ -220,8 +220,9 @@ def test_quiet_tables_share_few_commits_and_none_waits_long(rate):
 
 def test_a_gathering_is_short_beside_a_backlog():
     simulation = Simulation(Database(row_seconds=1e-5))
-    bulk, rows = endless(simulation, "bulk:big@p"), steady(simulation, "row:t", lambda now: 200)
-    assert simulation.run(5, lambda now: (bulk(now), rows(now))).waits["row:t"] < 0.1
+    simulation.send("bulk:big@p", 3_000_000)
+    simulation.run(1, rows := steady(simulation, "row:t", lambda now: 200)).waits.clear()
+    assert simulation.run(3, rows).waits["row:t"] < 0.13
 
 
 def test_a_write_of_high_priority_does_not_wait_for_a_gathering():

@@ -14,10 +14,11 @@ from psycopg.abc import Buffer
 
 from pgsluice.wire.names import Name
 from pgsluice.wire.returned import ReturnedRows
+from pgsluice_writer.block import Block
 from pgsluice_writer.commit.awaited import resolved
 from pgsluice_writer.commit.session import Runner, Session
 from pgsluice_writer.commit.settings import SettingsInForce
-from pgsluice_writer.decode.runs import Unit, joined
+from pgsluice_writer.decode.runs import Unit
 from pgsluice_writer.forms import sql
 from pgsluice_writer.forms.arrays import unnest_command
 from pgsluice_writer.forms.binary_copy import can_copy, copy_data
@@ -68,9 +69,13 @@ class Execution:
     async def add_in_order(self, units: Iterable[tuple[int, Unit]]) -> None:
         """Add units in the reference form, each with the index by which a failure will name it."""
         for run_units in _neighbours(units):
-            indexes = [index for index, _ in run_units]
-            for run in joined(unit for _, unit in run_units):
-                await self._add_reference_step(unplanned(run), repeat(indexes[0]) if run.in_transaction else indexes)
+            indexes, runs = [index for index, _ in run_units], [run for _, unit in run_units for run in unit.runs]
+            if runs[0].in_transaction:
+                for run in runs:
+                    await self._add_reference_step(unplanned(run), repeat(indexes[0]))
+            else:
+                block = Block([run.block.rows[0] for run in runs])
+                await self._add_reference_step(Step(runs[0].statement, block, [], runs), indexes)
 
     async def add_planned(self, session: Session, steps: Iterable[Step]) -> None:
         """Add steps in the fast forms, where those apply. A failure then names no write."""

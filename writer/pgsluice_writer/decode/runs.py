@@ -60,8 +60,9 @@ class Run(msgspec.Struct, gc=False):
         return self.guard is not None and not self.guard.changed_row
 
     def can_take_in(self, following: "Run") -> bool:
-        is_apart = self.in_transaction or following.in_transaction or self.returned or following.returned
-        return not is_apart and self.statement is following.statement and self.settings == following.settings
+        """Writes of one statement either all return values, or none does."""
+        is_apart = self.statement is not following.statement or self.in_transaction or following.in_transaction
+        return not (is_apart or self.returned) and self.settings == following.settings
 
 
 class Unit(msgspec.Struct):

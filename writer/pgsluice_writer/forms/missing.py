@@ -13,7 +13,8 @@ _HOLD_NAN = (oids.FLOAT4, oids.FLOAT8, oids.NUMERIC)
 def without_nans(statement: Statement, block: Block) -> Block:
     """The same block, if it has no NaN that stands for NULL."""
     for at in _where_nan_is_null(statement):
-        if any(map(_is_nan, block.column(at))):
+        values = block.column(at)
+        if float in map(type, values) and any(map(_is_nan, values)):
             block = block.converting(at, lambda value: None if _is_nan(value) else value)
     return block
 

@@ -81,9 +81,9 @@ class Binder:
             return
         compared = () if statement.inserts else statement.matched
         text, replan = sql.single(statement, (), returning), _must_replan(statement, block)
-        is_integer = [column.type in oids.INTEGERS for column in statement.columns]
+        integers = [at for at, column in enumerate(statement.columns) if column.type in oids.INTEGERS]
         for row, write in rows:
-            values = _adapted(statement, row, is_integer)
+            values = _adapted(statement, row, integers)
             if compared and (nulls := tuple([at for at in compared if row[at] is None])):
                 present = [value for at, value in enumerate(values) if at not in nulls]
                 command = self.bind(sql.single(statement, nulls, returning), present, write)
@@ -95,12 +95,12 @@ class Binder:
             yield command
 
 
-def _adapted(statement: Statement, row: Row, is_integer: list[bool]) -> list[Any]:
+def _adapted(statement: Statement, row: Row, integers: list[int]) -> list[Any]:
     # psycopg binds an int as the smallest type that holds it, which would mean a new statement at each change.
-    values = [
-        Int8(value) if widens and type(value) is int and -_INT8 <= value < _INT8 else value
-        for value, widens in zip(row, is_integer, strict=True)
-    ]
+    values = list(row)
+    for at in integers:
+        if type(value := row[at]) is int and -_INT8 <= value < _INT8:
+            values[at] = Int8(value)
     if list not in map(type, row):
         return values
     columns = zip(statement.columns, values, strict=True)
