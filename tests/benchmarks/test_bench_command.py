@@ -51,7 +51,7 @@ def test_metering_and_tenants_are_measured_and_leave_no_role_behind(own_servers)
     options = ["--own-servers", "--only", "metering", "--only", "tenants", "--json", *TINY]
     report = json.loads(own_servers.cli("bench", *options).stdout)
     assert [figure["target"]["limit"] for figure in report["figures"]] == [30, 3]
-    assert own_servers.sql("select from pg_roles where rolname like 'pgsluice_bench%'") == []
+    assert own_servers.sql("select 1 from pg_roles where rolname like 'pgsluice_bench%'") == []
 
 
 def test_the_load_suite_measures_the_database_beside_direct_statements(own_servers):
