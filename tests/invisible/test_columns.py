@@ -142,28 +142,24 @@ def test_every_way_of_sending_gives_the_same_tables_and_failures(postgres, queue
     monkeypatch.setattr(framing, "CUT_ROWS", 4)
     monkeypatch.setattr(sources, "FIRST_CHUNK_ROWS", 5)
     monkeypatch.setattr(bulk, "FIRST_STRETCH_ROWS", 5)
-    framing._cutter.cache_clear()
     reached, framed = set(), framing._framed
     monkeypatch.setattr(framing, "_framed", lambda fields, rows: (reached.add("framed"), framed(fields, rows))[1])
-    try:
-        with Twins(postgres, queue) as twins:
-            for number in range(CASES):
-                random = Random(f"{queue} {number}")
-                ddl, targets, operation, rows, schema = generated_case(random)
-                monkeypatch.setattr(execute, "MIN_COPY_ROWS", random.choice([2, 1000]))
-                twins.create(ddl, twins.alone)
-                getattr(reference := Alone(twins.alone), operation)("t", for_psycopg(rows, targets))
-                for way, convert in WAYS.items():
-                    for module in (drafts, bulk):
-                        monkeypatch.setattr(module, "MIN_COLUMN_ROWS", 1 if way.startswith("columns") else 1000)
-                    twins.create(ddl, twins.batched)
-                    given = convert(rows, schema)
-                    try:
-                        failed = twins.compare(lambda db: getattr(db, operation)("t", given), reference.failures)  # noqa: B023
-                    except Exception as error:
-                        error.add_note(f"case {number} as {way}: {ddl} {operation} {rows}")
-                        raise
-                    reached |= {*twins.recorder.forms, *(["failures"] if failed else [])}
-    finally:
-        framing._cutter.cache_clear()
+    with Twins(postgres, queue) as twins:
+        for number in range(CASES):
+            random = Random(f"{queue} {number}")
+            ddl, targets, operation, rows, schema = generated_case(random)
+            monkeypatch.setattr(execute, "MIN_COPY_ROWS", random.choice([2, 1000]))
+            twins.create(ddl, twins.alone)
+            getattr(reference := Alone(twins.alone), operation)("t", for_psycopg(rows, targets))
+            for way, convert in WAYS.items():
+                for module in (drafts, bulk):
+                    monkeypatch.setattr(module, "MIN_COLUMN_ROWS", 1 if way.startswith("columns") else 1000)
+                twins.create(ddl, twins.batched)
+                given = convert(rows, schema)
+                try:
+                    failed = twins.compare(lambda db: getattr(db, operation)("t", given), reference.failures)  # noqa: B023
+                except Exception as error:
+                    error.add_note(f"case {number} as {way}: {ddl} {operation} {rows}")
+                    raise
+                reached |= {*twins.recorder.forms, *(["failures"] if failed else [])}
     assert reached == {"copy", "unnest", "reference", "failures", "framed"}

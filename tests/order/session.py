@@ -57,7 +57,7 @@ class Ledger:
     def claim(self, parts):
         return Command(b"claim", parts)
 
-    def claim_for_one(self, tag, lock_milliseconds):
+    def claim_for_one(self, tag, lock_milliseconds, keeps_retries_out):
         return lambda part: self.claim([part])
 
     def check_catalog(self, tables):

@@ -6,7 +6,8 @@ from typing import Any
 
 import msgspec
 
-from pgsluice_writer.vectors import Decoded, Vector, concatenated, picked
+from pgsluice.wire.columns import INTEGER_KINDS
+from pgsluice_writer.vectors import Decoded, Fixed, Vector, concatenated, picked
 
 Row = tuple[Any, ...]
 
@@ -37,6 +38,11 @@ class Block(msgspec.Struct, eq=False, gc=False):
 
     def column(self, at: int) -> list[Any]:
         return self.vectors[at].values() if self.vectors else list(map(itemgetter(at), self.rows))
+
+    def holds_only_integers(self, at: int) -> bool:
+        """True if that can be told without a look at each value."""
+        vector = self.vectors[at] if self.vectors else None
+        return type(vector) is Fixed and vector.kind in INTEGER_KINDS and 1 not in vector.nulls
 
     def columns(self) -> Iterable[Sequence[Any]]:
         return [vector.values() for vector in self.vectors] or zip(*self.rows, strict=True)

@@ -32,6 +32,8 @@ class Flight:
         """A batch that it must follow has been set back, so it will roll back too."""
         self.company = 1
         """The most table batches that its lane has run at once beside it, itself included."""
+        self.siblings = 1
+        """The same, counting only the batches that its own channel leads."""
         self.after: list[Flight] = []
         """It commits after these, and does not commit unless they do."""
         self.apart_from: list[Flight] = []

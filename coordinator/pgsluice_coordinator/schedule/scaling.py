@@ -1,9 +1,9 @@
 """How many workers a lane has: up with demand at once, down slowly, and no more than add throughput."""
 
 import math
-from dataclasses import dataclass
 from typing import NamedTuple
 
+from pgsluice_coordinator.schedule.ramp import Throughput
 from pgsluice_coordinator.settings import Bounds
 
 # Bursts come in trains, and a connection costs more to open than to keep for a few seconds.
@@ -33,20 +33,6 @@ class Decision(NamedTuple):
     reason: str
 
 
-@dataclass
-class _Measure:
-    """Throughput by Little's law. Counting rows in a window would swing with each convoy of commits."""
-
-    since: float
-    rows: float = 0.0
-    seconds: float = 0.0
-    batches: int = 0
-
-    @property
-    def rate(self) -> float:
-        return self.rows / self.seconds
-
-
 class Scaler:
     def __init__(self) -> None:
         self.decision = Decision(0, "starting")
@@ -59,10 +45,7 @@ class Scaler:
 
     def observe(self, rows: int, company: int, started: float, now: float) -> None:
         """A full batch has committed, which ran as one of `company`."""
-        if started >= self._measure.since:
-            self._measure.rows += rows * company
-            self._measure.seconds += now - started
-            self._measure.batches += 1
+        self._measure.add(rows, company, started, now)
 
     def refused(self, connections: int, now: float) -> None:
         """Keep fewer than the server allowed, so that an application or an operator can still get in."""
@@ -104,20 +87,20 @@ class Scaler:
         self._before: tuple[int, float] | None = None
         """During a trial, the size and throughput that it is compared with."""
         self._downward, self._rest = True, FIRST_REST_SECONDS
-        self._next_trial, self._measure = now + FIRST_TRIAL_SECONDS, _Measure(now)
+        self._next_trial, self._measure = now + FIRST_TRIAL_SECONDS, Throughput(now)
 
     def _run_trials(self, demand: int, bounds: Bounds, now: float) -> None:
         workers, measure = self.cap, self._measure
         if demand < workers or self.decision.workers != workers:
             if demand < self.cap:
-                self._measure, self._next_trial = (_Measure(now), max(self._next_trial, now + FIRST_TRIAL_SECONDS))
+                self._measure, self._next_trial = (Throughput(now), max(self._next_trial, now + FIRST_TRIAL_SECONDS))
                 if self._before:
                     self._ceiling, self._before = max(self._before[0], workers), None
             return
         self._saturated_at = now
         if now - measure.since < MEASURE_SECONDS or measure.batches < 2 * workers:
             return
-        self._measure = _Measure(now)
+        self._measure = Throughput(now)
         if self._before:
             self._judge(workers, measure.rate, bounds, now)
         elif now >= self._next_trial and not self._try(workers, measure.rate, bounds):

@@ -181,6 +181,7 @@ class Scheduler:
             self.costs.learn_locks(flight.rows_by_work, outcome.locks)
         if flight.trigger == "full":
             self.scalers[flight.lane].observe(flight.rows, flight.company, flight.started, now)
+            self.costs.ramp(flight.lead.work).observe(flight.rows, flight.siblings, flight.started, now)
 
     def _release_gathering(self, lane: Lane, now: float) -> float:
         """Returns when it will next be due."""
@@ -228,6 +229,8 @@ class Scheduler:
         if channel.name.kind == "call":
             return self._cut(channel, "call", filling, result, now)
         if pace.flying >= self._most_batches(channel, now):
+            return None
+        if pace.flying >= self.costs.ramp(channel.work).batches and self.size(channel).limit == "width":
             return None
         trigger = self._trigger(channel, channel in filling, now)
         if trigger != "full" and result.horizon < math.inf and channel.last_position >= result.horizon:
@@ -334,6 +337,8 @@ class Scheduler:
         company = [other for other in self.flying(flight.lane) if not other.is_call]
         for other in company:
             other.company = max(other.company, len(company))
+            if other.lead is lead:
+                other.siblings = max(other.siblings, lead.pace.flying + 1)
         for stream, parts in taken.by_stream.items():
             stream.flying.append((parts[0].message.position, lead.name.kind))
             stream.flying_rows += sum([part.stop - part.start for part in parts])

@@ -11,10 +11,11 @@ batches grow back at once. Each time that they are refused again on the way, the
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from pgsluice.wire.message import batch_limit
+from pgsluice_coordinator.schedule.ramp import Ramp
 from pgsluice_writer.batch import LockUse
 from pgsluice_writer.decode.body import CALL_WORK
 
@@ -87,6 +88,7 @@ class Cost:
     lock_share: float = 0.0
     """The share of the server's locks that its last large batch took."""
     rows_by_locks: int | None = None
+    ramp: Ramp = field(default_factory=Ramp)
 
     @property
     def ceiling_rows(self) -> float:
@@ -165,6 +167,9 @@ class Costs:
         if cost.statement_seconds:
             return 1
         return max(1, round(DESTINATION_LOCK_SHARE / cost.lock_share)) if cost.lock_share else math.inf
+
+    def ramp(self, work: str) -> Ramp:
+        return cost.ramp if (cost := self._known.get(work)) else Ramp()
 
     def fixed_seconds(self, work: str) -> float:
         return cost.fixed_seconds if (cost := self._known.get(work)) else 0.0

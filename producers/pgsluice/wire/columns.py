@@ -98,14 +98,18 @@ def holds_columns(rows: bytes | msgspec.Raw) -> bool:
 
 def big_endian(code: str, numbers: bytes | Sequence[Any]) -> bytes:
     """`numbers` may also be their bytes, in this machine's order."""
-    stored = array(code, numbers)
-    if sys.byteorder == "little":
-        stored.byteswap()
-    return stored.tobytes()
+    return _swapped(code, numbers).tobytes()
 
 
 def numbers_of(code: str, data: bytes) -> list[Any]:
-    return array(code, big_endian(code, data)).tolist()
+    return _swapped(code, data).tolist()
+
+
+def _swapped(code: str, numbers: bytes | Sequence[Any]) -> "array[Any]":
+    stored = array(code, numbers)
+    if sys.byteorder == "little":
+        stored.byteswap()
+    return stored
 
 
 def integer_kind(least: int, most: int) -> str:
@@ -143,10 +147,11 @@ def is_within(kind: str, data: bytes) -> bool:
     if limits is None or not data:
         return True
     if width > 2:
-        # The first two bytes of each number are usually enough to tell, and take few different values.
-        leading = numbers_of("h", array("h", set(array("h", data)[:: width // 2])).tobytes())
+        # The first two bytes of each number are usually enough to tell, and are often the same throughout.
+        leading = _swapped("h", array("h", data)[:: width // 2])
+        distinct = leading[:1] if leading[:1] * len(leading) == leading else set(leading)
         shift = 8 * (width - 2)
-        if limits[0] >> shift < min(leading) and max(leading) < limits[1] >> shift:
+        if limits[0] >> shift < min(distinct) and max(distinct) < limits[1] >> shift:
             return True
     numbers = numbers_of(code, data)
     return bool(limits[0] <= min(numbers) and max(numbers) <= limits[1])

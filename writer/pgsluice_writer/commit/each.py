@@ -63,9 +63,9 @@ class _Stretch:
         self._ledger, self._tag, self._following = transactions.ledger, transactions.batch.tag, transactions.following
         self._lock_milliseconds = b"%d" % (transactions.lock_seconds * 1000)
         # WHEN OTHERS would catch a lock timeout, so such code has none, and is cancelled instead.
-        self._claim = self._ledger.claim_for_one(
-            self._tag, None if self._code.catches_errors else self._lock_milliseconds
-        )
+        timeout = None if self._code.catches_errors else self._lock_milliseconds
+        self._claim = self._ledger.claim_for_one(self._tag, timeout, keeps_retries_out=False)
+        self._claim_and_lock = self._ledger.claim_for_one(self._tag, timeout, keeps_retries_out=True)
         self._open: int | None = None
         """The index of the unit whose transaction is open."""
         self._next = 0
@@ -131,8 +131,7 @@ class _Stretch:
             if (write := command.write) != self._open and write is not None:
                 yield from self._up_to(write)
                 self._open, self._next, unit = write, write + 1, self._units[write]
-                yield self._claim(unit.part)
-                yield from self._following.opening()
+                yield (self._claim_and_lock if self._following.keeps_retries_out else self._claim)(unit.part)
                 if unit.digest:
                     yield self._ledger.claim_keys([unit.digest])
             yield command

@@ -40,8 +40,12 @@ class Following:
         """From now on, any of its tables may be awaiting a write of its own."""
         self._expects_failures, self._awaiting = True, self._changed
 
+    @property
+    def keeps_retries_out(self) -> bool:
+        return self._code_writes or bool(self._awaiting)
+
     def opening(self) -> list[Command]:
-        return [self._ledger.keep_retries_out] if self._code_writes or self._awaiting else []
+        return [self._ledger.keep_retries_out] if self.keeps_retries_out else []
 
     def check(self) -> list[Command]:
         """That no other batch or tool has changed which of its tables are awaiting."""

@@ -5,14 +5,15 @@ row with a count of its values. So a row is a run of bytes of fixed size, broken
 
     count | 8, id | 4, n | length of label  ‖  label  ‖  8, at
 
-Each fixed stretch is built for all rows at once, from *planes*: a plane is one byte of every row, and is put in
-place by a single strided copy. If nothing varies, that is all. Otherwise the stretches are cut into rows, and joined
-with the varying values.
+The fixed bytes are built for all rows at once, from *planes*: a plane is one byte of every row, and is put in place
+by a single strided copy. If nothing varies, that is all. Otherwise they are cut wherever a varying value belongs, and
+joined with those values. Above, one piece runs from a row's `at` to the next row's length of label.
 """
 
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
+from itertools import chain, pairwise
 from operator import mul, sub
 from typing import NamedTuple
 
@@ -36,9 +37,9 @@ _KINDS = {
     oids.TIMESTAMPTZ: "timestamptz",
     oids.UUID: "uuid",
 }
-# Rows are cut apart this many at a time, so that one compiled format serves every batch.
+# Rows are cut apart this many at a time, so that one compiled format serves every batch, and the pieces stay in the
+# processor's cache until they are joined.
 CUT_ROWS = 256
-JOIN_PIECES = 1024
 
 Plane = bytes | int
 
@@ -63,7 +64,7 @@ def passed_through(vector: Vector, column: Column) -> Field | None:
         return None
     if 1 not in vector.nulls:
         return Field([*width.to_bytes(4), *vector.planes(width)])
-    values = _cut(vector.widened(kind).data, width)
+    values = chain.from_iterable(_cut(vector.widened(kind).data, (width,)))
     return varying_field(list(map(mul, values, vector.nulls.translate(FLIPPED))), vector.nulls)
 
 
@@ -79,42 +80,51 @@ def varying_field(items: Sequence[bytes], nulls: bytes) -> Field:
 
 
 def copy_bytes(fields: Sequence[Field], rows: int) -> bytes:
-    return b"".join([_COPY_HEADER, _framed([Field(list(len(fields).to_bytes(2))), *fields], rows), _COPY_TRAILER])
+    return b"".join([_COPY_HEADER, *_framed([Field(list(len(fields).to_bytes(2))), *fields], rows), _COPY_TRAILER])
 
 
 def array_bytes(field: Field, rows: int, element_type: int, has_null: bool) -> bytes:
     dimensions, first_index = 1, 1
-    return struct.pack("!iiIii", dimensions, has_null, element_type, rows, first_index) + _framed([field], rows)
+    header = struct.pack("!iiIii", dimensions, has_null, element_type, rows, first_index)
+    return b"".join([header, *_framed([field], rows)])
 
 
-def _framed(fields: Iterable[Field], rows: int) -> bytes | bytearray:
-    parts: list[Sequence[bytes]] = []
+def _framed(fields: Iterable[Field], rows: int) -> list[bytes | bytearray]:
+    """The rows' bytes, in several stretches."""
     planes: list[Plane] = []
+    varying: dict[int, Sequence[bytes]] = {}  # By how many of a row's fixed bytes come before each.
     for field in fields:
         planes += field.planes
         if field.varying is not None:
-            parts += _cut(interleaved(planes, rows), len(planes)), field.varying
-            planes = []
-    if not parts:
-        return interleaved(planes, rows)
-    if planes:
-        parts.append(_cut(interleaved(planes, rows), len(planes)))
-    pieces = [b""] * (rows * len(parts))
-    for at, part in enumerate(parts):
-        pieces[at :: len(parts)] = part
-    # `join` sets up 80 bytes for each piece, which is far quicker while those fit in the processor's cache.
-    return b"".join([b"".join(pieces[start : start + JOIN_PIECES]) for start in range(0, len(pieces), JOIN_PIECES)])
+            varying[len(planes)] = field.varying
+    fixed = interleaved(planes, rows)
+    if not (varying and rows):
+        return [fixed]
+    lead = min(varying)
+    widths = tuple([stop - start for start, stop in pairwise([*varying, len(planes) + lead])])
+    fixed += bytes(lead)  # The last piece runs into a next row, as all the others do. That much is taken off again.
+    stretches: list[bytes | bytearray] = [fixed[:lead]]
+    for number, cuts in enumerate(_cut(memoryview(fixed)[lead:], widths)):
+        pieces = [b""] * (2 * len(cuts))
+        pieces[1::2] = cuts
+        for at, values in enumerate(varying.values()):
+            pieces[2 * at :: 2 * len(varying)] = values[number * CUT_ROWS : (number + 1) * CUT_ROWS]
+        stretches.append(b"".join(pieces))
+    stretches[-1] = stretches[-1][:-lead]
+    return stretches
 
 
-def _cut(data: bytes | bytearray, width: int) -> list[bytes]:
-    whole = len(data) - len(data) % (width * CUT_ROWS)
-    pieces: list[bytes] = []
-    for each in _cutter(width).iter_unpack(memoryview(data)[:whole]):
-        pieces += each
-    pieces += struct.unpack_from(f"{width}s" * ((len(data) - whole) // width), data, whole)
-    return pieces
+def _cut(data: bytes | memoryview, widths: tuple[int, ...]) -> Iterator[tuple[bytes, ...]]:
+    """Cut each row into pieces of these widths. Gives the pieces of CUT_ROWS rows at a time."""
+    row_bytes, cutter = sum(widths), _whole_cutter(widths, CUT_ROWS)
+    whole = len(data) - len(data) % cutter.size
+    yield from cutter.iter_unpack(memoryview(data)[:whole])
+    if whole < len(data):
+        yield _cutter(widths, (len(data) - whole) // row_bytes).unpack_from(data, whole)
 
 
-@lru_cache(maxsize=256)
-def _cutter(width: int) -> struct.Struct:
-    return struct.Struct(f"{width}s" * CUT_ROWS)
+def _cutter(widths: tuple[int, ...], rows: int) -> struct.Struct:
+    return struct.Struct("".join(f"{width}s" for width in widths) * rows)
+
+
+_whole_cutter = lru_cache(maxsize=64)(_cutter)

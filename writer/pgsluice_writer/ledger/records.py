@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import lru_cache
-from operator import attrgetter
 from typing import Any
 
 from pgsluice.wire.message import Result
@@ -36,9 +35,16 @@ def channel_id(channel: str) -> str:
 
 def progress_of(parts: Sequence[Part]) -> dict[tuple[str, str], tuple[int, int]]:
     """The first and last sequence number, by producer and channel."""
-    keys = list(map(attrgetter("message.producer", "message.channel"), parts))
-    firsts, lasts = dict(zip(reversed(keys), reversed(parts), strict=True)), dict(zip(keys, parts, strict=True))
+    firsts, lasts = _last_of_each(parts[::-1]), _last_of_each(parts)
     return {key: (firsts[key].numbers[0], last.numbers[1]) for key, last in lasts.items()}
+
+
+def _last_of_each(parts: Sequence[Part]) -> dict[tuple[str, str], Part]:
+    channel = parts[0].message.channel if parts else ""
+    # A batch may have a part for each row, and this saves making and hashing a pair for each.
+    by_producer = {part.message.producer: part for part in parts if part.message.channel == channel}
+    others = {(part.message.producer, part.message.channel): part for part in parts if part.message.channel != channel}
+    return {(producer, channel): part for producer, part in by_producer.items()} | others
 
 
 @lru_cache(maxsize=64)
@@ -64,11 +70,16 @@ class Ledger:
         marks = [(producer, channel_id(channel), *span) for (producer, channel), span in progress_of(parts).items()]
         return self._with_arrays("select {schema}.move_marks($1, $2, $3, $4)", sorted(marks), is_kept=True)
 
-    def claim_for_one(self, tag: str, lock_milliseconds: bytes | None) -> Callable[[Part], Command]:
-        """Returns what makes the first statement of a transaction that holds one write: `open_for_one` and `claim`."""
-        opening = tag.encode(), lock_milliseconds
-        claim_part = self._sql("select {schema}.claim_one_part($1, $2, $3, $4, $5, $6, $7)")
-        move_mark = self._sql("select {schema}.move_one_mark($1, $2, $3, $4, $5, $6)")
+    def claim_for_one(
+        self, tag: str, lock_milliseconds: bytes | None, keeps_retries_out: bool
+    ) -> Callable[[Part], Command]:
+        """Returns what makes the first statement of a transaction that holds one write.
+
+        That one statement does the work of `open_for_one` and `claim`, and if asked, of `keep_retries_out`.
+        """
+        opening, lock = (tag.encode(), lock_milliseconds), ", {schema}.keep_retries_out()" if keeps_retries_out else ""
+        claim_part = self._sql("select {schema}.claim_one_part($1, $2, $3, $4, $5, $6, $7)" + lock)
+        move_mark = self._sql("select {schema}.move_one_mark($1, $2, $3, $4, $5, $6)" + lock)
 
         def of_a_message(part: Part) -> Command:
             message = part.message

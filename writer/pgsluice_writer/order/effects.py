@@ -28,6 +28,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from pgsluice_writer.catalog.model import Family, Table
+from pgsluice_writer.order.placed_rows import PlacedRows
 
 Families = frozenset[Family]
 _NONE: Families = frozenset()
@@ -153,7 +154,7 @@ class Touched:
     """All that one uncommitted batch may touch. Later batches start early only on what does not meet it."""
 
     effects: set[Effects] = field(default_factory=set)
-    rows: dict[Hashable, set[Hashable]] = field(default_factory=dict)
+    rows: dict[Hashable, PlacedRows] = field(default_factory=dict)
     """The keys of its rows, for each `Effects.keyed_by`."""
     digests: set[str] = field(default_factory=set)
     """The digests of its idempotency keys."""
@@ -167,4 +168,4 @@ class Touched:
         return EVERYTHING in self.effects
 
     def shares_a_row_with(self, other: "Touched") -> bool:
-        return any(not keys.isdisjoint(other.rows.get(keyed_by, ())) for keyed_by, keys in self.rows.items())
+        return any(self.rows[each].shares_a_row_with(other.rows[each]) for each in self.rows.keys() & other.rows.keys())

@@ -26,7 +26,7 @@ earlier batches have committed. A step may hold one row several times, in order;
 from bisect import bisect_left
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import compress, groupby, repeat
+from itertools import compress, groupby
 from operator import not_
 
 import msgspec
@@ -34,6 +34,7 @@ import msgspec
 from pgsluice_writer.block import Block
 from pgsluice_writer.decode.runs import Returned, Run
 from pgsluice_writer.order.effects import Effects, Touched, must_follow
+from pgsluice_writer.order.placed_rows import PlacedRows, Span, span_of
 from pgsluice_writer.order.row_keys import row_keys
 from pgsluice_writer.statement.statement import Statement
 from pgsluice_writer.vectors import picked
@@ -84,9 +85,9 @@ def unplanned(run: Run) -> Step:
 class _Group:
     """Where the writes that have one `Effects` stand."""
 
-    placed_rows: dict[Hashable, int]
+    placed_rows: PlacedRows
     """The last step that touches each row. Groups with the same row key share this."""
-    busy_rows: list[set[Hashable]]
+    busy_rows: list[PlacedRows]
     """The rows that each earlier batch touches."""
     floor: int = 0
     """The last step with a write that all of this group's writes must follow."""
@@ -104,7 +105,7 @@ class _Planner:
         """The numbers of each statement's steps, ascending."""
         self._groups: dict[Effects, _Group] = {}
         self._group_of: dict[Statement, _Group] = {}
-        self._placed_rows: dict[Hashable, dict[Hashable, int]] = {}
+        self._placed_rows: dict[Hashable, PlacedRows] = {}
         self._sources: dict[Returned, int] = {}
         self._transaction_step = 0
         """The last step that the present transaction has a write in."""
@@ -115,8 +116,8 @@ class _Planner:
         for source in run.awaits:
             floor = max(floor, self._sources[source] + 1)
         self._transaction_step = floor
-        keys = row_keys(statement, run.block) if statement.key_positions else []
-        if None not in keys:
+        keys, is_complete = row_keys(statement, run.block) if statement.key_positions else ([], True)
+        if is_complete:
             self._place(run, statement, run.block, keys, floor)
             return
         # A row whose key cannot be told may be any row.
@@ -131,46 +132,57 @@ class _Planner:
 
     def finish(self) -> Plan:
         steps = sorted(self._steps.items())
-        touched = Touched(set(self._groups), {keyed_by: set(rows) for keyed_by, rows in self._placed_rows.items()})
+        touched = Touched(set(self._groups), self._placed_rows)
         return Plan([step for at, step in steps if at < LATE], [step for at, step in steps if at >= LATE], touched)
 
     def _place(self, run: Run, statement: Statement, block: Block, keys: Keys, floor: int) -> None:
         group = self._group_of.get(statement) or self._new_group_of(statement)
         floor, placed = max(floor, group.floor), group.placed_rows
+        span = span_of(keys)
         busy: set[Hashable] = set()
         for rows in group.busy_rows:
-            busy |= rows.intersection(keys)
-        if not busy and (not placed or placed.keys().isdisjoint(keys)):
-            self._put(run, statement, group, block, keys, floor)
+            busy |= rows.among(keys, span)
+        repeated = placed.among(keys, span)
+        if not (busy or repeated):
+            self._put(run, statement, group, block, keys, floor, span)
             return
         if len(keys) == 1:
-            self._put(run, statement, group, block, keys, max(floor, placed.get(keys[0], 0), LATE if busy else 0))
+            self._put(run, statement, group, block, keys, max(floor, placed.step_of(keys[0]), LATE if busy else 0))
             return
         indexes: Iterable[int] = range(len(keys))
         if statement.commutes:
             # Most rows of a long run meet no other, and can go together without a look at each.
-            contended = busy.union(placed.keys() & keys)
+            contended = busy.union(repeated)
             is_contended = list(map(contended.__contains__, keys))
             if free := list(compress(indexes, map(not_, is_contended))):
                 self._put(run, statement, group, block.take(free), picked(keys, free), floor)
             indexes = compress(indexes, is_contended)
         by_floor: dict[int, list[int]] = {}
         for index in indexes:
-            own_floor = max(floor, placed.get(keys[index], 0), LATE if keys[index] in busy else 0)
+            own_floor = max(floor, placed.step_of(keys[index]), LATE if keys[index] in busy else 0)
             by_floor.setdefault(own_floor, []).append(index)
             if not statement.commutes:
                 floor = own_floor
         for own_floor, members in sorted(by_floor.items()):
             self._put(run, statement, group, block.take(members), [keys[index] for index in members], own_floor)
 
-    def _put(self, run: Run, statement: Statement, group: _Group, block: Block, keys: Keys, floor: int) -> None:
+    def _put(
+        self,
+        run: Run,
+        statement: Statement,
+        group: _Group,
+        block: Block,
+        keys: Keys,
+        floor: int,
+        span: Span | None = None,
+    ) -> None:
         number = self._step_at_or_after(floor, statement, run.returned)
         step = self._steps[number]
         step.block.extend(block)
         step.runs += [run] * len(block)
         if keys:
             step.keys += keys
-            group.placed_rows.update(zip(keys, repeat(number)))
+            group.placed_rows.add(keys, number, span)
         if run.returned:
             self._sources[run.returned] = number
         if run.awaits:
@@ -199,7 +211,9 @@ class _Planner:
         effects = statement.effects
         if (group := self._groups.get(effects)) is None:
             busy_rows = [batch.rows[effects.keyed_by] for batch in self._earlier if effects.keyed_by in batch.rows]
-            group = self._groups[effects] = _Group(self._placed_rows.setdefault(effects.keyed_by, {}), busy_rows)
+            group = self._groups[effects] = _Group(
+                self._placed_rows.setdefault(effects.keyed_by, PlacedRows()), busy_rows
+            )
             if any(must_follow(older, effects) for batch in self._earlier for older in batch.effects):
                 group.floor = LATE
             for other_effects, other in self._groups.items():

@@ -22,15 +22,24 @@ Normaliser = tuple[type | None, Callable[[Any], Hashable | None]]
 """A type whose values are their own keys, and a function that gives the key of any other value, or None."""
 
 
-def row_keys(statement: Statement, block: Block) -> list[Hashable | None]:
-    """A key for each row. It is None where it cannot be told: for NULL, or for a value that the server converts."""
-    parts = []
+def row_keys(statement: Statement, block: Block) -> tuple[list[Hashable | None], bool]:
+    """A key for each row, and whether every row has one.
+
+    A key is None where it cannot be told: for NULL, or for a value that the server converts.
+    """
+    parts, is_complete = [], True
     for at, (natural, normalise_key) in _normalisers(statement):
         values = block.column(at)
-        parts.append(values if set(map(type, values)) == {natural} else list(map(normalise_key, values)))
+        if not (natural is int and block.holds_only_integers(at)) and set(map(type, values)) != {natural}:
+            values = list(map(normalise_key, values))
+            is_complete = is_complete and None not in values
+        parts.append(values)
+    if not parts:
+        return [None] * len(block), False
     if len(parts) == 1:
-        return parts[0]
-    return [None if None in key else key for key in zip(*parts, strict=True)] if parts else [None] * len(block)
+        return parts[0], is_complete
+    keys = zip(*parts, strict=True)
+    return (list(keys) if is_complete else [None if None in key else key for key in keys]), is_complete
 
 
 @lru_cache(maxsize=4096)

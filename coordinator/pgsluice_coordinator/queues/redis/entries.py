@@ -11,7 +11,7 @@ from pgsluice_coordinator.queues import Settled
 from pgsluice_coordinator.schedule.backlog import StreamState
 from pgsluice_writer.batch import Batch, Content, Message, Part
 from pgsluice_writer.decode.body import ContentReader, is_producer
-from pgsluice_writer.ledger.records import channel_id, progress_of
+from pgsluice_writer.ledger.records import channel_id
 
 # These two are as in append.lua.
 FENCE_BYTES = 256 << 10
@@ -35,16 +35,18 @@ def stream_state(name: bytes, last: int, packed: bytes | None) -> StreamState:
 
 def parts_of(channel: str, entries: list[Any]) -> list[Part]:
     """`entries` is the reply to XRANGE."""
-    parts, producers, content_of = [], set(), ContentReader(channel).content_of
+    parts, content_of = [], ContentReader(channel).content_of
+    producers: dict[str, str] = {}  # Messages share one copy of each name, which is checked and hashed only once.
     for entry_id, fields in entries:
         try:
-            producer, first, rows, _, body = _decode_entry(packed := fields[1])
-            if not ((producer in producers or is_producer(producer)) and 0 < first < MAX_SEQUENCE):
-                raise ValueError("no producer could have this name or number")
-            if not 0 < rows < len(packed):
-                raise ValueError("it cannot hold so many rows")
-            producers.add(producer)
-            content, size = content_of(body, rows), len(packed) + ENTRY_OVERHEAD_BYTES
+            name, first, rows, _, body = _decode_entry(packed := fields[1])
+            if (producer := producers.get(name)) is None:
+                producer = producers[name] = _checked_producer(name)
+            size = len(packed)
+            if not (0 < first < MAX_SEQUENCE and 0 < rows < size):
+                raise ValueError("no message could have this number, or hold so many rows")
+            content = content_of(body, rows)
+            size += ENTRY_OVERHEAD_BYTES
         except UNDECODABLE:
             # Something other than our script added it. It is kept in the failed table, under a mark of its own.
             producer, first, rows, body = STRAY + entry_id.decode(), 1, 1, b"\xc1" + b"\n".join(fields)
@@ -54,6 +56,12 @@ def parts_of(channel: str, entries: list[Any]) -> list[Part]:
         message = Message(producer, first, rows, body, content, channel, position, accepted_at, size, entry_id)
         parts.append(Part(message, 0, rows))
     return parts
+
+
+def _checked_producer(name: str) -> str:
+    if not is_producer(name):
+        raise ValueError("no producer could have this name")
+    return name
 
 
 def end_of_read(fences: list[bytes], most_bytes: int, last: int) -> int:
@@ -74,8 +82,9 @@ def acknowledgement(settled: Sequence[Settled]) -> bytes:
     for batch, outcome in settled:
         for stream, parts in batch.by_stream.items():
             by_stream.setdefault(stream, []).extend(parts)
-            for key, (_, last) in progress_of(parts).items():
-                marks[key] = max(last, marks.get(key, 0))
+            for producer, last in {part.message.producer: part for part in parts}.items():
+                key = producer, last.message.channel
+                marks[key] = max(last.numbers[1], marks.get(key, 0))
         for producer, result in outcome.results:
             if isinstance(result, Result):
                 results.setdefault(producer, []).append(result)

@@ -51,8 +51,13 @@ begin
 end $$;
 
 -- A retry holds this lock exclusively for a moment at a time, so it is worth waiting longer for than a row is.
-create or replace function {schema}.keep_retries_out() returns void language sql set lock_timeout = '10s' as $$
+create or replace function {schema}.wait_out_retry() returns void language sql set lock_timeout = '10s' as $$
     select pg_advisory_xact_lock_shared({schema}.retry_lock())
+$$;
+
+-- The planner inlines this, so the lock costs next to nothing while it is free. Some tables take it for each write.
+create or replace function {schema}.keep_retries_out() returns void language sql as $$
+    select case when not pg_try_advisory_xact_lock_shared({schema}.retry_lock()) then {schema}.wait_out_retry() end
 $$;
 
 -- The numbers of those sets of traits that some failed write's rows have. The count keeps each a lookup in the index.
