@@ -16,8 +16,7 @@ from pgsluice_ops.destinations import Spellings
 from pgsluice_ops.target import Target
 from pgsluice_ops.text import moment
 from pgsluice_writer.batch import Part
-from pgsluice_writer.errors import Failure
-from pgsluice_writer.ledger.failures import Describer, FailedWrite
+from pgsluice_writer.ledger.failures import Describer
 
 # A message may hold thousands of rows, so a few are read first.
 FIRST_MESSAGES = 4
@@ -82,9 +81,16 @@ def _writes(parts: list[Part]) -> Iterator[Part]:
 
 
 def _described(write: Part, describer: Describer) -> QueuedWrite:
-    row = describer.row(FailedWrite(write, Failure("", "")))
+    row = describer.describe(write)
     lane, priority = StreamName.parse(write.message.channel).lane, write.message.content.options.priority
     documents = map(json.loads, (row.tags, row.settings, row.payload))
     return QueuedWrite(
-        row.accepted_at, row.destination, lane, row.operation, priority, row.producer, row.application, *documents
+        row.accepted_at,
+        row.destination,
+        lane,
+        row.operation,
+        priority,
+        write.message.producer,
+        row.application,
+        *documents,
     )

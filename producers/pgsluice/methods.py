@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Generic, Literal, TypeVar
 
 from pgsluice._send.encode import (
+    NO_CHOICES,
     ArrowStream,
     Choices,
     Columns,
@@ -14,6 +15,7 @@ from pgsluice._send.encode import (
     Rows,
     RowSplitter,
     layout_of,
+    layout_of_plain_insert,
     names_of,
 )
 from pgsluice._send.frames import as_frame
@@ -73,9 +75,10 @@ class Methods(ABC, Generic[Returns]):
         idempotency_key: str | None = None,
     ) -> Returns:
         """Insert a row. With `on_conflict="ignore"`, a duplicate is skipped and does not fail."""
-        row, is_plain = as_row(table, row, "insert"), on_conflict is None and returning is None and not guard
-        choices = None if is_plain else self._choices(guard, returning, on_conflict=on_conflict)
-        layout = layout_of("row", "insert", table, tuple(row), None, (), choices)
+        if type(row) is dict and type(table) is str and on_conflict is None and returning is None and not guard:
+            return self._one(layout_of_plain_insert(table, tuple(row)), tuple(row.values()), priority, idempotency_key)
+        row, choices = as_row(table, row, "insert"), self._choices(guard, returning, on_conflict=on_conflict)
+        layout = layout_of("row", "insert", table, tuple(row), None, (), None if choices == NO_CHOICES else choices)
         return self._one(layout, tuple(row.values()), priority, idempotency_key)
 
     def update(

@@ -1,5 +1,7 @@
 """The planner never loses a write, and never swaps two that conflict."""
 
+from unittest import mock
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -10,6 +12,7 @@ from pgsluice_writer import oids
 from pgsluice_writer.block import Block
 from pgsluice_writer.catalog.model import Column, Table, UniqueIndex
 from pgsluice_writer.decode.runs import Run
+from pgsluice_writer.order import placed_rows
 from pgsluice_writer.order.plan import plan
 from pgsluice_writer.order.rounds import rounds
 from pgsluice_writer.statement.binding import bind
@@ -110,6 +113,24 @@ def test_nothing_runs_early_that_conflicts_with_an_uncommitted_batch_or_a_late_w
         else:
             waiting.append(write)
     assert len(early) + sum(len(step.block) for step in planned.late) == len(flatten(runs))
+
+
+stretches = st.lists(
+    st.tuples(st.sampled_from(STATEMENTS[:4]), st.lists(st.integers(0, 12), min_size=1, max_size=5)), max_size=8
+)
+
+
+@seeded
+@given(stretches, stretches, st.integers(1, 3))
+def test_comparing_keys_by_their_spans_gives_the_same_plan(first, second, fewest_keys):
+    def planned_with(min_span_keys):
+        with mock.patch.object(placed_rows, "MIN_SPAN_KEYS", min_span_keys):
+            earlier, alone = plan(runs_from(first, 1000)).touched, plan(runs_from(second)).touched
+            planned = plan(runs_from(second), [earlier])
+        steps = [[(step.statement, step.block.rows) for step in half] for half in (planned.early, planned.late)]
+        return steps, alone.shares_a_row_with(earlier)
+
+    assert planned_with(fewest_keys) == planned_with(1000)
 
 
 def test_only_the_shared_rows_wait_for_an_earlier_batch():

@@ -7,6 +7,7 @@ import statistics
 import pytest
 
 from pgsluice_coordinator.schedule import cut, reads
+from pgsluice_coordinator.schedule.gathering import LOOK_SECONDS, STEADY_LOOK_SECONDS
 from pgsluice_coordinator.settings import Bounds, Settings
 from pgsluice_writer.errors import Cause, Setback
 from support.simulation import TICK, Database, Simulation
@@ -75,6 +76,24 @@ def test_workers_that_add_nothing_are_given_back(seed, connections, fewest, most
     assert fewest <= statistics.mode(settled) <= most
     assert settled.count(statistics.mode(settled)) > 0.9 * len(settled)
     assert sum(rows for _, rows, _, _ in trace.batches) > 0.85 * 300 * connections * 1000
+
+
+@pytest.mark.parametrize(("cores", "fewest", "most"), [(2, 3, 3), (12, 12, 24)])
+def test_quick_batches_run_as_many_at_once_as_the_server_gains_from(cores, fewest, most):
+    simulation = Simulation(Database(row_seconds=4e-6, connections=cores), WIDE)
+    simulation.send("row:t", 30_000_000, per_message=21_845)
+    at_once = []
+    simulation.run(7, lambda now: at_once.append(len(simulation.scheduler.flights)))
+    assert fewest <= statistics.mode(at_once[len(at_once) // 2 :]) <= most
+
+
+def test_the_queue_is_looked_at_less_often_only_while_gatherings_run_their_full_time():
+    simulation = Simulation(Database(row_seconds=1e-5))
+    gathering = simulation.scheduler.backlog.gatherings["row"]
+    simulation.run(2, at_random(simulation, 500, tables=40))
+    assert gathering.look_seconds == STEADY_LOOK_SECONDS
+    simulation.run(1, steady(simulation, "row:t", lambda now: 4000))
+    assert gathering.look_seconds == LOOK_SECONDS
 
 
 def test_a_slow_link_makes_batches_larger():

@@ -1,5 +1,8 @@
 """What each queue costs its server: the PostgreSQL queue under an open snapshot, and Redis with many producers."""
 
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
 import anyio
 import pytest
 
@@ -11,7 +14,7 @@ from support.twins import drain_here, installation_of, serve_here
 
 # These count the pages, rows and index entries that were read.
 READS = """select sum(pg_stat_get_blocks_fetched(oid) + pg_stat_get_tuples_returned(oid))::float8 from pg_class
-           where relnamespace = 'pgsluice'::regnamespace and relname ~ '^(queue|producers|placed|unconfirmed)'"""
+           where relnamespace = 'pgsluice'::regnamespace and relname ~ '^({tables})'"""
 SESSIONS = (
     "select count(*) from pg_stat_activity where datname = current_database() and backend_type = 'client backend'"
 )
@@ -23,23 +26,76 @@ def stack(postgres):
         yield installation
 
 
-def test_a_write_costs_no_more_after_thousands_that_an_open_snapshot_keeps(stack):
-    def reads_so_far():
+def reads_under_a_snapshot(stack, tables, work):
+    query = READS.format(tables=tables)
+    with stack.connect() as dump:
+        dump.execute("set transaction isolation level repeatable read; select 1")
+        eventually(lambda: stack.value(SESSIONS) == 2, "earlier sessions have reported their counts")
+        before = stack.value(query)
+        with serve_here(stack), Producer(stack.queue_url) as db:
+            work(db)
         eventually(lambda: stack.value(SESSIONS) == 2, "the sessions have ended, and so have reported their counts")
-        return stack.value(READS)
+        return stack.value(query) - before
 
-    costs = []
-    for writes in (300, 3000):
-        with stack.connect() as dump:
-            dump.execute("set transaction isolation level repeatable read; select 1")
-            before = reads_so_far()
-            with serve_here(stack), Producer(stack.queue_url) as db:
-                for n in range(writes):
-                    receipt = db.insert("t", {"n": n})
-                    if n % 50 == 49:
-                        receipt.wait(20)
-            costs.append((reads_so_far() - before) / writes)
-    assert costs[1] < 1.5 * costs[0], costs
+
+def test_a_write_costs_no_more_after_thousands_that_an_open_snapshot_keeps(stack):
+    def insert(db, writes):
+        for n in range(writes):
+            receipt = db.insert("t", {"n": n})
+            if n % 50 == 49:
+                receipt.wait(20)
+
+    tables = "queue|producers|placed|unconfirmed"
+    few, many = (reads_under_a_snapshot(stack, tables, partial(insert, writes=n)) / n for n in (300, 3000))
+    assert many < 1.5 * few
+
+
+def test_a_mark_costs_no_more_after_thousands_of_moves_that_an_open_snapshot_keeps(postgres):
+    def call(db, times):
+        with db.buffered() as buffer:
+            for _ in range(times):
+                buffer.call("nothing", [])
+        db.flush(60)
+
+    with Stack(postgres, "create function nothing() returns void language sql as ''") as stack:
+        call_once = stack.producer().call("nothing", [])
+        drain_here(stack)
+        call_once.wait(5)
+        stack.sql("analyze pgsluice.marks")  # The planner now takes it for a table that is best read whole.
+        many, few = (reads_under_a_snapshot(stack, "marks", partial(call, times=n)) / n for n in (8192, 1024))
+    assert many < 1.5 * few
+
+
+def test_a_row_write_costs_no_more_after_many_bulk_writes_that_an_open_snapshot_keeps(stack):
+    def mix(db, rounds):
+        for _ in range(rounds):
+            for n in range(20):
+                db.insert_many("t", [{"n": n}])
+                db.insert("t", {"n": n})
+            db.flush(20)
+
+    few, many = (reads_under_a_snapshot(stack, "queue", partial(mix, rounds=n)) / n for n in (5, 40))
+    assert many < 1.5 * few
+
+
+@pytest.mark.parametrize("isolation", ["read committed", "repeatable read"])
+@pytest.mark.parametrize("has_mark", [False, True])
+def test_two_transactions_cannot_both_move_a_mark_over_one_write_into_different_laps(stack, isolation, has_mark):
+    def move(connection, first, last):
+        connection.execute(f"set transaction isolation level {isolation}")
+        connection.execute(f"select pgsluice.move_marks('{{p}}', array[md5('')::uuid], '{{{first}}}', '{{{last}}}')")
+
+    waiting = "select count(*) from pg_stat_activity where datname = current_database() and wait_event_type = 'Lock'"
+    with stack.connect() as winner, stack.connect() as loser, ThreadPoolExecutor() as pool:
+        if has_mark:
+            move(winner, 1, 9)
+            winner.commit()
+        move(winner, 10, 5000)
+        late = pool.submit(move, loser, 10, 10)
+        eventually(lambda: late.done() or stack.value(waiting), "the second transaction waits")
+        winner.commit()
+        assert late.exception(20).sqlstate == {"read committed": "SL002", "repeatable read": "40001"}[isolation]
+    assert stack.sql("select last from pgsluice.marks") == [(5000,)]
 
 
 def test_a_message_that_commits_after_later_ones_is_found_and_a_rolled_back_one_is_forgotten(stack):

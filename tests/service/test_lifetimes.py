@@ -57,4 +57,5 @@ def test_records_go_after_their_lifetimes_and_marks_only_once_redis_has_forgotte
     assert purge_after(stack, 8) == ["marks"]  # Redis knows by these whether the database has gone back.
     stack.redis.client.hdel("{pgsluice}:queue", "commits")
     assert purge_after(stack, 8) == []
+    assert stack.value("select count(*) from pgsluice.first_marks") == 0
     assert stack.value("select count(*) from pgsluice.failed") == 1

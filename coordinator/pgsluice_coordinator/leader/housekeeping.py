@@ -72,6 +72,9 @@ _VACUUM = """vacuum (skip_locked, index_cleanup on)
 _OLD = f"moved_at < now() - interval '{MARK_LIFETIME}'"
 _OLD_MARKS = f"""select distinct producer from {{schema}}.marks
                  where {_OLD} and producer > %s order by 1 limit {PURGE_ROWS}"""
+_PURGE_MARKS = f"""
+    with gone as (delete from {{schema}}.marks where {_OLD} and producer = any(%s) returning producer, channel)
+    delete from {{schema}}.first_marks where (producer, channel) in (select producer, channel from gone)"""
 
 
 async def keep_purging(installation: Installation) -> None:
@@ -104,7 +107,7 @@ async def _purge_marks(installation: Installation, connection: Connection, sourc
     after = ""
     while old := [producer for (producer,) in await installation.fetch(connection, _OLD_MARKS, after)]:
         gone = [name for name, known in zip(old, await source.needs_marks_of(old), strict=True) if not known]
-        await installation.fetch(connection, f"delete from {{schema}}.marks where {_OLD} and producer = any(%s)", gone)
+        await installation.fetch(connection, _PURGE_MARKS, gone)
         after = old[-1]
 
 

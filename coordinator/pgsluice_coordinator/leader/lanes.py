@@ -1,6 +1,7 @@
 """Keeps each lane's pool at the size that the scheduler wants, and tells it when the server says no."""
 
 import logging
+import math
 from collections.abc import Mapping
 
 from pgsluice.wire.names import LANES, Lane
@@ -11,18 +12,25 @@ from pgsluice_writer.errors import Cause, Setback
 
 log = logging.getLogger("pgsluice")
 
+# While each lane has an idle worker, nothing waits for a pool to grow. Weighing the demand is a fifth of a turn.
+CALM_RESIZE_SECONDS = 0.1
+
 
 class Lanes:
     def __init__(self, scheduler: Scheduler, pools: Mapping[Lane, Pool], observer: Observer) -> None:
         self._scheduler, self.pools, self._observer = scheduler, pools, observer
         self.trouble: str | None = None
         """Why a lane has no worker."""
+        self._resized_at = -math.inf
 
     @property
     def idle(self) -> dict[Lane, int]:
         return {lane: pool.idle for lane, pool in self.pools.items()}
 
     def resize(self, now: float) -> None:
+        if now - self._resized_at < CALM_RESIZE_SECONDS and all(self.idle.values()):
+            return
+        self._resized_at = now
         if all(pool.connected for pool in self.pools.values()):
             self.trouble = None
         for lane, other in (LANES, LANES[::-1]):

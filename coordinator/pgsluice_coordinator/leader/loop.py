@@ -90,10 +90,9 @@ class LeaderLoop:
     async def listen(self) -> None:
         while True:
             await self._surveyed.wait()
-            due_at = min(gathering.due_at for gathering in self._scheduler.backlog.gatherings.values())
-            await self._source.wait_for_news(
-                0.0 if due_at == math.inf else due_at - LAST_LOOK_SECONDS - time.monotonic()
-            )
+            first = min(self._scheduler.backlog.gatherings.values(), key=attrgetter("due_at"))
+            patience = 0.0 if first.due_at == math.inf else first.due_at - LAST_LOOK_SECONDS - time.monotonic()
+            await self._source.wait_for_news(patience, first.look_seconds)
             self._news, self._surveyed = True, anyio.Event()
             self.wake()
 

@@ -103,10 +103,11 @@ class Source(Protocol):
     async def store_high_water(self) -> None:
         """Put the leader's high-water mark where its successors will find it."""
 
-    async def wait_for_news(self, patience: float = 0.0) -> None:
+    async def wait_for_news(self, patience: float = 0.0, look_seconds: float = 0.0) -> None:
         """Return when a survey may show something. Runs beside the other methods.
 
-        For `patience` seconds, only writes of high priority would be acted on.
+        For `patience` seconds, only writes of high priority would be acted on. A queue that is cheap to look at
+        returns after `look_seconds` even so, since the leader would like to know whether writes still arrive.
         """
 
     async def detach(self) -> None:

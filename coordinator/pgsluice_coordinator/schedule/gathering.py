@@ -24,6 +24,9 @@ LULL_SECONDS, LULL_GAPS = 0.03, 8
 GAP_WEIGHT = 0.1
 # A quick stream is cheap for each row already, so it goes with fewer if it has them early in the gathering.
 ENOUGH_ROWS_EACH, ENOUGH_EARLY_ROWS_EACH, EARLY_SECONDS = 100, 40, 0.05
+# A look at the queue for each write would take a fifth of a core. Looks this far apart still show a lull. Once a
+# gathering has run its full time, the next is likely to as well, and looking that often would double the service's CPU.
+LOOK_SECONDS, STEADY_LOOK_SECONDS = 0.012, 0.05
 FIRST_PASSES, MAX_PASSES = 4, 64
 
 
@@ -35,6 +38,8 @@ class Gathering(Generic[Member]):
         self._follows_silence, self._usual_gap = False, 0.0
         self._passes, self._next_passes = 0, FIRST_PASSES
         """How many gatherings are still to be skipped, and how many will be if the next is in vain."""
+        self.look_seconds = LOOK_SECONDS
+        """How often the queue should be looked at while it gathers, where looking costs the database nothing."""
         self.is_beside_backlog = False
         """Full batches are running. They delay this one anyway, and beside them its commits cost next to nothing."""
 
@@ -60,6 +65,7 @@ class Gathering(Generic[Member]):
     def release(self) -> tuple[set[Member], Release]:
         """End the gathering. Returns its members, and why they go."""
         members, went_at_once = self._members, self._goes_at_once
+        self.look_seconds = STEADY_LOOK_SECONDS if self.due_at == self._started_at + MAX_SECONDS else LOOK_SECONDS
         if went_at_once:
             self._passes = max(0, self._passes - 1)
         elif self._arrived_at == self._started_at:

@@ -11,7 +11,6 @@ from pgsluice_ops.target import Connection, Target
 from pgsluice_ops.text import counted, moment
 from pgsluice_writer.batch import Message, Part
 from pgsluice_writer.decode.body import count_rows, open_body
-from pgsluice_writer.errors import Failure
 from pgsluice_writer.ledger import failures
 
 # A list is for finding the cause. `failed show` has the whole message.
@@ -91,7 +90,7 @@ async def add_followers(target: Target, connection: Connection, found: list[Fail
     for failed_id, channel, body in await target.fetch(connection, sql, list(followed)):
         rows = count_rows(body)
         message = Message("", 1, rows, body, open_body(body, rows, channel), channel)
-        row = describer.row(failures.FailedWrite(Part(message, 0, rows), Failure("", "")))
+        row = describer.describe(Part(message, 0, rows))
         followed[failed_id].follower_writes.append({row.operation: json.loads(row.payload)})
 
 

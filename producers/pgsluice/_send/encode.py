@@ -65,7 +65,10 @@ class Layout:
 
     def hold(self, values: Sequence[Any]) -> tuple[Held, int]:
         """As `encode`, with the size. Values that cannot change are kept, since many such rows go as columns."""
-        if _UNCHANGING.issuperset(map(type, values)):
+        for value in values:
+            if type(value) not in _UNCHANGING:
+                break
+        else:
             try:
                 if (size := len(_roughly_encoded(values))) <= MAX_HELD_BYTES:
                     return values, size
@@ -124,6 +127,9 @@ class Choices(msgspec.Struct, frozen=True, gc=False):
     create: bool = False
 
 
+NO_CHOICES = Choices()
+
+
 def names_of(names: Any) -> Any:
     """Anything but a name or a list of them is left as it is, for `layout_of` to judge."""
     if isinstance(names, str):
@@ -146,6 +152,12 @@ def layout_of(
         raise InvalidWrite(f"{table!r}: names and options must be strings, or tuples of strings") from None
 
 
+@lru_cache(maxsize=4096)
+def layout_of_plain_insert(table: str, columns: Columns) -> Layout:
+    """The commonest call of all finds its layout in one step, which saves a buffered call a tenth of its time."""
+    return layout_of("row", "insert", table, columns)
+
+
 # Rows with optional columns have many shapes; the bound keeps generated names from piling up.
 @lru_cache(maxsize=4096)
 def _checked_layout(
@@ -157,7 +169,7 @@ def _checked_layout(
     rules: Rules,
     choices: Choices | None,
 ) -> Layout:
-    model, choices = model_of(table), choices or Choices()
+    model, choices = model_of(table), choices or NO_CHOICES
     name, column_of = (model.table, model.column_of) if model else (parse_target(table), plain_str)
 
     def checked(names: Iterable[str]) -> Columns:

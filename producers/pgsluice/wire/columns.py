@@ -9,6 +9,7 @@ and what stands there is ignored.
 """
 
 import math
+import struct
 import sys
 from array import array
 from collections.abc import Callable, Iterable, Sequence
@@ -96,20 +97,21 @@ def holds_columns(rows: bytes | msgspec.Raw) -> bool:
     return bytes(memoryview(rows)[:1]) == b"\x81"
 
 
-def big_endian(code: str, numbers: bytes | Sequence[Any]) -> bytes:
-    """`numbers` may also be their bytes, in this machine's order."""
-    return _swapped(code, numbers).tobytes()
+def big_endian(code: str, numbers: Sequence[Any]) -> bytes:
+    """Raises `struct.error` for a number that is out of range. An `array` would take twice as long."""
+    return struct.pack(f">{len(numbers)}{code}", *numbers)
+
+
+def swapped(code: str, data: "bytes | array[Any]") -> "array[Any]":
+    """Turns big-endian numbers into this machine's, or the reverse."""
+    numbers = array(code, data)
+    if sys.byteorder == "little":
+        numbers.byteswap()
+    return numbers
 
 
 def numbers_of(code: str, data: bytes) -> list[Any]:
-    return _swapped(code, data).tolist()
-
-
-def _swapped(code: str, numbers: bytes | Sequence[Any]) -> "array[Any]":
-    stored = array(code, numbers)
-    if sys.byteorder == "little":
-        stored.byteswap()
-    return stored
+    return swapped(code, data).tolist()
 
 
 def integer_kind(least: int, most: int) -> str:
@@ -131,7 +133,7 @@ def pack(values: Sequence[Any]) -> Packed:
         try:
             kind, data = packer(present)
             return Packed(kind, len(values), data, nulls)
-        except (OverflowError, TypeError, ValueError):
+        except (OverflowError, TypeError, ValueError, struct.error):
             pass  # Some value is out of its kind's range, or times with and without a zone are mixed.
     return Packed("values", len(values), encode_row(values))
 
@@ -148,7 +150,7 @@ def is_within(kind: str, data: bytes) -> bool:
         return True
     if width > 2:
         # The first two bytes of each number are usually enough to tell, and are often the same throughout.
-        leading = _swapped("h", array("h", data)[:: width // 2])
+        leading = swapped("h", array("h", data)[:: width // 2])
         distinct = leading[:1] if leading[:1] * len(leading) == leading else set(leading)
         shift = 8 * (width - 2)
         if limits[0] >> shift < min(distinct) and max(distinct) < limits[1] >> shift:

@@ -1,7 +1,7 @@
 """Opens a message's body, and trusts nothing in it: any program may have appended it."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 import msgspec
@@ -76,7 +76,10 @@ def blocks_of(message: Message) -> list[Block]:
 
 def block_of(run: Encoded) -> Block:
     """Raises one of UNDECODABLE."""
-    return Block.of_vectors(vectors_of(run)) if holds_columns(run) else Block(decode_rows(run))
+    try:
+        return Block(decode_rows(run))
+    except msgspec.ValidationError:  # Asking first would slow the many short runs, which are rows.
+        return Block.of_vectors(vectors_of(run))
 
 
 def single_rows(bodies: list[bytes], content: Content) -> list[Row]:
@@ -100,13 +103,18 @@ def encoded_runs(message: Message) -> Sequence[Encoded]:
     return [message.body[values:]] if isinstance(values, int) else values
 
 
-def encoded_rows(run: Encoded) -> Sequence[Encoded]:
-    return list(map(encode_row, block_of(run).rows)) if holds_columns(run) else _decode_items(run)
+def row_encoder(run: Encoded) -> Callable[[int], Encoded]:
+    """Returns what gives each of a run's rows, by its index, as it would travel alone."""
+    if not holds_columns(run):
+        return _decode_items(run).__getitem__
+    block = block_of(run)
+    return lambda index: encode_row(block.slice(index, index + 1).rows[0])
 
 
 def count_rows(body: bytes) -> int:
     """Raises one of UNDECODABLE."""
-    return sum(len(encoded_rows(run.rows)) for run in _parts_of(body)[2])
+    runs = [run.rows for run in _parts_of(body)[2]]
+    return sum(len(block_of(run) if holds_columns(run) else _decode_items(run)) for run in runs)
 
 
 @lru_cache(maxsize=16_384)

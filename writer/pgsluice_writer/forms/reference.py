@@ -7,7 +7,7 @@ import psycopg
 from psycopg.abc import AdaptContext, DumperKey
 from psycopg.adapt import Dumper, PyFormat, Transformer
 from psycopg.pq import Format
-from psycopg.types.numeric import Int8
+from psycopg.types.numeric import Int8BinaryDumper
 
 from pgsluice.wire.values import Typed
 from pgsluice_writer import oids
@@ -23,6 +23,12 @@ from pgsluice_writer.statement.statement import Statement
 from pgsluice_writer.statement.values import Values
 
 _INT8 = oids.INTEGERS[oids.INT8]
+
+
+class _Int8(int):
+    """It is bound as a bigint, as psycopg's `Int8` is, and takes a fraction of the time to make."""
+
+    __slots__ = ()
 
 
 class _OwnTypeDumper(Dumper):
@@ -54,6 +60,7 @@ class _BinaryDumper(_OwnTypeDumper):
 class Binder:
     def __init__(self, context: AdaptContext | None = None) -> None:
         adapters = psycopg.adapt.AdaptersMap(psycopg.adapters)
+        adapters.register_dumper(_Int8, Int8BinaryDumper)
         adapters.register_dumper(Typed, _TypedDumper)
         adapters.register_dumper(Binary, _BinaryDumper)
         self.adapters, self.connection = adapters, context.connection if context else None
@@ -81,6 +88,8 @@ class Binder:
             return
         compared = () if statement.inserts else statement.matched
         text, replan = sql.single(statement, (), returning), _must_replan(statement, block)
+        inserts, table = statement.inserts, statement.shape.table
+        wants_reply = returns_rows or statement.shape.guard or not inserts
         integers = [at for at, column in enumerate(statement.columns) if column.type in oids.INTEGERS]
         for row, write in rows:
             values = _adapted(statement, row, integers)
@@ -89,9 +98,8 @@ class Binder:
                 command = self.bind(sql.single(statement, nulls, returning), present, write)
             else:
                 command = self.bind(text, values, write)
-            command.replan, command.has_binary_reply, command.table = replan, returns_rows, statement.shape.table
-            command.is_kept = statement.inserts and write == MANY_WRITES
-            command.wants_reply = returns_rows or statement.shape.guard or not statement.inserts
+            command.replan, command.has_binary_reply, command.table = replan, returns_rows, table
+            command.is_kept, command.wants_reply = inserts and write == MANY_WRITES, wants_reply
             yield command
 
 
@@ -100,7 +108,7 @@ def _adapted(statement: Statement, row: Row, integers: list[int]) -> list[Any]:
     values = list(row)
     for at in integers:
         if type(value := row[at]) is int and -_INT8 <= value < _INT8:
-            values[at] = Int8(value)
+            values[at] = _Int8(value)
     if list not in map(type, row):
         return values
     columns = zip(statement.columns, values, strict=True)

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from pgsluice.wire.names import StreamName
 from pgsluice.wire.shape import Shape
 from pgsluice.wire.values import UNDECODABLE, Reference, Typed, decode_rows
 from pgsluice_writer.batch import Encoded, Message, Part
-from pgsluice_writer.decode.body import blocks_of, encoded_rows, encoded_runs
+from pgsluice_writer.decode.body import blocks_of, encoded_runs, row_encoder
 from pgsluice_writer.decode.runs import Run, Unit
 from pgsluice_writer.errors import Failed, Failure
 from pgsluice_writer.ledger.followers import literal_of, traits_created, traits_sought
@@ -49,6 +49,19 @@ class FailedWrite(NamedTuple):
         return {run.statement.table.root for run in self.runs if run.statement.inserts}
 
 
+class Description(NamedTuple):
+    """A write as an operator is shown it, whether it is queued or has failed. The last three are JSON."""
+
+    accepted_at: datetime
+    destination: str
+    operation: str
+    body: bytes
+    application: str | None
+    tags: str
+    settings: str
+    payload: str
+
+
 class FailedRow(NamedTuple):
     """In the order of the failed table's insert."""
 
@@ -79,33 +92,47 @@ class Describer:
     def __init__(self, utf8: bool) -> None:
         # Text that the database cannot store must not break the record of the write that it broke.
         self._unstorable = re.compile("[\0\ud800-\udfff]" if utf8 else "[^\x01-\x7f]")
-        self._split: tuple[Message, Sequence[Encoded]] | None = None
+        self._split: tuple[Message, Callable[[int], Encoded]] | None = None
+
+    def describe(self, write: Part) -> Description:
+        message = write.message
+        (operation, payload, body), options = self._content(write), message.content.options
+        return Description(
+            datetime.fromtimestamp(message.accepted_at, UTC),
+            self.clean(StreamName.parse(message.channel).destination),
+            operation,
+            body,
+            self.clean(options.application) or None,
+            self._object(options.tags),
+            self._object(options.settings),
+            msgspec.json.encode(payload if len(body) <= MAX_PAYLOAD_BYTES else {"bytes": len(body)}).decode(),
+        )
 
     def row(self, failed: FailedWrite) -> FailedRow:
         part, failure, message = failed.part, failed.failure, failed.part.message
-        (operation, payload, body), options = self._content(part), message.content.options
+        write = self.describe(part)
         texts = [
             text and self.clean(text[:MAX_TEXT_LENGTH]) for text in (failure.message, failure.detail, failure.hint)
         ]
         creates = traits_created(failed.runs)
         seeks = {traits_sought(run.statement, row) for run in failed.runs for row in run.block.rows} - {()}
         return FailedRow(
-            datetime.fromtimestamp(message.accepted_at, UTC),
-            self.clean(StreamName.parse(message.channel).destination),
-            operation,
+            write.accepted_at,
+            write.destination,
+            write.operation,
             failure.sqlstate,
             texts[0],
             texts[1],
             texts[2],
-            msgspec.json.encode(payload if len(body) <= MAX_PAYLOAD_BYTES else {"bytes": len(body)}).decode(),
+            write.payload,
             message.producer,
             part.numbers[0],
             message.position,
             self.clean(message.channel),
-            body,
-            self.clean(options.application) or None,
-            self._object(options.tags),
-            self._object(options.settings),
+            write.body,
+            write.application,
+            write.tags,
+            write.settings,
             literal_of(creates) if creates else None,
             literal_of(failed.creates_in) if creates else None,
             json.dumps(sorted(seeks)) if seeks else None,
@@ -154,8 +181,8 @@ class Describer:
 
     def _encoded_row(self, message: Message, index: int) -> Encoded:
         if self._split is None or self._split[0] is not message:
-            self._split = message, encoded_rows(encoded_runs(message)[0])
-        return self._split[1][index]
+            self._split = message, row_encoder(encoded_runs(message)[0])
+        return self._split[1](index)
 
     def payload_of(self, shape: Shape, row: tuple[Any, ...], labelled: bool) -> dict[str, object]:
         values, count = [self._plain(value) for value in row], len(shape.columns)

@@ -143,6 +143,12 @@ create table {schema}.placed (position bigint primary key) with (vacuum_truncate
 insert into {schema}.placed select position from {schema}.installation;
 alter table {schema}.installation drop position;
 
+-- A mark can move thousands of times a second, so it too has a key that changes. functions/claims.sql says how.
+alter table {schema}.marks add lap bigint not null default 0, drop constraint marks_pkey,
+    add primary key (producer, channel, lap);
+-- That key cannot keep two transactions from each making a first mark, so they take turns on a row here.
+create table {schema}.first_marks (producer text, channel uuid, primary key (producer, channel));
+
 -- Proof that writes were appended in an application's own transaction, and that the transaction committed.
 create table {schema}.enlisted (
     producer text collate "C",

@@ -8,7 +8,6 @@ asks about keys that may lie within that span.
 
 from collections.abc import Hashable, Sequence
 from collections.abc import Set as AbstractSet
-from itertools import repeat
 from typing import Any, NamedTuple
 
 # For fewer keys, finding the span costs about as much as the dict does.
@@ -33,7 +32,7 @@ def span_of(keys: Sequence[Any]) -> Span | None:
 
 
 class PlacedRows:
-    """Always ask `among` about keys before calling `add` or `step_of` with them."""
+    """Always ask `among` or `step_of` about keys before calling `add` with them."""
 
     __slots__ = ("_aside", "_span", "_steps")
 
@@ -50,12 +49,15 @@ class PlacedRows:
         return self._steps.keys() & keys if self._steps else _NO_KEYS
 
     def step_of(self, key: Hashable) -> int:
-        """The last step that touches the row, or 0."""
-        return self._steps.get(key, 0)
+        """The last step that touches the row, or -1."""
+        if self._span:
+            self._take_in_what_is_aside()
+        return self._steps.get(key, -1)
 
     def add(self, keys: Sequence[Hashable], step: int, span: Span | None) -> None:
         if span is None:
-            self._steps.update(zip(keys, repeat(step)))
+            for key in keys:
+                self._steps[key] = step
             return
         self._aside.append((keys, step))
         before = self._span or span
@@ -68,5 +70,5 @@ class PlacedRows:
 
     def _take_in_what_is_aside(self) -> None:
         for keys, step in self._aside:
-            self._steps.update(zip(keys, repeat(step)))
+            self.add(keys, step, None)
         self._aside, self._span = [], None

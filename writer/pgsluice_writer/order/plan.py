@@ -138,6 +138,11 @@ class _Planner:
     def _place(self, run: Run, statement: Statement, block: Block, keys: Keys, floor: int) -> None:
         group = self._group_of.get(statement) or self._new_group_of(statement)
         floor, placed = max(floor, group.floor), group.placed_rows
+        if len(keys) == 1:
+            for rows in group.busy_rows:
+                floor = max(floor, LATE) if rows.step_of(keys[0]) >= 0 else floor
+            self._put(run, statement, group, block, keys, max(floor, placed.step_of(keys[0])))
+            return
         span = span_of(keys)
         busy: set[Hashable] = set()
         for rows in group.busy_rows:
@@ -145,9 +150,6 @@ class _Planner:
         repeated = placed.among(keys, span)
         if not (busy or repeated):
             self._put(run, statement, group, block, keys, floor, span)
-            return
-        if len(keys) == 1:
-            self._put(run, statement, group, block, keys, max(floor, placed.step_of(keys[0]), LATE if busy else 0))
             return
         indexes: Iterable[int] = range(len(keys))
         if statement.commutes:

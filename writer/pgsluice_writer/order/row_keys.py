@@ -30,7 +30,8 @@ def row_keys(statement: Statement, block: Block) -> tuple[list[Hashable | None],
     parts, is_complete = [], True
     for at, (natural, normalise_key) in _normalisers(statement):
         values = block.column(at)
-        if not (natural is int and block.holds_only_integers(at)) and set(map(type, values)) != {natural}:
+        is_known = block.vectors and natural is int and block.holds_only_integers(at)
+        if not is_known and set(map(type, values)) != {natural}:
             values = list(map(normalise_key, values))
             is_complete = is_complete and None not in values
         parts.append(values)

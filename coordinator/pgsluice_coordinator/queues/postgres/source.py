@@ -50,7 +50,7 @@ _NAMED = f"""
     lateral (select * from {{schema}}.queue where {_IN_STREAM} and position > 0 order by position limit 1) head,
     lateral (select * from {{schema}}.queue where {_IN_STREAM} and position <= %s
         order by position desc limit 1) tail"""
-_PLACE = Frequent("select * from {schema}.place_messages(%s, %s, %s)")
+_PLACE = Frequent("select * from {schema}.place_messages(%s, %s, %s, %s)")
 _OVERVIEW = f"select channel, {_STATE} from {{schema}}.queue group by 1"
 _OLDEST = """
     select channel, coalesce(position, 0), producer, first, rows, body, extract(epoch from accepted_at)::float8,
@@ -121,7 +121,9 @@ class PostgresSource:
         elif also:
             known = await self._fetch(_NAMED, list(also), self._position)
         before = self._position or 0
-        streams = [StreamState(*row) for row in known] + await self._place(before)
+        streams = [StreamState(*row) for row in known]
+        self._unseen.note_streams({stream.name: stream.last for stream in streams}, also)
+        streams += await self._place(before)
         self._position = max([before, *(stream.last for stream in streams)])
         if known or also or time.monotonic() - self._orphans_sought_at > ORPHAN_SECONDS:
             self._orphans = {each for (each,) in await self._fetch("select id from {schema}.unconfirmed")}
@@ -152,6 +154,9 @@ class PostgresSource:
         confirmed = await self._fetch(_CONFIRM, [batch.tag for batch, _ in settled], [])
         self._orphans.difference_update(each for (each,) in confirmed)
         self._listener.note_settled()
+        for stream, parts in (each for batch, _ in settled for each in batch.by_stream.items()):
+            if parts[-1].stop == parts[-1].message.rows:
+                self._unseen.note_applied(stream, parts[-1].message.position)
         if self._leadership:
             mark = self._leadership.high_water
             streams = [parts for batch, _ in settled for parts in batch.by_stream.values()]
@@ -163,7 +168,7 @@ class PostgresSource:
             await publish_high_water(self._database, position)
             self._published = position
 
-    async def wait_for_news(self, patience: float = 0.0) -> None:
+    async def wait_for_news(self, patience: float = 0.0, look_seconds: float = 0.0) -> None:
         try:
             if self._orphans:
                 await self._confirm_orphans(await self._listener.connection())
@@ -181,7 +186,9 @@ class PostgresSource:
         await self._listener.close()
 
     async def _place(self, position: int) -> list[StreamState]:
-        rows = await self._fetch(_PLACE, position, PLACE_MESSAGES, Int8Multirange(self._unseen.ids))
+        rows = await self._fetch(
+            _PLACE, position, PLACE_MESSAGES, Int8Multirange(self._unseen.ids), self._unseen.bulk_floor()
+        )
         if not rows:
             return []
         by_stream: dict[str, list[Any]] = {}
@@ -191,6 +198,7 @@ class PostgresSource:
         count = max(stream.last for stream in streams) - position
         ids, highest_id, own_xid, oldest_xid = rows[0][-4:]
         self._unseen.note(ids, highest_id, own_xid, oldest_xid, found_all=count < PLACE_MESSAGES)
+        self._unseen.note_streams({stream.name: stream.last for stream in streams})
         parts = [part for stream in streams if stream.fresh for part in stream.fresh.parts]
         self._listener.note_placed(count, sum(part.message.content.options.priority == "high" for part in parts))
         return streams

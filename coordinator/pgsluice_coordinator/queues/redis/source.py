@@ -35,8 +35,6 @@ OVERVIEW = Script(__package__, "overview.lua")
 
 # Well within the silence that a connection allows.
 BLOCK_MILLISECONDS = 1000
-# While writes are being gathered, a look for each would take a fifth of a core. Looks this far apart still show a lull.
-PATIENT_SECONDS = 0.012
 # A leader vouches for itself in Redis only while the database has confirmed its lease this recently.
 VOUCH_SECONDS = 2.0
 # Batches are acknowledged nearly in the order of their commits, so the last commit is among the last few.
@@ -165,13 +163,13 @@ class RedisSource:
         if self._leadership:
             await self._tenancy.store(self._leadership.high_water)
 
-    async def wait_for_news(self, patience: float = 0.0) -> None:
+    async def wait_for_news(self, patience: float = 0.0, look_seconds: float = 0.0) -> None:
         if not self._asleep and patience <= 0:
             return
         if self._ringing is None:
             read = "XREAD", "BLOCK", BLOCK_MILLISECONDS, "STREAMS", self._bell.key("bell"), self._last_ring
             self._ringing = asyncio.create_task(self._bell.execute([read]))
-        await asyncio.wait([self._ringing], timeout=None if self._asleep else min(patience, PATIENT_SECONDS))
+        await asyncio.wait([self._ringing], timeout=None if self._asleep else min(patience, look_seconds))
         if self._ringing.done():
             ringing, self._ringing = self._ringing, None
             ringing.result()

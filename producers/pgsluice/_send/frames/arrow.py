@@ -18,10 +18,10 @@ from pgsluice.wire.columns import (
     MICROSECOND,
     UUID_BYTES,
     Packed,
-    big_endian,
     integer_kind,
     is_within,
     pack,
+    swapped,
 )
 from pgsluice.wire.json_text import check_nesting
 
@@ -140,7 +140,7 @@ def _microseconds(array: Any) -> Any:
 
 
 def _fixed(name: str, numbers: Any) -> tuple[str, bytes]:
-    data = big_endian(FIXED[name].code, _raw(numbers.fill_null(0) if numbers.null_count else numbers))
+    data = swapped(FIXED[name].code, _raw(numbers.fill_null(0) if numbers.null_count else numbers)).tobytes()
     if not is_within(name, data):
         raise _NeedsObjects
     return name, data

@@ -1,20 +1,41 @@
 -- How a batch takes its writes exactly once, and how it makes sure that a commit has lasted.
 
+-- While a snapshot is open, as during pg_dump, every old version of a mark stays, and a lookup passes all that have the
+-- same key. So the key includes a lap, which changes with every 512 numbers, and the present version is in the highest.
+-- Within a lap the update changes no index, which keeps it cheap.
+create or replace function {schema}.lap_of(number bigint) returns bigint language sql immutable as $$
+    select number >> 9
+$$;
+
 -- A mark only moves over numbers that it has not yet passed. That skips a replay, fences a stale process,
 -- and waits for a COMMIT whose reply was lost.
 create or replace function {schema}.move_marks(producers text[], channels uuid[], firsts bigint[], lasts bigint[])
-returns void language plpgsql as $$
+returns void language plpgsql set plan_cache_mode = force_generic_plan set enable_seqscan = off
+set enable_bitmapscan = off set enable_hashjoin = off set enable_mergejoin = off set jit = off as $$
 declare
-    -- ON CONFLICT can see only the row that was proposed, so it looks each first number up by that row's key.
-    first_of jsonb := jsonb_object(
-        array(select channel || producer from unnest(channels, producers) mark(channel, producer)), firsts::text[]);
     moved bigint;
+    made bigint := 0;
 begin
-    insert into {schema}.marks as mark (producer, channel, last) select unnest(producers), unnest(channels), unnest(lasts)
-    on conflict (producer, channel) do update set last = excluded.last, moved_at = now()
-    where mark.last < (first_of ->> (excluded.channel || excluded.producer))::bigint;
+    update {schema}.marks mark set last = span.last, lap = {schema}.lap_of(span.last), moved_at = now()
+    from unnest(producers, channels, firsts, lasts) span(producer, channel, first, last), lateral (
+        select ctid as place from {schema}.marks where producer = span.producer and channel = span.channel
+        order by lap desc limit 1) present
+    where mark.ctid = present.place and mark.last < span.first;
     get diagnostics moved = row_count;
     if moved < cardinality(producers) then
+        insert into {schema}.first_marks select * from unnest(producers, channels) span(producer, channel)
+        where (select lap from {schema}.marks where producer = span.producer and channel = span.channel
+            order by lap desc limit 1) is null
+        on conflict (producer, channel) do update set producer = excluded.producer;
+        -- This looks again, and so sees the mark of any transaction that the last statement waited for.
+        insert into {schema}.marks (producer, channel, last, lap)
+        select producer, channel, last, {schema}.lap_of(last)
+        from unnest(producers, channels, lasts) span(producer, channel, last)
+        where (select lap from {schema}.marks where producer = span.producer and channel = span.channel
+            order by lap desc limit 1) is null;
+        get diagnostics made = row_count;
+    end if;
+    if moved + made < cardinality(producers) then
         raise 'these writes were already applied' using errcode = 'SL002';
     end if;
 end $$;
@@ -81,11 +102,12 @@ $$;
 -- `move_marks` for such a transaction.
 create or replace function {schema}.move_one_mark(
     tag text, lock_milliseconds text, sender text, in_channel uuid, low bigint, high bigint)
-returns void language plpgsql as $$
+returns void language plpgsql set enable_seqscan = off as $$
 declare
     is_open boolean := {schema}.open_for_one(tag, lock_milliseconds);
 begin
-    update {schema}.marks set last = high, moved_at = now() where producer = sender and channel = in_channel and last < low;
+    update {schema}.marks set last = high, lap = {schema}.lap_of(high), moved_at = now()
+    where producer = sender and channel = in_channel and lap = {schema}.lap_of(low - 1) and last < low;
     if not found then
         perform {schema}.move_marks(array[sender], array[in_channel], array[low], array[high]);
     end if;

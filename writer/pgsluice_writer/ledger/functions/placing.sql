@@ -1,11 +1,12 @@
 -- How the service reads the queue inside the database.
 
 -- Gives their positions to the oldest visible messages whose ids are in `unseen`, unless another process has placed any
--- since `expected`. queues/postgres/unseen.py says why it is told where to look.
+-- since `expected`. queues/postgres/unseen.py says why it is told where to look. For the same reason it is told an id
+-- below which no bulk write or call remains.
 --
 -- It returns a row for each stream. If the messages are few and small, it returns a row for each of those instead,
 -- with its producer, first number and body, which saves reading them. The last four columns are the same in every row.
-create or replace function {schema}.place_messages(expected bigint, most integer, unseen int8multirange)
+create or replace function {schema}.place_messages(expected bigint, most integer, unseen int8multirange, bulk_floor bigint)
 returns table (
     stream text, rows bigint, bytes bigint, head bigint, last bigint, width integer, accepted float8,
     producer text, first bigint, body bytea, still_unseen int8multirange, highest_id bigint, own_xid bigint, oldest_xid bigint)
@@ -43,7 +44,7 @@ begin
             update {schema}.queue q set position = expected + number, stream = case
                 when q.channel like 'row:%' and coalesce(q.id < (
                     select min(b.id) from {schema}.queue b
-                    where b.producer = q.producer and b.channel not like 'row:%'), true)
+                    where b.producer = q.producer and b.channel not like 'row:%' and b.id >= bulk_floor), true)
                 then q.channel else q.channel || '@' || q.producer end
             from unnest(places) with ordinality next(place, number) where q.ctid = next.place
             returning q.*)
