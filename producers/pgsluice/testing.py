@@ -18,7 +18,7 @@ from pgsluice.wire.message import Body, Envelope, Priority, Result, Tag
 from pgsluice.wire.names import Lane, StreamName
 from pgsluice.wire.returned import pack_returned
 from pgsluice.wire.rules import RULES_BY_NAME
-from pgsluice.wire.sends import Progress, Span
+from pgsluice.wire.sends import SIGNING_KEY, Progress, Span
 from pgsluice.wire.shape import Operation, Shape
 from pgsluice.wire.values import JSONB_OID, Typed, decode_rows, decode_values, encode_row
 
@@ -91,7 +91,7 @@ class _Local:
         failures = self._failures_between(span.first, span.last)
         failed = len(failures) if (span.channel or "").startswith("bulk:") else 0
         returned = self._returned.get(span.first, pack_returned([]))
-        return Progress(self._count, False, 0, failures[0] if failures else None, None, failed, returned)
+        return Progress(self._count, False, 0, failures[0] if failures else None, None, failed, returned, SIGNING_KEY)
 
     def _failures_between(self, first: int, last: int) -> list[Result]:
         return [result for result in self._failures if first <= result.first <= last]

@@ -117,6 +117,28 @@ def test_returned_values_stand_ins_and_keys_keep_their_old_names(operate):
     assert op.value("select total from purchases where number = 1") == 1
 
 
+def test_a_lost_execute_grant_holds_calls_but_one_never_had_fails(operate):
+    op = operate("create table t (n int)")
+    role = f"service_{op.stack.database}"
+    for name in ("used", "never"):
+        op.sql(f"""create function {name}(n int) returns void language sql as 'insert into t values (n)';
+                   revoke execute on function {name} from public""")
+    op.sql(f"""create role {role} login; create schema pgsluice authorization {role};
+               grant insert on t to {role}; grant execute on function used to {role}""")
+    db = op.stack.producer()
+    op.stack.serve("--database-url", op.stack.postgres.url_for(op.stack.database, role))
+    db.call("used", [1])
+    db.call("never", [2])
+    db.flush(20, check=False)
+    op.sql(f"revoke execute on function used from {role}")
+    receipt = db.call("used", [3])
+    held = eventually(lambda: [each["held"] for each in op.json("status")["queues"] if each["held"]], "it is held")
+    op.sql(held[0].split("`")[1])
+    receipt.wait(20)
+    assert op.sql("table t") == [(1,), (3,)]
+    assert op.sql("select destination, sqlstate from pgsluice.failed") == [("never", "42501")]
+
+
 @pytest.mark.parametrize("lost", ["usage on sequence t_id_seq", "insert (n) on t", "update (n) on t"])
 def test_a_lost_grant_holds_writes_until_the_grant_that_status_gives(operate, lost):
     op = operate("create table t (id serial primary key, n int, never int)")

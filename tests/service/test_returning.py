@@ -1,12 +1,14 @@
 """Values for receipts, tokens, and many callers that wait at once."""
 
 import asyncio
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from pgsluice import AsyncProducer, InvalidSetting, ValuesUnavailable, WaitTimeout, WriteFailed
+from pgsluice import AsyncProducer, InvalidSetting, OutcomeUnknown, ValuesUnavailable, WaitTimeout, WriteFailed
 from pgsluice._send.polling import Poller
+from pgsluice._send.tokens import Token
 from pgsluice_coordinator.queues.redis import source
 from pgsluice_writer.commit import session
 from pgsluice_writer.errors import Cause, Setback
@@ -133,6 +135,38 @@ def test_a_token_stands_for_its_receipt_in_another_producer(any_stack):
     for broken in ("", good.token[:-9], "é", None):
         with pytest.raises(InvalidSetting, match="not a receipt's token"):
             other.receipt(broken)
+
+
+def edited(token, like):
+    """The signature of one token, with the writes of another: what a client gets by changing a number in its own."""
+    return Token.parse(like)._replace(signature=Token.parse(token).signature).text
+
+
+def test_a_token_that_is_changed_to_name_another_write_tells_nothing_of_it(any_stack):
+    any_stack.sql(TABLE)
+    db, other = any_stack.producer(), any_stack.producer()
+    mine, *theirs = (db.insert("t", {"n": n}, returning=["n"]).token for n in (1, 2, -1))
+    if any_stack.queue == "postgres":
+        with any_stack.connect() as connection:
+            theirs.append(db.using(connection).insert("t", {"n": 3}, returning=["n"]).token)
+    drain_here(any_stack)
+    for token in theirs:
+        with pytest.raises(InvalidSetting, match="not a receipt's token"):
+            other.receipt(edited(mine, like=token)).wait(5)
+    script = f"from pgsluice import Producer; r = Producer().receipt({mine!r}); print(r.wait(5), r.token)"
+    assert any_stack.run(sys.executable, "-c", script).stdout == f"[{{'n': 1}}] {mine}\n"
+
+
+def test_a_token_tells_nothing_once_the_queue_has_no_key_to_check_it_by(any_stack):
+    any_stack.sql(TABLE)
+    token = any_stack.producer().insert("t", {"n": 1}, returning=["n"]).token
+    drain_here(any_stack)
+    if any_stack.redis:
+        any_stack.redis.client.hdel(*any_stack.redis.client.keys("*producer*"), "token")
+    else:
+        any_stack.sql("update pgsluice.producers set token = null")
+    with pytest.raises(OutcomeUnknown):
+        any_stack.producer().receipt(token).wait(5)
 
 
 def test_a_write_in_the_applications_transaction_returns_values_and_has_a_token(postgres):

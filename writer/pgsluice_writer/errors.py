@@ -73,7 +73,7 @@ class Setback(Exception):
 
 INTERNAL_ERROR, NO_PRIVILEGE = "XX000", "42501"
 CANCELLED, TRANSACTION_TIMEOUT = "57014", "25P04"
-CATALOG_CHANGED, ALREADY_APPLIED, RECORD_CHANGED = "SL001", "SL002", "SL003"
+CATALOG_CHANGED, ALREADY_APPLIED, RECORD_CHANGED, GRANT_LOST = "SL001", "SL002", "SL003", "SL004"
 
 _BY_CODE = {
     "25006": (Cause.READ_ONLY, "the database is read-only"),
@@ -118,6 +118,8 @@ def setback_for(failed: Failed) -> Setback | None:
         return setback.of_one_write() if is_of_a_write else setback
     if is_of_a_write:
         return None
+    if code == GRANT_LOST:
+        return Setback(Cause.HELD, failed.failure.message)
     setback = Setback(*_OF_OWN_STATEMENTS.get(code, (Cause.HELD, f"it cannot be recorded (SQLSTATE {code})")))
     setback.sqlstate, setback.must_reload = code, setback.must_reload or code == RECORD_CHANGED
     return setback

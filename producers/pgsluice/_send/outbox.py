@@ -38,7 +38,7 @@ from msgspec.structs import replace
 
 from pgsluice._send.drafts import SEND_BYTES, SEND_MESSAGES, Parcel, number
 from pgsluice._send.outcomes import is_expired
-from pgsluice.wire.sends import Accepted, Answer, Diverged, Forgotten, Refused, Send, Span
+from pgsluice.wire.sends import Accepted, Answer, Diverged, Forgotten, Refused, Send, Span, new_send_token
 
 
 class Sending(msgspec.Struct, frozen=True):
@@ -141,7 +141,7 @@ class Outbox:
         drafts = parcels[0].drafts if len(parcels) == 1 else [draft for each in parcels for draft in each.drafts]
         messages = number(drafts, identity.numbered + 1)
         idle = state.identity is not None and is_expired(identity.accepted_at)
-        send = Send(identity.producer, os.urandom(8).hex(), identity.accepted, idle, messages, may_restart=True)
+        send = Send(identity.producer, new_send_token(), identity.accepted, idle, messages, may_restart=True)
         return State(replace(identity, numbered=send.last), state.former, Sending(send, parcels))
 
     def _next_parcels(self, own: Parcel, now: float) -> list[Parcel]:

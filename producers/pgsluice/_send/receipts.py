@@ -8,7 +8,7 @@ import msgspec
 from pgsluice._send.drafts import Origin, Place
 from pgsluice._send.outcomes import first_problem
 from pgsluice._send.sender import Port
-from pgsluice._send.tokens import spans_of, token_of
+from pgsluice._send.tokens import Token
 from pgsluice.errors import SluiceError
 from pgsluice.wire.returned import load_returned
 from pgsluice.wire.sends import Span
@@ -25,10 +25,13 @@ class BaseReceipt(msgspec.Struct, eq=False):
     _port: Port | None
     _pieces: Sequence[Piece]
     _values: Values = None
+    _token: Token | None = None
+    """The token that it was made from, which nothing has vouched for yet."""
 
     @classmethod
-    def _of_token(cls, port: Port, token: str) -> Self:
-        return cls(port, list(map(_piece, spans_of(token))))
+    def _of_token(cls, port: Port, text: str) -> Self:
+        token = Token.parse(text)
+        return cls(port, list(map(_piece, token.spans)), None, token)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} for {self.rows} writes>"
@@ -41,11 +44,13 @@ class BaseReceipt(msgspec.Struct, eq=False):
     @property
     def token(self) -> str:
         """A string from which `receipt()` makes this receipt again, in any process that has the same queue."""
-        return token_of(self._spans())
+        return (self._token or Token.of(self._spans())).text
 
     async def _wait(self, timeout: float | None) -> Values:
         if (port := self._port) is not None:
             answers = await port.wait(spans := self._spans(), timeout)
+            if self._token:
+                answers = list(map(self._token.vetted, answers))
             if problem := first_problem(spans, answers):
                 raise problem
             if spans and spans[0].returns:

@@ -15,6 +15,7 @@ Kind = Literal["row", "bulk", "call"]
 
 # The server cuts a longer name, which could then reach another table.
 MAX_NAME_BYTES = 63
+PRODUCER_PATTERN = r"[A-Za-z0-9_.:-]{1,128}"
 
 
 class Name(NamedTuple):

@@ -1,5 +1,7 @@
 """What a producer asks of a queue, and what the queue can answer."""
 
+import os
+import secrets
 from typing import NamedTuple
 
 import msgspec
@@ -9,6 +11,18 @@ from pgsluice.wire.message import Envelope, Result
 
 # Writes that are appended in the application's own transaction have random numbers from here on.
 FIRST_ENLISTED = 1 << 62
+# This process signs its receipts' tokens with it. `_send/tokens.py` says how another process checks them.
+SIGNING_KEY = secrets.token_urlsafe(12)
+
+
+def new_send_token() -> str:
+    """The queue keeps a producer's last token in any case, so the signing key travels in that."""
+    return f"{SIGNING_KEY}.{os.urandom(8).hex()}"
+
+
+def signing_key_in(send_token: str | None) -> str:
+    """It is empty if there is none, as for a producer in another language."""
+    return (send_token or "").rpartition(".")[0]
 
 
 class Send(msgspec.Struct, frozen=True, gc=False):
@@ -16,7 +30,7 @@ class Send(msgspec.Struct, frozen=True, gc=False):
 
     producer: str
     token: str
-    """Fresh randomness from the system. The queue keeps the last one, and by that alone knows a repeat."""
+    """It ends in fresh randomness. The queue keeps the last one, and by that alone knows a repeat."""
     previous: int
     """The last number that the producer knows to be accepted. A queue that remembers less has lost writes."""
     idle: bool
@@ -96,3 +110,5 @@ class Progress(NamedTuple):
     """For a span in a bulk channel, how many of its writes failed."""
     returned: bytes | None = None
     """What `wire.returned` has packed, if the span asked for values and the queue still has them."""
+    signing_key: str = ""
+    """That of the process which sent the writes, if the queue still knows it."""

@@ -97,6 +97,9 @@ Use = tuple[str, str]
 """A privilege, and the column that it is used on, or "" for the table itself. "sequence" counts as a privilege."""
 
 
+EXECUTE: Use = ("execute", "")
+
+
 class LostUse(msgspec.Struct, frozen=True):
     """Something that an earlier write used, and that the service no longer has."""
 

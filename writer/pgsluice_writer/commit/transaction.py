@@ -11,7 +11,7 @@ import msgspec
 
 from pgsluice_writer.batch import Batch, LockUse, Outcome, Part
 from pgsluice_writer.catalog.closure import Closure
-from pgsluice_writer.catalog.model import MANY_PARTITIONS, FunctionName
+from pgsluice_writer.catalog.model import EXECUTE, MANY_PARTITIONS, FunctionName
 from pgsluice_writer.commit import locks
 from pgsluice_writer.commit.execute import Execution, Tally
 from pgsluice_writer.commit.following import Following
@@ -213,10 +213,9 @@ class Transactions:
         yield from self.following.check()
         yield self.ledger.claim(parts)
         if failures:
-            refused = [
-                run.statement.table for each in failures if each.failure.sqlstate == NO_PRIVILEGE for run in each.runs
-            ]
-            yield from map(self.ledger.check_lost_uses, {table for table in refused if table.oid})
+            refused = {run.statement for each in failures if each.failure.sqlstate == NO_PRIVILEGE for run in each.runs}
+            yield from map(self.ledger.check_lost_uses, {each.table for each in refused if each.table.oid})
+            yield from (self.ledger.check_lost_call(each) for each in refused if each.verb == "call")
             yield from self.keep_failures(failures)
             yield from self.following.after_failures(failures)
             yield self.ledger.keep_results(self._describer.results(failures))
@@ -246,7 +245,7 @@ class Transactions:
             outcome.unmatched += tally.unmatched
             outcome.forms += tally.forms
         for statement in statements:
-            statement.table.uses_on_record.update(statement.uses)
+            statement.table.uses_on_record.update([EXECUTE] if statement.verb == "call" else statement.uses)
             statement.table.searches_on_record.add(statement.search)
 
     async def _end(self, ending: Iterable[Command]) -> list[Reply]:

@@ -8,7 +8,7 @@ import msgspec
 
 from pgsluice.wire.columns import holds_columns
 from pgsluice.wire.message import VERSION, Body, Options, Run
-from pgsluice.wire.names import StreamName, parse_target
+from pgsluice.wire.names import PRODUCER_PATTERN, StreamName, parse_target
 from pgsluice.wire.options import check_settings, check_tags, is_application
 from pgsluice.wire.shape import Shape, check_shape, misplaced_fields
 from pgsluice.wire.values import UNDECODABLE, decode_rows, encode_row
@@ -119,7 +119,7 @@ def count_rows(body: bytes) -> int:
 
 @lru_cache(maxsize=16_384)
 def is_producer(name: str) -> bool:
-    return re.fullmatch(r"[\w.:-]{1,128}", name, re.ASCII) is not None
+    return re.fullmatch(PRODUCER_PATTERN, name) is not None
 
 
 def _content(body: bytes, rows: int, channel: str) -> Content:

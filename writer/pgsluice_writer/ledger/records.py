@@ -10,7 +10,7 @@ from pgsluice.wire.returned import ReturnedValues
 from pgsluice_writer.batch import Part
 from pgsluice_writer.catalog.fingerprint import arguments_of, rank_of
 from pgsluice_writer.catalog.load import VERSIONS
-from pgsluice_writer.catalog.model import Table
+from pgsluice_writer.catalog.model import EXECUTE, Table
 from pgsluice_writer.forms.arrays import array_literal
 from pgsluice_writer.forms.command import Command
 from pgsluice_writer.forms.reference import Binder
@@ -129,6 +129,9 @@ class Ledger:
         """Record each privilege, column and search the first time that a table's writes use it."""
         if uses := {(*each.table.name, *use) for each in statements for use in each.uses - each.table.uses_on_record}:
             yield self._with_arrays("select {schema}.note_uses($1, $2, $3, $4)", sorted(uses), is_kept=True)
+        for each in statements:
+            if each.verb == "call" and EXECUTE not in each.table.uses_on_record:
+                yield self._about_function("note_call", each)
         searches = {(*s.table.name, s.search) for s in statements if s.search not in ((), *s.table.searches_on_record)}
         searched = self._sql("insert into {schema}.searches values ($1, $2, $3) on conflict do nothing")
         for schema, name, columns in sorted(searches):
@@ -139,6 +142,10 @@ class Ledger:
         known = array_literal([f"{lost.privilege} {lost.column}" for lost in table.lost_uses], {str})
         values = [(table.name.schema or "").encode(), table.name.name.encode(), known]
         return Command(self._sql("select {schema}.check_lost_uses($1, $2, $3)"), values)
+
+    def check_lost_call(self, call: Statement) -> Command:
+        """It fails with GRANT_LOST."""
+        return self._about_function("check_lost_call", call)
 
     def keep_failed(self, binder: Binder, rows: Iterable[FailedRow]) -> Iterator[Command]:
         values = {name: f"${number}" for number, name in enumerate(FailedRow._fields, 1)}
@@ -183,6 +190,10 @@ class Ledger:
             [(producer, each.number, each.data.hex()) for producer, each in returned],
             is_kept=True,
         )
+
+    def _about_function(self, ours: str, call: Statement) -> Command:
+        values = [None if part is None else part.encode() for part in call.shape.table]
+        return Command(self._sql(f"select {{schema}}.{ours}($1, $2)"), values)
 
     def _with_arrays(self, sql: str, rows: Sequence[Sequence[Any]], is_kept: bool = False) -> Command:
         arrays = [array_literal(column, {str, int}) for column in zip(*rows, strict=True)]

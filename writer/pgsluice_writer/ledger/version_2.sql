@@ -149,11 +149,15 @@ alter table {schema}.marks add lap bigint not null default 0, drop constraint ma
 -- That key cannot keep two transactions from each making a first mark, so they take turns on a row here.
 create table {schema}.first_marks (producer text, channel uuid, primary key (producer, channel));
 
+-- The functions that calls have used, so that calls wait if the service may no longer execute one.
+create table {schema}.called (schema text, name text, arguments text, primary key (name, schema, arguments));
+
 -- Proof that writes were appended in an application's own transaction, and that the transaction committed.
 create table {schema}.enlisted (
     producer text collate "C",
     first bigint,
     last bigint not null,
+    token text not null,
     transaction_id xid8 not null default pg_current_xact_id(),
     appended_at timestamptz not null default clock_timestamp(),
     primary key (producer, first)

@@ -12,6 +12,7 @@ from pgsluice.queues.postgres.link import arrays_of, refusal_for
 from pgsluice.queues.runtime import Runtime
 from pgsluice.wire.message import Envelope
 from pgsluice.wire.names import quote_identifier
+from pgsluice.wire.sends import new_send_token
 
 # PostgreSQL's lock_timeout is a 32-bit count of milliseconds.
 MAX_LOCK_SECONDS = 2_000_000
@@ -44,10 +45,11 @@ class CallersConnection:
         kind: Any = psycopg.Cursor if self._runtime.blocking else psycopg.AsyncCursor
         cursor, result = kind(self._connection, row_factory=tuple_row), self._runtime.result
         sql = f"""select * from {quote_identifier(self._name)}.enlist(
-                  %s, %s, %s, %b::text[], %b::bigint[], %b::int[], %b::int[], %b::bytea[])"""
+                  %s, %s, %s, %s, %b::text[], %b::bigint[], %b::int[], %b::int[], %b::bytea[])"""
         milliseconds = max(1, int(min(lock_seconds, MAX_LOCK_SECONDS) * 1000))
+        values = [producer, new_send_token(), weigh, milliseconds, *arrays_of(messages)]
         try:
-            await result(cursor.execute(sql, [producer, weigh, milliseconds, *arrays_of(messages)], prepare=False))
+            await result(cursor.execute(sql, values, prepare=False))
             return Enlistment(*await result(cursor.fetchone()))
         except psycopg.Error as error:
             if (error.sqlstate or "").startswith("40"):

@@ -10,7 +10,7 @@ from pgsluice.queues.postgres.connection import ErrorReply, NoReply, PostgresCon
 from pgsluice.queues.postgres.room import Allowances, size_of
 from pgsluice.wire.message import Envelope, Result
 from pgsluice.wire.names import quote_identifier
-from pgsluice.wire.sends import ACCEPTED, Answer, Diverged, Progress, Refused, Send, Span, Unanswered
+from pgsluice.wire.sends import ACCEPTED, Answer, Diverged, Progress, Refused, Send, Span, Unanswered, signing_key_in
 
 _NO_SCHEMA, _NO_FUNCTION, _NO_PRIVILEGE = "3F000", "42883", "42501"
 
@@ -65,8 +65,8 @@ class PostgresLink:
         function = b"progress_of_spans($1, $2, $3::int8[], $4::int8[], $5::int8[], $6::int8[], $7)"
         rows = await self._ask(deadline, function, list(map(list, zip(*asked, strict=True))))
         return [
-            Progress(sent, pending, forgotten, _result(result), status, failed, returned)
-            for sent, pending, forgotten, status, *result, failed, returned in rows
+            Progress(sent, pending, forgotten, _result(result), status, failed, returned, signing_key_in(token))
+            for sent, pending, forgotten, status, *result, failed, returned, token in rows
         ]
 
     async def enlisted_progress(

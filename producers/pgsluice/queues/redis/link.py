@@ -14,7 +14,18 @@ from pgsluice.queues.redis.connection import ErrorReply, RedisConnection, RedisF
 from pgsluice.queues.redis.dangers import find_dangers, too_old
 from pgsluice.queues.redis.primary import Info
 from pgsluice.wire.message import Result
-from pgsluice.wire.sends import ACCEPTED, Answer, Diverged, Forgotten, Progress, Refused, Send, Span, Unanswered
+from pgsluice.wire.sends import (
+    ACCEPTED,
+    Answer,
+    Diverged,
+    Forgotten,
+    Progress,
+    Refused,
+    Send,
+    Span,
+    Unanswered,
+    signing_key_in,
+)
 
 APPEND = Script(__package__, "append.lua")
 PROGRESS = Script(__package__, "progress.lua")
@@ -59,10 +70,7 @@ class RedisLink:
             answers = await self._redis.run(deadline, PROGRESS, *chain.from_iterable(asked))
         except RedisFailure as error:
             raise QueueUnavailable(f"Redis did not answer: {error}") from None
-        return [
-            Progress(sent, bool(pending), forgotten, result and _decode_result(result), None, failed, returned)
-            for sent, pending, forgotten, result, failed, returned in answers
-        ]
+        return list(map(_progress, answers))
 
     def close(self) -> None:
         self._redis.close()
@@ -96,6 +104,12 @@ def default_queue_bytes(info: Info) -> int:
     """Leaves room for the allocator's overhead, and for the fork that rewrites the append-only file."""
     shares = [int(info.get("maxmemory", 0)) // 2, int(info.get("total_system_memory", 0)) // 4]
     return min([DEFAULT_QUEUE_BYTES, *filter(None, shares)])
+
+
+def _progress(reply: list[Any]) -> Progress:
+    sent, pending, forgotten, verdict, failed, returned, token = reply
+    result, signing_key = verdict and _decode_result(verdict), signing_key_in(token.decode("latin-1"))
+    return Progress(sent, bool(pending), forgotten, result, None, failed, returned, signing_key)
 
 
 def _answer(reply: Any, token: str) -> Answer:

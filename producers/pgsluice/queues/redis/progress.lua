@@ -1,5 +1,6 @@
 #!lua flags=no-writes
--- What became of some spans of sequence numbers. For each it returns {sent, pending, forgotten, verdict, failed, returned}.
+-- What became of some spans of sequence numbers.
+-- For each it returns {sent, pending, forgotten, verdict, failed, returned, the token of its producer's last send}.
 -- ARGV, for each span: producer, channel or "" for all, first, last, and 1 if its write asked for values.
 
 local function is_pending(producer_key, channel, done, last)
@@ -24,17 +25,18 @@ end
 
 local function progress(producer, channel, first, last, returns)
   local producer_key, verdicts_key = PREFIX .. 'producer:' .. producer, PREFIX .. 'verdicts:' .. producer
-  local known = redis.call('HMGET', producer_key, 'sent', 'forgotten', 'verdicts', 'done:' .. channel)
-  local sent, forgotten = tonumber(known[1]) or 0, tonumber(known[2]) or 0
-  if is_pending(producer_key, channel, known[4], last) then return {sent, 1, forgotten, false, 0, false} end
+  local known = redis.call('HMGET', producer_key, 'sent', 'forgotten', 'verdicts', 'done:' .. channel, 'token')
+  local sent, forgotten, token = tonumber(known[1]) or 0, tonumber(known[2]) or 0, known[5] or ''
+  if is_pending(producer_key, channel, known[4], last) then return {sent, 1, forgotten, false, 0, false, token} end
 
   if known[3] and redis.call('EXISTS', verdicts_key) == 0 then forgotten = sent end -- Evicted.
   local verdict = redis.call('ZRANGE', verdicts_key, int(first), '+inf', 'BYSCORE', 'LIMIT', 0, 1)[1]
   if verdict and cmsgpack.unpack(verdict)[1] <= last then
     local failed = string.sub(channel, 1, 5) == 'bulk:' and count_failed(verdicts_key, first, last) or 0
-    return {sent, 0, forgotten, verdict, failed, false}
+    return {sent, 0, forgotten, verdict, failed, false, token}
   end
-  return {sent, 0, forgotten, false, 0, returns and redis.call('HGET', PREFIX .. 'returned', producer .. ' ' .. int(first))}
+  local returned = returns and redis.call('HGET', PREFIX .. 'returned', producer .. ' ' .. int(first))
+  return {sent, 0, forgotten, false, 0, returned, token}
 end
 
 local answers = {}

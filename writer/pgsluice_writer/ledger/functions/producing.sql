@@ -174,7 +174,7 @@ end $$;
 -- Appends in the caller's own transaction, which must lock nothing that another transaction wants.
 -- If it returns neither a channel nor a transaction, the caller must `weigh` on another connection and call again.
 create or replace function {schema}.enlist(
-    sender text, weigh boolean, lock_milliseconds integer,
+    sender text, send_token text, weigh boolean, lock_milliseconds integer,
     channels text[], firsts bigint[], counts integer[], widths integer[], bodies bytea[],
     out full_channel text, out room bigint, out room_anywhere bigint, out added_by bigint)
 language plpgsql security definer set search_path = pg_catalog, pg_temp set lock_timeout = 0 as $$
@@ -184,8 +184,8 @@ begin
     if weigh and current_setting('transaction_isolation') = 'serializable' then
         return;
     end if;
-    insert into {schema}.enlisted (producer, first, last)
-    values (sender, firsts[1], firsts[cardinality(firsts)] + counts[cardinality(counts)] - 1) on conflict do nothing;
+    insert into {schema}.enlisted (producer, token, first, last)
+    values (sender, send_token, firsts[1], firsts[cardinality(firsts)] + counts[cardinality(counts)] - 1) on conflict do nothing;
     if not found then
         added_by := pg_current_xact_id()::text::bigint;  -- This is a repeat, after an interruption.
         return;

@@ -31,7 +31,8 @@ create or replace function {schema}.progress_of_spans(
     wants_values boolean[])
 returns table (
     sent bigint, pending boolean, forgotten bigint, transaction_status text,
-    failed_first bigint, failed_last bigint, failed_state text, failed_message text, failed bigint, returned bytea)
+    failed_first bigint, failed_last bigint, failed_state text, failed_message text, failed bigint, returned bytea,
+    token text)
 language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
 begin
     perform {schema}.require_grant('{schema}.progress');
@@ -50,6 +51,9 @@ begin
         elsif wants_values[at] and not pending then
             select data into returned from {schema}.returned r where r.producer = senders[at] and r.number = lows[at];
         end if;
+        token := case when lows[at] < {first_enlisted}
+            then (select p.token from {schema}.producers p where p.id = senders[at] order by p.sent desc limit 1)
+            else (select e.token from {schema}.enlistment_of(senders[at], lows[at]) e where e.last >= highs[at]) end;
         return next;
     end loop;
 end $$;

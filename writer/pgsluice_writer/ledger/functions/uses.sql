@@ -74,3 +74,32 @@ begin
         raise 'a grant has been lost' using errcode = 'SL003';
     end if;
 end $$;
+
+-- The functions that a call of this name may mean.
+create or replace function {schema}.routines_named(in_schema text, named text)
+returns table (routine oid, schema text, arguments text, is_executable boolean) language sql stable as $$
+    select p.oid, nspname::text, oidvectortypes(proargtypes),
+        has_function_privilege(p.oid, 'execute') and has_schema_privilege(n.oid, 'usage')
+    from pg_proc p join pg_namespace n on n.oid = pronamespace
+    where proname = named::name and coalesce(nspname = in_schema, nspname = any(current_schemas(false)))
+$$;
+
+create or replace function {schema}.note_call(in_schema text, named text) returns void language sql as $$
+    insert into {schema}.called
+    select schema, named, arguments from {schema}.routines_named(in_schema, named) where is_executable
+    order by 1, 3 on conflict do nothing
+$$;
+
+-- Before a call is failed for want of a privilege, this holds it instead if it once had that privilege.
+create or replace function {schema}.check_lost_call(in_schema text, named text) returns void language plpgsql as $$
+declare
+    lost record;
+begin
+    select * into lost from {schema}.routines_named(in_schema, named) join {schema}.called using (schema, arguments)
+    where name = named and not is_executable limit 1;
+    if found then
+        raise 'the service has lost its EXECUTE grant on %: run `%`', named, case when has_schema_privilege(lost.schema, 'usage')
+            then format('GRANT EXECUTE ON ROUTINE %I.%I(%s) TO %I', lost.schema, named, lost.arguments, current_user)
+            else format('GRANT USAGE ON SCHEMA %I TO %I', lost.schema, current_user) end using errcode = 'SL004';
+    end if;
+end $$;
