@@ -39,6 +39,20 @@ def test_writes_are_validated_and_recorded():
 
 
 @pytest.mark.parametrize("autocommit", [False, True])
+def test_the_catalog_is_read_without_compiling_and_the_setting_is_put_back(stack, autocommit):
+    stack.sql("create table t (jit text default current_setting('jit'), n int)")
+    with psycopg.connect(stack.database_url, autocommit=autocommit) as connection:
+        plans = []
+        connection.add_notice_handler(lambda notice: plans.append(notice.message_primary))
+        connection.execute("""load 'auto_explain'; set auto_explain.log_min_duration = 0; set jit = on;
+                              set auto_explain.log_level = notice; set auto_explain.log_settings = on""")
+        ImmediateProducer(connection).insert("t", {"n": 1}).wait()
+        assert connection.execute("select jit from t").fetchall() == [("on",)]
+    of_the_catalog = [plan for plan in plans if "pg_trigger" in plan]
+    assert of_the_catalog and all("jit = 'off'" in plan for plan in of_the_catalog)
+
+
+@pytest.mark.parametrize("autocommit", [False, True])
 def test_writes_apply_at_once_and_fail_as_they_would_in_the_service(stack, autocommit):
     stack.sql(SHOP)
     with psycopg.connect(stack.database_url, autocommit=autocommit) as connection:

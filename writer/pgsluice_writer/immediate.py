@@ -11,7 +11,7 @@ from pgsluice.queues.runtime import Runtime
 from pgsluice.wire.message import Envelope
 from pgsluice.wire.returned import ReturnedValues
 from pgsluice_writer.batch import Message, Part
-from pgsluice_writer.catalog.model import key_of
+from pgsluice_writer.catalog.model import Destinations, Key, key_of
 from pgsluice_writer.catalog.query import query_destinations
 from pgsluice_writer.commit.execute import Execution, Tally
 from pgsluice_writer.commit.session import failure_of, reply_of
@@ -36,7 +36,7 @@ class Applier:
     async def apply(self, envelope: Envelope) -> tuple[list[FailedWrite], list[ReturnedValues]]:
         content = open_body(envelope.body, envelope.rows, envelope.channel)
         message = Message("", envelope.first, envelope.rows, envelope.body, content, envelope.channel)
-        destinations = await query_destinations(self._fetch, set(map(key_of, content.shapes)), {})
+        destinations = await self._describe(set(map(key_of, content.shapes)))
         targets = UndefinedTargets(statement_for(shape, destinations) for shape in content.shapes)
         targets.define(await self._replies(targets.commands))
         parts, failed, tally = [Part(message, 0, message.rows)], [], Tally()
@@ -55,6 +55,18 @@ class Applier:
                 raise Failed(failure_of(result, False), each.write)
             if each.wants_reply:
                 replies.append(reply_of(result))
+
+    async def _describe(self, keys: Collection[Key]) -> Destinations:
+        """The server would take seconds to compile the catalog's queries, which run in milliseconds."""
+        is_local = not self.connection.autocommit or self.connection.pgconn.transaction_status != TransactionStatus.IDLE
+        set_jit = "select set_config('jit', $1, $2)"
+        [(usual,)] = await self._fetch("select current_setting('jit')", [])
+        await self._fetch(set_jit, ["off", is_local])
+        try:
+            return await query_destinations(self._fetch, keys, {})
+        finally:
+            if self.connection.pgconn.transaction_status in (TransactionStatus.IDLE, TransactionStatus.INTRANS):
+                await self._fetch(set_jit, [usual, is_local])
 
     async def _attempt(self, unit: Unit, tally: Tally) -> Failure | None:
         is_idle = self.connection.pgconn.transaction_status == TransactionStatus.IDLE
