@@ -3,14 +3,20 @@ PYTHON ?= python3
 export PYTHON
 VENV ?= .venv
 BIN = $(VENV)/bin
+# Tests often wait for a server, so even two cores are best used by this many.
+WORKERS ?= 4
 
-.PHONY: demo test test-oldest faults lint servers
+.PHONY: demo test test-long test-oldest faults lint servers
 
 demo: $(VENV)/.installed servers
 	@$(BIN)/pgsluice demo
 
 test: $(VENV)/.installed-dev servers
-	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal -ra
+	$(BIN)/pytest --numprocesses=$(WORKERS) --dist=worksteal -ra
+
+# The slower variants that `make test` leaves out.
+test-long: $(VENV)/.installed-dev servers
+	$(BIN)/pytest --numprocesses=$(WORKERS) --dist=worksteal -ra -m long
 
 # The same tests with every dependency at the oldest version that pyproject.toml allows. ARGS can name other tests.
 test-oldest: servers
@@ -18,7 +24,7 @@ test-oldest: servers
 	sed -nE '/^dependencies/,/^plot/{/^plot/d; s/.*"(.+)>=(.+)".*/\1==\2/p;}' pyproject.toml >$(VENV)/oldest/pins.txt
 	$(VENV)/oldest/bin/pip install --quiet --editable '.[dev]'
 	$(VENV)/oldest/bin/pip install --quiet --no-warn-conflicts --requirement $(VENV)/oldest/pins.txt
-	$(VENV)/oldest/bin/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal -ra $(or $(ARGS),tests/producer tests/ops/test_demo.py)
+	$(VENV)/oldest/bin/pytest --numprocesses=$(WORKERS) --dist=worksteal -ra $(or $(ARGS),tests/producer tests/ops/test_demo.py)
 
 # A quarter of an hour of faults. For example: make faults ARGS="--queue postgres --minutes 5 --seed 2"
 faults: $(VENV)/.installed-dev servers

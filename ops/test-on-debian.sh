@@ -34,7 +34,7 @@ inside='
     cd /src
     make VENV=/venv /venv/.installed-dev
     /venv/bin/python --version; /usr/lib/postgresql/*/bin/postgres --version; "$0" --version; pgbouncer --version
-    exec /venv/bin/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal -ra "$@"'
+    exec /venv/bin/pytest --numprocesses=4 --dist=worksteal -ra "$@"'
 # The mounts belong to this process alone, and vanish with it.
 exec unshare --mount sh -ec '
     mount -t proc proc "$0/proc"; mount --rbind /dev "$0/dev"

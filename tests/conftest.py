@@ -4,22 +4,27 @@ import tempfile
 import pytest
 
 from pgsluice_ops.servers import PrivatePostgres
-from support import QUEUES, Stack, free_port
+from support import QUEUES, Stack, free_port, new_database
+from support.stack import create_queue
 
 # A developer's own PGSLUICE_ and libpq variables must never lead a test to a real server.
 for variable in [name for name in os.environ if name.startswith("PG")]:
     del os.environ[variable]
+# Containers often set this. Each of the hundreds of commands that the tests start would compile pgsluice again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 @pytest.fixture(scope="session")
 def postgres():
     """One server for each test process. A test that stops or reconfigures a server starts its own."""
     # Without fsync a commit still survives a crash of the server, though not of the machine.
-    settings = {"fsync": "off", "timezone": "UTC", "max_connections": 200}
+    settings = {"fsync": "off", "full_page_writes": "off", "timezone": "UTC", "max_connections": 200}
     with (
         tempfile.TemporaryDirectory(prefix="pgsluice-") as folder,
         PrivatePostgres(folder, port=free_port(), settings=settings) as server,
     ):
+        server.queue_template = new_database(server)  # Copying it is ten times quicker than creating the tables.
+        create_queue(server.url_for(server.queue_template))
         yield server
 
 

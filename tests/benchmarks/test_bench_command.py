@@ -41,12 +41,14 @@ def test_private_servers_by_default_whatever_the_variables_say(own_servers):
     assert own_servers.redis.client.info()["total_connections_received"] == connections
 
 
+@pytest.mark.long
 def test_tables_with_code_are_measured_on_private_servers(own_servers):
     options = ["--only", "stamped-inserts", "--only", "audited", "--only", "function-calls", "--json", *TINY]
     report = json.loads(own_servers.cli("bench", *options).stdout)
     assert [figure["target"]["limit"] for figure in report["figures"]] == [0.7, 1.2, 1]
 
 
+@pytest.mark.long
 def test_metering_and_tenants_are_measured_and_leave_no_role_behind(own_servers):
     options = ["--own-servers", "--only", "metering", "--only", "tenants", "--json", *TINY]
     report = json.loads(own_servers.cli("bench", *options).stdout)
@@ -54,6 +56,7 @@ def test_metering_and_tenants_are_measured_and_leave_no_role_behind(own_servers)
     assert own_servers.sql("select 1 from pg_roles where rolname like 'pgsluice_bench%'") == []
 
 
+@pytest.mark.long
 def test_the_load_suite_measures_the_database_beside_direct_statements(own_servers):
     options = ["--only", "500-over-40", "--only", "beside-pgbench", "--json", *TINY]
     cpu, wal, commits, _, deadlocks = json.loads(own_servers.cli("bench", "load", *options).stdout)["figures"]

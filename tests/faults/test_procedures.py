@@ -34,7 +34,7 @@ def test_no_block_of_these_pages_is_left_unrun():
         assert [step.code for step in read_page(manual.DOCS / page).steps if step.code not in run] == []
 
 
-@pytest.mark.parametrize("queue", QUEUES)
+@pytest.mark.parametrize("queue", ["redis", pytest.param("postgres", marks=pytest.mark.long)])
 def test_the_runbook_from_top_to_bottom(server, queue):
     refusing = "if new.total = 13 then raise 'no' using errcode = 'XX001'; end if; return new"
     with documented(server, queue, trigger("before insert", "orders", refusing)) as site:
@@ -80,7 +80,7 @@ def follow_the_runbook(site, server):
     db.insert("orders", {"id": 4}).wait(30)
 
 
-@pytest.mark.parametrize("queue", QUEUES)
+@pytest.mark.parametrize("queue", ["redis", pytest.param("postgres", marks=pytest.mark.long)])
 def test_a_full_queue_is_given_more_room(server, queue):
     with documented(server, queue, "alter table orders add note text") as site:
         stack, db = site.stack, site.producer(timeout=0.2)

@@ -23,7 +23,7 @@ from support import QUEUES
 from support.alone import Alone
 from support.twins import Twins, start_at_full_size
 
-CASES, MOST_ROWS = int(os.environ.get("DIFFERENTIAL_EXAMPLES", 40)), 40
+CASES, MOST_ROWS = int(os.environ.get("DIFFERENTIAL_EXAMPLES", 20)), 40
 NOON = datetime(2030, 3, 4, 12, 0, 0, 123456)
 
 

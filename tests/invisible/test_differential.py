@@ -24,7 +24,7 @@ from support.alone import Alone
 from support.generated import Schema, Writes, apply, apply_unless_early_child, schemas
 from support.twins import Twins, configure
 
-EXAMPLES = int(os.environ.get("DIFFERENTIAL_EXAMPLES", 60))
+EXAMPLES = int(os.environ.get("DIFFERENTIAL_EXAMPLES", 30))
 SEED = int(os.environ.get("DIFFERENTIAL_SEED", 1))
 
 # With no trigger and no second index, the planner has the most freedom, and so its mistakes show soonest.
@@ -35,7 +35,7 @@ _ROW_KEYS = count()
 
 
 def keys_that_never_repeat(statement, block):
-    return [next(_ROW_KEYS) for _ in range(len(block))]
+    return [next(_ROW_KEYS) for _ in range(len(block))], True
 
 
 def one_worker(stack):

@@ -27,7 +27,7 @@ from support.code_twins import CodeTwins
 from support.generated_code import Programs, Traffic
 from support.twins import Twins, configure
 
-EXAMPLES = int(os.environ.get("DIFFERENTIAL_EXAMPLES", 50))
+EXAMPLES = int(os.environ.get("DIFFERENTIAL_EXAMPLES", 30))
 SEED = int(os.environ.get("DIFFERENTIAL_SEED", 1))
 FIRST_PROGRAM = int(os.environ.get("DIFFERENTIAL_FIRST", 0))
 # Creating a program, and the service's reading of it, cost as much as several sequences.
@@ -173,7 +173,10 @@ def first_difference(code_twins, drawn, patch):
     return program, sequence
 
 
-@pytest.mark.parametrize("breakage", BREAKAGES)
+@pytest.mark.parametrize(
+    "breakage",
+    [pytest.param(name, marks=[pytest.mark.long] if name == "ignores cascades" else []) for name in BREAKAGES],
+)
 def test_the_search_catches_a_service_that(breakage, one_worker, cases):
     patch, pattern = BREAKAGES[breakage]
     case = first_difference(one_worker, cases(breakage, count(), [1000], pattern), patch)

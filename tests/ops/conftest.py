@@ -53,13 +53,8 @@ class Operator:
         return Service(Installation.of(self.stack.database_url, self.stack.queue_url), **options)
 
 
-class _QuickStack(Stack):
-    def drain(self):
-        Operator(self).drain()
-
-
 @pytest.fixture
 def operate(postgres):
     """Makes an Operator on a new installation. It takes what Stack takes."""
     with ExitStack() as cleanup:
-        yield lambda *args, **options: Operator(cleanup.enter_context(_QuickStack(postgres, *args, **options)))
+        yield lambda *args, **options: Operator(cleanup.enter_context(Stack(postgres, *args, **options)))

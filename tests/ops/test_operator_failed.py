@@ -17,6 +17,7 @@ def op(operate):
     for text in ("one", "two", "\x1b[2J[red]\n"):
         db.insert("t", {"id": text})
     db.insert("public.t", {"id": 1, "gone": 1})
+    op.drain()  # Unrelated tables commit in either order, and the tests go by the failed writes' ids.
     db.insert("u", {"gone": 1})
     db.insert("u", {"gone": 2})
     op.drain()

@@ -387,7 +387,7 @@ def send(db, operation, key, step, is_broken):
         getattr(db, operation)("t", {"id": key} | values)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.long) for seed in range(3, 12))])
 def test_no_row_ends_older_than_it_was_and_nothing_is_lost(operate, seed):
     """The log has each write that changed a row. A write that is in neither place must have found no row."""
     chance = random.Random(seed)

@@ -14,6 +14,7 @@ from pgsluice import AsyncProducer
 from pgsluice._send import buffer as gathering
 from pgsluice._send.background import helper, trays
 from pgsluice.queues.runtime import run_blocking
+from support import QUEUES
 from support.interrupting import Interrupted, on_each_line, strikes_for
 from support.twins import drain_here
 
@@ -128,7 +129,17 @@ def strike_at_every_line(operation, handler):
     assert landed > LEAST_STRIKES
 
 
-@pytest.mark.parametrize("operation", [a_call, a_buffer, a_buffer_that_carries_on, a_bulk_call, background_calls])
+def on_both_queues(*operations):
+    """Only the sending differs on the PostgreSQL queue, and a plain call reaches every line of that."""
+    cases = [
+        pytest.param(queue, each, marks=[] if queue == "redis" or each is a_call else [pytest.mark.long])
+        for queue in QUEUES
+        for each in operations
+    ]
+    return pytest.mark.parametrize(("any_stack", "operation"), cases, indirect=["any_stack"])
+
+
+@on_both_queues(a_call, a_buffer, a_buffer_that_carries_on, a_bulk_call, background_calls)
 def test_an_exception_at_every_line(any_stack, operation):
     any_stack.sql(LOG)
     db, book = any_stack.producer(), Book()
@@ -139,7 +150,7 @@ def test_an_exception_at_every_line(any_stack, operation):
     db.flush(5)
 
 
-@pytest.mark.parametrize("operation", [a_call, a_buffer, background_calls])
+@on_both_queues(a_call, a_buffer, background_calls)
 def test_a_handler_that_writes_at_every_line(any_stack, operation):
     any_stack.sql(LOG)
     db, book = any_stack.producer(), Book()

@@ -18,7 +18,6 @@ from pgsluice.wire.sends import ACCEPTED, Send, Span
 from pgsluice_coordinator.queues import Leadership
 from pgsluice_coordinator.queues.choose import opened_source
 from pgsluice_coordinator.schedule.backlog import Read
-from pgsluice_coordinator.schedule.gathering import LOOK_SECONDS
 from pgsluice_writer.batch import Batch, Outcome
 from pgsluice_writer.ledger.schema import migration_sql
 
@@ -82,7 +81,7 @@ class Reader:
         return partial(self._portal.call, getattr(self._source, name))
 
     def start_waiting(self, patience=0.0):
-        return self._portal.start_task_soon(self._source.wait_for_news, patience, LOOK_SECONDS)
+        return self._portal.start_task_soon(self._source.wait_for_news, patience, patience)
 
     def streams(self, also=()):
         """One survey's streams, by name. Each must appear in it once."""

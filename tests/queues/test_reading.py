@@ -208,7 +208,6 @@ def test_waiting_for_news_runs_beside_a_survey_and_ends_after_an_append(queue):
 
 
 def test_a_leader_that_is_gathering_hears_of_high_priority_at_once(queue, monkeypatch):
-    monkeypatch.setattr("pgsluice_coordinator.queues.redis.source.PATIENT_SECONDS", 60)
     monkeypatch.setattr("pgsluice_coordinator.queues.redis.source.BLOCK_MILLISECONDS", 60_000)
     monkeypatch.setattr("pgsluice_coordinator.queues.postgres.listener.IDLE_POLL_SECONDS", 60)
     monkeypatch.setattr("pgsluice_coordinator.queues.postgres.listener.CROWD_SECONDS", 60)

@@ -2,9 +2,10 @@
 
 import pytest
 
+from pgsluice_coordinator.schedule import sizing
 from pgsluice_writer.commit.session import Session
 from support.code import function, trigger
-from support.twins import drain_here
+from support.twins import drain_here, start_at_full_size
 
 BAD = 1500
 TABLE = "create table t (id int primary key, n int check (n >= 0));"
@@ -19,6 +20,8 @@ KINDS = {
 
 @pytest.fixture
 def trips(monkeypatch):
+    start_at_full_size(monkeypatch)
+    monkeypatch.setattr(sizing, "TARGET_SECONDS", 60)  # On a busy machine, smaller batches would add their own trips.
     made, round_trip = [], Session._round_trip
     monkeypatch.setattr(Session, "_round_trip", lambda *arguments: made.append(1) or round_trip(*arguments))
     return made

@@ -10,10 +10,17 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
+import anyio
+import msgspec
 import psycopg
 import redis
 
+from pgsluice_coordinator.installation import Installation
+from pgsluice_coordinator.service import Service
 from pgsluice_ops.servers import PrivateRedis
+from pgsluice_ops.status.look import look
+from pgsluice_ops.target import Target
+from support.forking import ForkedCommand, run_forked
 from support.waiting import eventually
 
 COMMAND = [sys.executable, "-m", "pgsluice_ops"]
@@ -25,17 +32,31 @@ def free_port():
         return listener.getsockname()[1]
 
 
-def new_database(postgres):
-    """Create an empty database, and return its name."""
+def new_database(postgres, template=None):
+    """Create a database, and return its name."""
     name = f"test_{secrets.token_hex(6)}"
-    _execute(postgres.url, f"create database {name}")
+    _execute(postgres.url, f"create database {name} template {template or 'template1'}")
     return name
+
+
+def create_queue(database_url):
+    """Run the service once, which creates the tables of the queue inside the database."""
+
+    async def run():
+        await Service(Installation.of(database_url, database_url), until_empty=True).run()
+
+    anyio.run(run)
 
 
 def _execute(url, query, parameters=None):
     with psycopg.connect(url, autocommit=True) as connection:
         cursor = connection.execute(query, parameters)
         return cursor.fetchall() if cursor.description else None
+
+
+def _checked(done):
+    assert done.returncode == 0, f"{done.args} exited with {done.returncode}:\n{done.stdout}{done.stderr}"
+    return done
 
 
 class Stack:
@@ -50,7 +71,8 @@ class Stack:
         self.postgres, self.queue = postgres, queue
         with ExitStack() as self._cleanup:
             self.folder = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="pgsluice-")))
-            self.database = new_database(postgres)
+            template = getattr(postgres, "queue_template", None) if queue == "postgres" else None
+            self.database = new_database(postgres, template)
             self._cleanup.callback(self._drop_database)
             self.database_url = postgres.url_for(self.database)
             self.redis = self._start_redis(redis_options) if queue == "redis" else None
@@ -63,8 +85,10 @@ class Stack:
             }
             if ddl:
                 self.sql(ddl)
-            if queue == "postgres":
-                self.drain()  # Creates the queue's tables.
+            if template:
+                self.sql("update pgsluice.installation set id = default")
+            elif queue == "postgres":
+                create_queue(self.database_url)
             self._cleanup = self._cleanup.pop_all()
 
     def sql(self, query, parameters=None):
@@ -94,24 +118,30 @@ class Stack:
             text=True,
             timeout=timeout,
         )
-        if check:
-            assert done.returncode == 0, f"{command} exited with {done.returncode}:\n{done.stdout}{done.stderr}"
-        return done
+        return _checked(done) if check else done
 
-    def cli(self, *args, **options):
-        return self.run(*COMMAND, *args, **options)
+    def cli(self, *args, check=True, timeout=120, input=""):
+        if args[0] in ("bench", "fit", "demo"):  # These start processes of their own, as a main program does.
+            return self.run(*COMMAND, *args, check=check, timeout=timeout, input=input)
+        done = run_forked(args, self.env, self.folder, input, timeout)
+        return _checked(done) if check else done
 
     def status(self):
-        return json.loads(self.cli("status", "--json").stdout)
+        """What `pgsluice status --json` prints. Tests poll this, and starting Python would be most of their time."""
+        names = "PGSLUICE_DATABASE_URL", "PGSLUICE_QUEUE_URL"
+        target = Target.named(*map(self.env.get, names), self.env.get("PGSLUICE_NAME", "pgsluice"))
+        return json.loads(msgspec.json.encode(anyio.run(look, target)))
 
     def drain(self, **options):
         return self.cli("serve", "--until-empty", **options)
 
     def serve(self, *args, ready=True, env=None, **popen_options):
-        """Start the service, and return its process. `ready=False` saves the wait for `status`."""
-        service = subprocess.Popen(
-            [*COMMAND, "serve", *args], env=self.env | (env or {}), cwd=self.folder, **popen_options
-        )
+        """Start the service, and return its process. With `ready=False` it may not be serving yet."""
+        env = self.env | (env or {})
+        if popen_options:
+            service = subprocess.Popen([*COMMAND, "serve", *args], env=env, cwd=self.folder, **popen_options)
+        else:
+            service = ForkedCommand(["serve", *args], env, self.folder)
         self._cleanup.enter_context(service)
         self._cleanup.callback(service.kill)
         if ready:
