@@ -117,26 +117,38 @@ def test_returned_values_stand_ins_and_keys_keep_their_old_names(operate):
     assert op.value("select total from purchases where number = 1") == 1
 
 
-def test_a_lost_execute_grant_holds_calls_but_one_never_had_fails(operate):
-    op = operate("create table t (n int)")
+@pytest.mark.parametrize("lost", ["execute on function app.used(int)", "usage on schema app"])
+@pytest.mark.parametrize("name", ["used", "app.used"])
+def test_a_lost_grant_holds_calls_but_any_other_refusal_fails_them(operate, lost, name):
+    op = operate("create table t (n int); create schema app")
     role = f"service_{op.stack.database}"
-    for name in ("used", "never"):
-        op.sql(f"""create function {name}(n int) returns void language sql as 'insert into t values (n)';
-                   revoke execute on function {name} from public""")
+    body = "begin if n < 0 then raise insufficient_privilege; end if; insert into t values (n); end"
+    for signature in ("used(n int)", "used(n int, overload int)", "never(n int)"):
+        op.sql(f"""create function app.{signature} returns void language plpgsql as '{body}';
+                   revoke execute on function app.{signature} from public""")
     op.sql(f"""create role {role} login; create schema pgsluice authorization {role};
-               grant insert on t to {role}; grant execute on function used to {role}""")
+               alter role {role} set search_path = app, public; grant usage on schema app to {role};
+               grant insert on t to {role}; grant execute on function app.used(int), app.used(int, int) to {role}""")
     db = op.stack.producer()
     op.stack.serve("--database-url", op.stack.postgres.url_for(op.stack.database, role))
-    db.call("used", [1])
+    db.call(name, [1]).wait(20)
+    op.sql(f"revoke execute on function app.used(int, int) from {role}")
+    db.call(name, [-1])
     db.call("never", [2])
     db.flush(20, check=False)
-    op.sql(f"revoke execute on function used from {role}")
-    receipt = db.call("used", [3])
-    held = eventually(lambda: [each["held"] for each in op.json("status")["queues"] if each["held"]], "it is held")
-    op.sql(held[0].split("`")[1])
+    op.sql(f"grant execute on function app.used(int, int) to {role}; revoke {lost} from {role}")
+    receipt = db.call(name, [3])
+
+    def advice():
+        return [each["held"] for each in op.json("status")["queues"] if "GRANT" in (each["held"] or "")]
+
+    op.sql(eventually(advice, "the call is held")[0].split("`")[1])
     receipt.wait(20)
     assert op.sql("table t") == [(1,), (3,)]
-    assert op.sql("select destination, sqlstate from pgsluice.failed") == [("never", "42501")]
+    assert op.sql("select destination, sqlstate from pgsluice.failed order by id") == [
+        (name, "42501"),
+        ("never", "42501"),
+    ]
 
 
 @pytest.mark.parametrize("lost", ["usage on sequence t_id_seq", "insert (n) on t", "update (n) on t"])

@@ -12,7 +12,8 @@ from pgsluice_writer.errors import Cause, Setback
 
 log = logging.getLogger("pgsluice")
 
-# While each lane has an idle worker, nothing waits for a pool to grow. Weighing the demand is a fifth of a turn.
+# While each lane has an idle worker, nothing waits for a pool to grow, so the demand need not be added up at every
+# step of the leader's loop. Under a steady load that took a fifth of the loop's time.
 CALM_RESIZE_SECONDS = 0.1
 
 

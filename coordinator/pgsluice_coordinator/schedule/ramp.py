@@ -45,7 +45,7 @@ class Ramp:
         """While it tries a step up, the rate with half as many batches."""
 
     def observe(self, rows: int, company: int, started: float, now: float) -> None:
-        """As `Throughput.add`. Only a batch that had more company than the step below allows says anything."""
+        """A full batch has committed. It is not measured if it ran among so few that half the limit would have done."""
         if 2 * company > self.batches:
             self._throughput.add(rows, min(company, self.batches), started, now)
         if self._throughput.batches < 2 * self.batches or self._throughput.seconds < MEASURE_SECONDS * self.batches:

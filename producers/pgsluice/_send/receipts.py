@@ -26,7 +26,7 @@ class BaseReceipt(msgspec.Struct, eq=False):
     _pieces: Sequence[Piece]
     _values: Values = None
     _token: Token | None = None
-    """The token that it was made from, which nothing has vouched for yet."""
+    """The token that it was made from, if any. `_wait` checks its signature."""
 
     @classmethod
     def _of_token(cls, port: Port, text: str) -> Self:

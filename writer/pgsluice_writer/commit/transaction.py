@@ -213,9 +213,7 @@ class Transactions:
         yield from self.following.check()
         yield self.ledger.claim(parts)
         if failures:
-            refused = {run.statement for each in failures if each.failure.sqlstate == NO_PRIVILEGE for run in each.runs}
-            yield from map(self.ledger.check_lost_uses, {each.table for each in refused if each.table.oid})
-            yield from (self.ledger.check_lost_call(each) for each in refused if each.verb == "call")
+            yield from self._checks_for_lost_grants(failures)
             yield from self.keep_failures(failures)
             yield from self.following.after_failures(failures)
             yield self.ledger.keep_results(self._describer.results(failures))
@@ -247,6 +245,13 @@ class Transactions:
         for statement in statements:
             statement.table.uses_on_record.update([EXECUTE] if statement.verb == "call" else statement.uses)
             statement.table.searches_on_record.add(statement.search)
+
+    def _checks_for_lost_grants(self, failures: Sequence[FailedWrite]) -> Iterator[Command]:
+        """A write that is refused for want of a grant which it once had is held, and does not fail."""
+        refused = [run for each in failures if each.failure.sqlstate == NO_PRIVILEGE for run in each.runs]
+        yield from map(self.ledger.check_lost_uses, {run.statement.table for run in refused if run.statement.table.oid})
+        calls = {(call, each.failure.sqlstate == NO_PRIVILEGE) for each in failures if (call := each.unreached_call)}
+        yield from (self.ledger.check_lost_call(call, was_found) for call, was_found in calls)
 
     async def _end(self, ending: Iterable[Command]) -> list[Reply]:
         started = time.monotonic()

@@ -100,9 +100,9 @@ def _framed(fields: Iterable[Field], rows: int) -> list[bytes | bytearray]:
     fixed = interleaved(planes, rows)
     if not (varying and rows):
         return [fixed]
-    lead = min(varying)
+    lead = min(varying)  # These first bytes of each row end the piece that began in the row before.
     widths = tuple([stop - start for start, stop in pairwise([*varying, len(planes) + lead])])
-    fixed += bytes(lead)  # The last piece runs into a next row, as all the others do. That much is taken off again.
+    fixed += bytes(lead)  # This stands for a row after the last, and is taken off again below.
     stretches: list[bytes | bytearray] = [fixed[:lead]]
     for number, cuts in enumerate(_cut(memoryview(fixed)[lead:], widths)):
         pieces = [b""] * (2 * len(cuts))

@@ -17,9 +17,10 @@ from pgsluice.wire.values import UNDECODABLE, Reference, Typed, decode_rows
 from pgsluice_writer.batch import Encoded, Message, Part
 from pgsluice_writer.decode.body import blocks_of, encoded_runs, row_encoder
 from pgsluice_writer.decode.runs import Run, Unit
-from pgsluice_writer.errors import Failed, Failure
+from pgsluice_writer.errors import NO_FUNCTION, NO_PRIVILEGE, Failed, Failure
 from pgsluice_writer.ledger.followers import literal_of, traits_created, traits_sought
 from pgsluice_writer.ledger.probes import probes_of
+from pgsluice_writer.statement.statement import Statement
 
 # jsonb holds at most 256 MB, and escapes can make text several times longer. `body` always has the whole.
 MAX_PAYLOAD_BYTES = 8 << 20
@@ -42,6 +43,12 @@ class FailedWrite(NamedTuple):
     @property
     def has_row_to_probe(self) -> bool:
         return any(run.statement.verb not in ("insert", "call") for run in self.runs)
+
+    @property
+    def unreached_call(self) -> Statement | None:
+        """Its call, if the function was refused or not found. An error that the function itself raised is neither."""
+        is_unreached = self.failure.sqlstate in (NO_PRIVILEGE, NO_FUNCTION) and self.failure.is_general
+        return next((run.statement for run in self.runs if is_unreached and run.statement.verb == "call"), None)
 
     @property
     def creates_in(self) -> set[int]:

@@ -55,6 +55,10 @@ def _catalog_arrays(tables: frozenset[Table]) -> list[bytes]:
     return [array_literal(each, {int, str}) for each in arrays]
 
 
+def _name_of(call: Statement) -> list[bytes | None]:
+    return [None if part is None else part.encode() for part in call.shape.table]
+
+
 class Ledger:
     def __init__(self, name: str, queue_in_database: bool) -> None:
         self.name, self._queue_in_database = name, queue_in_database
@@ -131,7 +135,7 @@ class Ledger:
             yield self._with_arrays("select {schema}.note_uses($1, $2, $3, $4)", sorted(uses), is_kept=True)
         for each in statements:
             if each.verb == "call" and EXECUTE not in each.table.uses_on_record:
-                yield self._about_function("note_call", each)
+                yield Command(self._sql("select {schema}.note_call($1, $2)"), _name_of(each))
         searches = {(*s.table.name, s.search) for s in statements if s.search not in ((), *s.table.searches_on_record)}
         searched = self._sql("insert into {schema}.searches values ($1, $2, $3) on conflict do nothing")
         for schema, name, columns in sorted(searches):
@@ -143,9 +147,10 @@ class Ledger:
         values = [(table.name.schema or "").encode(), table.name.name.encode(), known]
         return Command(self._sql("select {schema}.check_lost_uses($1, $2, $3)"), values)
 
-    def check_lost_call(self, call: Statement) -> Command:
+    def check_lost_call(self, call: Statement, was_found: bool) -> Command:
         """It fails with GRANT_LOST."""
-        return self._about_function("check_lost_call", call)
+        values = [*_name_of(call), b"t" if was_found else b"f"]
+        return Command(self._sql("select {schema}.check_lost_call($1, $2, $3)"), values)
 
     def keep_failed(self, binder: Binder, rows: Iterable[FailedRow]) -> Iterator[Command]:
         values = {name: f"${number}" for number, name in enumerate(FailedRow._fields, 1)}
@@ -190,10 +195,6 @@ class Ledger:
             [(producer, each.number, each.data.hex()) for producer, each in returned],
             is_kept=True,
         )
-
-    def _about_function(self, ours: str, call: Statement) -> Command:
-        values = [None if part is None else part.encode() for part in call.shape.table]
-        return Command(self._sql(f"select {{schema}}.{ours}($1, $2)"), values)
 
     def _with_arrays(self, sql: str, rows: Sequence[Sequence[Any]], is_kept: bool = False) -> Command:
         arrays = [array_literal(column, {str, int}) for column in zip(*rows, strict=True)]

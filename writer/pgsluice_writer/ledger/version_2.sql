@@ -150,7 +150,14 @@ alter table {schema}.marks add lap bigint not null default 0, drop constraint ma
 create table {schema}.first_marks (producer text, channel uuid, primary key (producer, channel));
 
 -- The functions that calls have used, so that calls wait if the service may no longer execute one.
-create table {schema}.called (schema text, name text, arguments text, primary key (name, schema, arguments));
+create table {schema}.called (
+    schema text,
+    name text,
+    arguments text,
+    -- Whether its schema was on the search path.
+    visible boolean not null,
+    primary key (name, schema, arguments)
+);
 
 -- Proof that writes were appended in an application's own transaction, and that the transaction committed.
 create table {schema}.enlisted (

@@ -70,7 +70,7 @@ def _conflict_targets(shape: Shape, table: Table, key: tuple[str, ...]) -> list[
 # Each failure has the SQLSTATE that the server would give.
 def _failure_of_call(shape: Shape, function: Table) -> Failure | None:
     if not function.exists:
-        return Failure("42883", f'there is no function "{shape.table}"')
+        return Failure("42883", f'there is no function "{shape.table}"', is_general=True)
     if function.forbidden:
         return Failure("42501", f"{shape.table} belongs to PostgreSQL or to pgsluice, and producers may not call it")
     return None

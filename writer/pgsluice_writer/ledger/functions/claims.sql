@@ -1,8 +1,8 @@
 -- How a batch takes its writes exactly once, and how it makes sure that a commit has lasted.
 
--- While a snapshot is open, as during pg_dump, every old version of a mark stays, and a lookup passes all that have the
--- same key. So the key includes a lap, which changes with every 512 numbers, and the present version is in the highest.
--- Within a lap the update changes no index, which keeps it cheap.
+-- A producer has one row in `marks` for each channel. While a snapshot is open, as during pg_dump, the row's dead versions
+-- stay, and a lookup passes all that have the same key. So the key includes a lap, which rises with every 512 numbers.
+-- Looking from the highest lap down then finds the live version first. Within a lap, an update changes no index.
 create or replace function {schema}.lap_of(number bigint) returns bigint language sql immutable as $$
     select number >> 9
 $$;
@@ -23,6 +23,7 @@ begin
     where mark.ctid = present.place and mark.last < span.first;
     get diagnostics moved = row_count;
     if moved < cardinality(producers) then
+        -- The update changes nothing. It waits for a rival, and above read committed it fails if one has committed unseen.
         insert into {schema}.first_marks select * from unnest(producers, channels) span(producer, channel)
         where (select lap from {schema}.marks where producer = span.producer and channel = span.channel
             order by lap desc limit 1) is null
@@ -99,7 +100,7 @@ create or replace function {schema}.open_for_one(tag text, lock_milliseconds tex
         is not null
 $$;
 
--- `move_marks` for such a transaction.
+-- `move_marks` for such a transaction. The mark is usually in the lap of the number before, which is quicker to try first.
 create or replace function {schema}.move_one_mark(
     tag text, lock_milliseconds text, sender text, in_channel uuid, low bigint, high bigint)
 returns void language plpgsql set enable_seqscan = off as $$

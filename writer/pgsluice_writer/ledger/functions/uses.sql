@@ -75,30 +75,33 @@ begin
     end if;
 end $$;
 
--- The functions that a call of this name may mean.
-create or replace function {schema}.routines_named(in_schema text, named text)
-returns table (routine oid, schema text, arguments text, is_executable boolean) language sql stable as $$
-    select p.oid, nspname::text, oidvectortypes(proargtypes),
-        has_function_privilege(p.oid, 'execute') and has_schema_privilege(n.oid, 'usage')
-    from pg_proc p join pg_namespace n on n.oid = pronamespace
-    where proname = named::name and coalesce(nspname = in_schema, nspname = any(current_schemas(false)))
+-- The functions of a name, in every schema.
+create or replace function {schema}.routines_named(named text)
+returns table (schema text, arguments text, may_execute boolean, may_use_schema boolean) language sql stable as $$
+    select nspname::text, oidvectortypes(proargtypes), has_function_privilege(p.oid, 'execute'), has_schema_privilege(n.oid, 'usage')
+    from pg_proc p join pg_namespace n on n.oid = pronamespace where proname = named::name
 $$;
 
+-- Records the functions that a call which succeeded may have meant. `in_schema` is null if it named none.
 create or replace function {schema}.note_call(in_schema text, named text) returns void language sql as $$
     insert into {schema}.called
-    select schema, named, arguments from {schema}.routines_named(in_schema, named) where is_executable
+    select schema, named, arguments, schema = any(current_schemas(false)) from {schema}.routines_named(named)
+    where may_execute and may_use_schema and coalesce(schema = in_schema, schema = any(current_schemas(false)))
     order by 1, 3 on conflict do nothing
 $$;
 
--- Before a call is failed for want of a privilege, this holds it instead if it once had that privilege.
-create or replace function {schema}.check_lost_call(in_schema text, named text) returns void language plpgsql as $$
+-- For a call whose function was refused, or was not found, as one in a schema that the role may not use is not. It holds
+-- the call if the service has lost a grant for a function on record.
+create or replace function {schema}.check_lost_call(in_schema text, named text, was_found boolean) returns void
+language plpgsql as $$
 declare
     lost record;
 begin
-    select * into lost from {schema}.routines_named(in_schema, named) join {schema}.called using (schema, arguments)
-    where name = named and not is_executable limit 1;
+    select * into lost from {schema}.routines_named(named) join {schema}.called using (schema, arguments)
+    where name = named and coalesce(schema = in_schema, visible) and (not may_use_schema or (was_found and not may_execute))
+    limit 1;
     if found then
-        raise 'the service has lost its EXECUTE grant on %: run `%`', named, case when has_schema_privilege(lost.schema, 'usage')
+        raise 'the service has lost a grant that it needs to call %: run `%`', named, case when lost.may_use_schema
             then format('GRANT EXECUTE ON ROUTINE %I.%I(%s) TO %I', lost.schema, named, lost.arguments, current_user)
             else format('GRANT USAGE ON SCHEMA %I TO %I', lost.schema, current_user) end using errcode = 'SL004';
     end if;
