@@ -97,6 +97,7 @@ def test_a_write_that_keeps_raising_an_outages_code_is_the_one_that_evict_remove
     any_stack.producer().insert_many("t", [{"n": n} for n in range(30)])
     with serve_here(any_stack):
         eventually(lambda: any_stack.value("select count(*) from t") == 20, "the writes before it commit")
+        eventually(lambda: any(each["held"] for each in any_stack.status()["queues"]), "the leader reports it")
         any_stack.cli("evict", "t", "--first", "--yes")
         eventually(lambda: any_stack.value("select count(*) from t") == 29, "the writes after it commit")
     assert any_stack.value("select sum(n) from t") == sum(range(30)) - 20

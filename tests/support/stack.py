@@ -121,7 +121,7 @@ class Stack:
         return _checked(done) if check else done
 
     def cli(self, *args, check=True, timeout=120, input=""):
-        if args[0] in ("bench", "fit", "demo"):  # These start processes of their own, as a main program does.
+        if args and args[0] in ("bench", "fit", "demo"):  # These start processes of their own, as a main program does.
             return self.run(*COMMAND, *args, check=check, timeout=timeout, input=input)
         done = run_forked(args, self.env, self.folder, input, timeout)
         return _checked(done) if check else done
