@@ -26,6 +26,8 @@ fi
 for file in /etc/hosts /etc/resolv.conf /etc/pip.conf /etc/ssl/certs/ca-certificates.crt; do
     [ ! -e "$file" ] || cp --dereference "$file" "$root$file"
 done
+# The manual's procedures are run as written, and they call this.
+[ "$queue_server" = redis ] || ln -sf "/usr/bin/$queue_server-cli" "$root/usr/local/bin/redis-cli"
 rm -rf "$root/src"
 mkdir "$root/src"
 git ls-files -z --cached --others --exclude-standard | tar --create --null --files-from=- | tar --extract -C "$root/src"

@@ -251,7 +251,10 @@ class Transactions:
         refused = [run for each in failures if each.failure.sqlstate == NO_PRIVILEGE for run in each.runs]
         yield from map(self.ledger.check_lost_uses, {run.statement.table for run in refused if run.statement.table.oid})
         calls = {(call, each.failure.sqlstate == NO_PRIVILEGE) for each in failures if (call := each.unreached_call)}
-        yield from (self.ledger.check_lost_call(call, was_found) for call, was_found in calls)
+        for call, was_found in calls:
+            name = call.shape.table.sql
+            if was_found or self._describer.clean(name) == name:  # The database's encoding may lack a character.
+                yield self.ledger.check_lost_call(call, was_found)
 
     async def _end(self, ending: Iterable[Command]) -> list[Reply]:
         started = time.monotonic()
