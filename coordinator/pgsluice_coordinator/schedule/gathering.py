@@ -17,7 +17,7 @@ Member = TypeVar("Member", bound=Hashable)
 Release = Literal["quiet", "age"]
 
 # The longest leaves room for the commit itself within 200 ms.
-MIN_SECONDS, MAX_SECONDS = 0.025, 0.14
+MIN_SECONDS, MAX_SECONDS = 0.02, 0.14
 # Writes have stopped if none has come for this long, and for so many times their usual gap, which chance seldom gives.
 LULL_SECONDS, LULL_GAPS = 0.03, 8
 # The share of the usual gap that each new one replaces.
@@ -26,7 +26,7 @@ GAP_WEIGHT = 0.1
 ENOUGH_ROWS_EACH, ENOUGH_EARLY_ROWS_EACH, EARLY_SECONDS = 100, 40, 0.05
 # A look at the queue for each write would take a fifth of a core. Looks this far apart still show a lull. Once a
 # gathering has run its full time, the next is likely to as well, and looking that often would double the service's CPU.
-LOOK_SECONDS, STEADY_LOOK_SECONDS = 0.012, 0.05
+LOOK_SECONDS, STEADY_LOOK_SECONDS = 0.01, 0.05
 FIRST_PASSES, MAX_PASSES = 4, 64
 
 
