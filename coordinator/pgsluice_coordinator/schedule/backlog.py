@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from pgsluice.wire.message import Priority
 from pgsluice.wire.names import LANES, Kind, Name, StreamName
 from pgsluice.wire.shape import Shape
 from pgsluice_coordinator.schedule.gathering import Gathering
@@ -76,6 +77,8 @@ class Channel:
     """While its pace says that it waits for another channel, this is the one."""
     was_hurried: bool = False
     """Its last batch took one producer's bulk writes out of turn."""
+    has_had_high_priority: bool = False
+    """Since it was last empty. Until then, finding its priority needs no look at each of thousands of streams."""
     work: str = ""
     width: int = 1
     """These two describe the message that was last seen at its head."""
@@ -95,6 +98,14 @@ class Channel:
     @property
     def last_position(self) -> int:
         return max(stream.window.last for stream in self.streams.values())
+
+    @property
+    def priority(self) -> Priority:
+        """The highest among its waiting writes."""
+        streams = self.streams.values()
+        if self.has_had_high_priority and any(stream.window.priority == "high" for stream in streams):
+            return "high"
+        return "normal" if any(stream.window.priority == "normal" for stream in streams) else "low"
 
     @property
     def needs_operator(self) -> bool:
@@ -192,6 +203,7 @@ class Stream:
     def take_in(self, chunk: Chunk) -> None:
         channel, was_empty = self.channel, not self.window
         self.window.extend(chunk)
+        channel.has_had_high_priority |= self.window.priority == "high"
         contents = {part.message.content for part in chunk.parts}
         channel.note_shapes({shape for content in contents for shape in content.shapes})
         if not self.window.has_unread:
@@ -252,7 +264,7 @@ class Backlog:
             if not self.by_owner[stream.owner]:
                 del self.by_owner[stream.owner]
         if not channel.streams:
-            channel.shapes = set()
+            channel.shapes, channel.has_had_high_priority = set(), False
             self.describe(channel, {})
             self.undescribed.remove(channel)
             self.resting[channel.name.channel] = self.channels.pop(channel.name.channel)

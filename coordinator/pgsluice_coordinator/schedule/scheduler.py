@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import count
 
-from pgsluice.wire.message import Priority
 from pgsluice.wire.names import LANES, Lane
 from pgsluice_coordinator.schedule import sharing
 from pgsluice_coordinator.schedule.backlog import Backlog, Channel, Stream
@@ -88,7 +87,7 @@ class Scheduler:
             room = free[lane]
             candidates = self._channels(lane) if room else []
             while room and candidates:
-                candidates.sort(key=lambda channel: channel.pace.rank(_priority(channel)))
+                candidates.sort(key=lambda channel: channel.pace.rank(channel.priority))
                 served = []
                 for channel in candidates:
                     before = len(result.needed)
@@ -210,7 +209,7 @@ class Scheduler:
         return max(pace.flying, min(batches, self._most_batches(channel, now)))
 
     def _will_share(self, channel: Channel, now: float) -> bool:
-        is_quiet = channel.pace.is_untroubled(now) and _priority(channel) != "high"
+        is_quiet = channel.pace.is_untroubled(now) and channel.priority != "high"
         return is_quiet and sharing.is_small(channel, self.costs)
 
     def _most_batches(self, channel: Channel, now: float) -> float:
@@ -230,8 +229,10 @@ class Scheduler:
             return self._cut(channel, "call", filling, result, now)
         if pace.flying >= self._most_batches(channel, now):
             return None
-        if pace.flying >= self.costs.ramp(channel.work).batches and self.size(channel).limit == "width":
-            return None
+        size = self.size(channel)
+        is_ramping = size.limit == "width" and pace.flying >= self.costs.ramp(channel.work).batches
+        if is_ramping and sum(stream.waiting_rows for stream in channel.streams.values()) >= size.rows:
+            return None  # Only full batches are held back, so that a backlog's last rows do not wait for nothing.
         trigger = self._trigger(channel, channel in filling, now)
         if trigger != "full" and result.horizon < math.inf and channel.last_position >= result.horizon:
             return None  # It could take only some of its writes now, and all of them in a moment.
@@ -246,7 +247,7 @@ class Scheduler:
         if result.wasted > MAX_WASTED_STREAMS:
             result.wake_at = now
             return None
-        wasted_before, is_urgent = result.wasted, _priority(channel) == "high"
+        wasted_before, is_urgent = result.wasted, channel.priority == "high"
         for owners in _caller_groups(channel) if channel.name.kind == "call" else [*self._hurried(channel), ()]:
             taken = Cut(Room(self.costs, channel.pace.most_rows))
             cut(self.backlog, channel, taken, now, result.horizon - 1, owners)
@@ -312,7 +313,7 @@ class Scheduler:
             return now
         if sum(stream.waiting_rows for stream in streams) >= size:
             return "age"
-        return channel.pace.due(_priority(channel), self.settings.wait_for_partial_batches, now)
+        return channel.pace.due(channel.priority, self.settings.wait_for_partial_batches, now)
 
     def _must_leave_a_worker(self, channel: Channel, now: float) -> bool:
         """What is busy already, or may hold a worker for long, does not get the last one."""
@@ -375,13 +376,3 @@ def _caller_groups(channel: Channel) -> list[Collection[str]]:
     if callers and must_follow(channel.possible, channel.possible):
         return [set(callers)]
     return [(caller,) for caller in callers]
-
-
-def _priority(channel: Channel) -> Priority:
-    highest: Priority = "low"
-    for stream in channel.streams.values():
-        if (priority := stream.window.priority) == "high":
-            return priority
-        if priority == "normal":
-            highest = priority
-    return highest

@@ -79,8 +79,9 @@ end
 
 -- This is Redis's high-water mark for the database.
 redis.call('HSET', QUEUE, 'commits', ARGV[3])
-local committed_key, time = PREFIX .. 'committed', int(now())
-for _, ack in ipairs(streams) do redis.call('ZADD', committed_key, time, string.match(ack[1], '^[^@]*')) end
+local committed_key, time, channels = PREFIX .. 'committed', int(now()), {}
+for _, mark in ipairs(marks) do channels[mark[2]] = true end
+for channel in pairs(channels) do redis.call('ZADD', committed_key, time, channel) end
 redis.call('ZREMRANGEBYRANK', committed_key, 0, -MAX_COMMITTED - 1)
 
 local strays = {}
@@ -89,9 +90,10 @@ for _, ack in ipairs(streams) do
   local key, state = PREFIX .. 'stream:' .. name, load_stream(name)
   local position, sequence = string.match(last_id, '^(%d+)-(%d+)$')
   -- `partial` counts the rows applied of a last entry that is not finished, and so stays.
-  redis.call('XTRIM', key, 'MINID', partial > 0 and last_id or position .. '-' .. int(sequence + 1))
-  local head = redis.call('XRANGE', key, '-', '+', 'COUNT', 1)[1]
+  local first_kept = partial > 0 and last_id or position .. '-' .. int(sequence + 1)
+  local head = redis.call('XRANGE', key, first_kept, '+', 'COUNT', 1)[1]
   if head then
+    redis.call('XTRIM', key, 'MINID', first_kept)
     free_bytes(name, state, bytes)
     state[ROWS] = math.max(0, state[ROWS] + state[PARTIAL] - rows - partial)
     state[PARTIAL], state[HEAD] = partial, position_of(head)

@@ -26,6 +26,7 @@ from pgsluice_coordinator.schedule.backlog import Read, StreamState
 from pgsluice_coordinator.schedule.window import Chunk
 from pgsluice_writer.batch import Message, News, Part
 from pgsluice_writer.errors import Cause, Setback
+from pgsluice_writer.forms.arrays import array_literal
 from pgsluice_writer.ledger.records import channel_id
 
 log = logging.getLogger("pgsluice")
@@ -130,7 +131,9 @@ class RedisSource:
     async def recall(self, parts: list[Part]) -> tuple[list[Part], list[News]]:
         newest_first = sorted((part.message for part in parts), key=attrgetter("first"), reverse=True)
         oldest = {(message.producer, channel_id(message.channel)): message.first for message in newest_first}
-        found = await self._database.fetch(_MARKS, *map(list, zip(*oldest, strict=True))) if parts else []
+        # psycopg takes several times longer to write such arrays, and there can be thousands of producers.
+        arrays = [array_literal(column, {str}).decode() for column in zip(*oldest, strict=True)]
+        found = await self._database.fetch(_MARKS, *arrays) if parts else []
         marks = {(producer, channel): last for producer, channel, last in found if last >= oldest[producer, channel]}
         if not marks:
             return parts, []
