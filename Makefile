@@ -1,6 +1,8 @@
 # `make demo` and `make test` do all their own set-up. To choose an interpreter: make test PYTHON=python3.13
 PYTHON ?= python3
 export PYTHON
+# Python compiles what it imports, and keeps that, which is far quicker than having pip compile every package.
+unexport PYTHONDONTWRITEBYTECODE
 VENV ?= .venv
 BIN = $(VENV)/bin
 # Tests often wait for a server, so even two cores are best used by this many.
@@ -50,5 +52,5 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/pip
 	@touch $@
 
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
 	@touch $@ $(VENV)/.installed

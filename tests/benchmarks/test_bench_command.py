@@ -64,6 +64,7 @@ def test_the_load_suite_measures_the_database_beside_direct_statements(own_serve
     assert commits["baseline"]["value"] == pytest.approx(1, abs=0.1) and deadlocks["value"] == 0
 
 
+@pytest.mark.long
 def test_the_sweep_stores_its_knee_in_the_audited_configuration(own_servers):
     own_servers.sql(migration_sql("pgsluice"))
     options = ["--own-servers", "--apply", "--max-workers", "2", "--producers", "1", "--json", *TINY]

@@ -12,7 +12,7 @@ from faults.harness.history import Kind, Server
 from faults.harness.proxy import MARKER, Moment
 from faults.harness.run import run
 from faults.harness.world import World
-from support import QUEUES
+from support import QUEUES, QUEUES_BY_LENGTH
 
 # A signal can land between the creation of one of the library's coroutines and its first step.
 pytestmark = pytest.mark.filterwarnings("ignore:coroutine .* was never awaited:RuntimeWarning")
@@ -35,7 +35,7 @@ DUPLICATES = "select number from log group by producer, number having count(*) >
 MOST_LOST_REPLIES = 20
 
 
-@pytest.mark.parametrize("queue", QUEUES)
+@pytest.mark.parametrize("queue", QUEUES_BY_LENGTH)
 def test_every_fault_loses_and_repeats_nothing(queue):
     with World(queue, SEED, WRITES_PER_SECOND, sys.stderr) as world:
         report = run(world, schedule.every_fault_once(queue, Random(SEED), schedule.LONG_MODE_ONLY))
@@ -72,6 +72,7 @@ def test_the_harness_fails_with_the_marks_switched_off():
     assert "duplicated" in report.verdict.broken_rules
 
 
+@pytest.mark.long
 def test_the_harness_fails_on_a_loss_that_is_not_reported_and_on_a_report_of_no_loss():
     @contextmanager
     def flushed_unread(world):

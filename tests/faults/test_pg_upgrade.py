@@ -30,6 +30,7 @@ def upgrade(server):
 
 
 @pytest.mark.parametrize("queue", QUEUES)
+@pytest.mark.long
 def test_a_backlog_and_failed_writes_come_through_an_upgrade(queue):
     with tempfile.TemporaryDirectory(prefix="pgsluice-") as folder:
         Path(folder).chmod(0o755)

@@ -11,7 +11,7 @@ from faults import manual, topologies
 from faults.counting import logged
 from faults.documented import documented
 from pgsluice import QueueFull
-from support import QUEUES, eventually, new_database, require_program
+from support import QUEUES_BY_LENGTH, eventually, new_database, require_program
 from support.code import trigger
 from support.pages import read_page
 
@@ -34,7 +34,7 @@ def test_no_block_of_these_pages_is_left_unrun():
         assert [step.code for step in read_page(manual.DOCS / page).steps if step.code not in run] == []
 
 
-@pytest.mark.parametrize("queue", ["redis", pytest.param("postgres", marks=pytest.mark.long)])
+@pytest.mark.parametrize("queue", QUEUES_BY_LENGTH)
 def test_the_runbook_from_top_to_bottom(server, queue):
     refusing = "if new.total = 13 then raise 'no' using errcode = 'XX001'; end if; return new"
     with documented(server, queue, trigger("before insert", "orders", refusing)) as site:
@@ -80,7 +80,7 @@ def follow_the_runbook(site, server):
     db.insert("orders", {"id": 4}).wait(30)
 
 
-@pytest.mark.parametrize("queue", ["redis", pytest.param("postgres", marks=pytest.mark.long)])
+@pytest.mark.parametrize("queue", QUEUES_BY_LENGTH)
 def test_a_full_queue_is_given_more_room(server, queue):
     with documented(server, queue, "alter table orders add note text") as site:
         stack, db = site.stack, site.producer(timeout=0.2)
@@ -132,6 +132,7 @@ def test_both_servers_are_restored_from_copies_that_overlap(server):
         assert found == list(range(len(found))) and len(found) >= len(before_the_copy)
 
 
+@pytest.mark.long
 def test_redis_alone_is_restored_and_the_loss_is_acknowledged(server):
     require_program("redis-cli")
     with documented(server) as site:
@@ -148,7 +149,7 @@ def test_redis_alone_is_restored_and_the_loss_is_acknowledged(server):
         assert site.stack.status()["room"]["losses"] == 0 and logged(site.stack) == committed
 
 
-@pytest.mark.parametrize("queue", QUEUES)
+@pytest.mark.parametrize("queue", QUEUES_BY_LENGTH)
 def test_the_database_alone_is_restored_with_its_failed_writes(server, queue):
     with documented(server, queue) as site:
         db = site.producer()
@@ -167,6 +168,7 @@ def test_the_database_alone_is_restored_with_its_failed_writes(server, queue):
         assert site.stack.sql("table orders") == [(1, 2)]
 
 
+@pytest.mark.long
 def test_moving_to_the_postgres_queue_and_back_keeps_every_write_in_order(server):
     with documented(
         server, ddl="alter table log add position serial; grant usage on log_position_seq to public"

@@ -19,7 +19,7 @@ from pgsluice._send import bulk, drafts
 from pgsluice._send.frames import sources
 from pgsluice_writer.commit import execute
 from pgsluice_writer.forms import framing
-from support import QUEUES
+from support import QUEUES_BY_LENGTH
 from support.alone import Alone
 from support.twins import Twins, start_at_full_size
 
@@ -135,7 +135,7 @@ WAYS = {
 
 
 @pytest.mark.timeout(180 + 2 * CASES)
-@pytest.mark.parametrize("queue", QUEUES)
+@pytest.mark.parametrize("queue", QUEUES_BY_LENGTH)
 def test_every_way_of_sending_gives_the_same_tables_and_failures(postgres, queue, monkeypatch):
     start_at_full_size(monkeypatch)
     monkeypatch.setattr(execute, "MIN_UNNEST_ROWS", 2)

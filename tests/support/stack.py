@@ -13,6 +13,7 @@ from pathlib import Path
 import anyio
 import msgspec
 import psycopg
+import pytest
 import redis
 
 from pgsluice_coordinator.installation import Installation
@@ -25,6 +26,8 @@ from support.waiting import eventually
 
 COMMAND = [sys.executable, "-m", "pgsluice_ops"]
 QUEUES = ("redis", "postgres")
+# For a slow test. `make test` runs it on Redis, and `make test-long` on the PostgreSQL queue.
+QUEUES_BY_LENGTH = ("redis", pytest.param("postgres", marks=pytest.mark.long))
 
 
 def free_port():
