@@ -113,6 +113,7 @@ def test_the_database_goes_back_to_an_earlier_point(queue, service_lives):
 
 
 @pytest.mark.parametrize("witness", ["the old leader", "the standby"])
+@pytest.mark.long
 def test_either_process_sees_its_own_queue_go_back_however_far_it_then_gets(witness):
     applied = "select applied_position from pgsluice.installation"
     beats = "select min(seen_at) from pgsluice.processes"
@@ -140,6 +141,7 @@ def test_either_process_sees_its_own_queue_go_back_however_far_it_then_gets(witn
             assert eventually(lambda: recorded(stack), "the loss is recorded")[0][0] == "database"
 
 
+@pytest.mark.long
 def test_a_clone_of_the_database_cannot_drain_the_queue_while_the_real_leader_lives():
     with topologies.own_postgres() as server, Stack(server, LOG) as stack:
         stack.serve()

@@ -11,7 +11,7 @@ from faults import manual, topologies
 from faults.counting import logged
 from faults.documented import documented
 from pgsluice import QueueFull
-from support import QUEUES_BY_LENGTH, eventually, new_database, require_program
+from support import QUEUES, QUEUES_BY_LENGTH, eventually, new_database, require_program
 from support.code import trigger
 from support.pages import read_page
 
@@ -34,7 +34,8 @@ def test_no_block_of_these_pages_is_left_unrun():
         assert [step.code for step in read_page(manual.DOCS / page).steps if step.code not in run] == []
 
 
-@pytest.mark.parametrize("queue", QUEUES_BY_LENGTH)
+@pytest.mark.parametrize("queue", QUEUES)
+@pytest.mark.long
 def test_the_runbook_from_top_to_bottom(server, queue):
     refusing = "if new.total = 13 then raise 'no' using errcode = 'XX001'; end if; return new"
     with documented(server, queue, trigger("before insert", "orders", refusing)) as site:

@@ -19,7 +19,7 @@ from pgsluice_coordinator.schedule import sizing
 from pgsluice_coordinator.settings import Bounds
 from pgsluice_writer.commit import execute, isolate
 from pgsluice_writer.order import plan
-from support import QUEUES
+from support import QUEUES, QUEUES_BY_LENGTH
 from support.alone import Alone
 from support.generated import Schema, Writes, apply, apply_unless_early_child, schemas
 from support.twins import Twins, configure
@@ -92,7 +92,7 @@ def open_search(postgres, queue, monkeypatch, prepare):
 
 
 @pytest.mark.timeout(180 + EXAMPLES)
-@pytest.mark.parametrize("queue", QUEUES)
+@pytest.mark.parametrize("queue", QUEUES_BY_LENGTH)
 def test_batching_is_invisible(postgres, queue, monkeypatch):
     with open_search(postgres, queue, monkeypatch, four_workers) as (check, reached):
 

@@ -12,6 +12,7 @@ import pytest
 from pgsluice import AsyncProducer, InvalidWrite, QueueUnavailable, WaitTimeout, WriteFailed
 from pgsluice._send.background import courier, helper, lingering
 from pgsluice.testing import RecordingProducer
+from support import QUEUES_BY_LENGTH
 from support.twins import drain_here, serve_here
 from support.waiting import eventually
 
@@ -229,6 +230,7 @@ PROGRAMS = {
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize("any_stack", QUEUES_BY_LENGTH, indirect=True)
 def test_each_write_of_a_real_program_is_sent_once_before_it_ends(any_stack, name):
     any_stack.sql(LOG)
     assert "Traceback" not in run_program(any_stack, PROGRAMS[name]).stderr

@@ -8,6 +8,7 @@ import pytest
 
 from pgsluice import Producer
 from pgsluice_coordinator.database import Database
+from pgsluice_coordinator.leader import housekeeping
 from pgsluice_coordinator.queues.postgres.source import PostgresSource
 from support import Stack, eventually
 from support.twins import drain_here, installation_of, serve_here
@@ -20,6 +21,13 @@ SESSIONS = (
 )
 
 
+@pytest.fixture(autouse=True)
+def no_vacuum_meanwhile(monkeypatch):
+    """A vacuum reads the tables too, and whether one comes in time depends on the machine's speed."""
+    monkeypatch.setattr(housekeeping, "VACUUM_SECONDS", 3600)
+    monkeypatch.setattr(housekeeping, "FIRST_PURGE_SECONDS", 3600)
+
+
 @pytest.fixture
 def stack(postgres):
     with Stack(postgres, "create table t (n int)", queue="postgres") as installation:
@@ -28,6 +36,7 @@ def stack(postgres):
 
 def reads_under_a_snapshot(stack, tables, work):
     query = READS.format(tables=tables)
+    stack.sql("vacuum analyze")  # The planner now takes each table for one so small that it is best read whole.
     with stack.connect() as dump:
         dump.execute("set transaction isolation level repeatable read; select 1")
         eventually(lambda: stack.value(SESSIONS) == 2, "earlier sessions have reported their counts")
@@ -61,7 +70,6 @@ def test_a_mark_costs_no_more_after_thousands_of_moves_that_an_open_snapshot_kee
         call_once = stack.producer().call("nothing", [])
         drain_here(stack)
         call_once.wait(5)
-        stack.sql("analyze pgsluice.marks")  # The planner now takes it for a table that is best read whole.
         many, few = (reads_under_a_snapshot(stack, "marks", partial(call, times=n)) / n for n in (8192, 1024))
     assert many < 1.5 * few
 

@@ -84,6 +84,7 @@ def test_a_batch_is_as_large_as_its_payload_allows(stack, monkeypatch):
     assert set(seen.forms) == {"unnest"}
 
 
+@pytest.mark.long
 def test_huge_values_make_small_batches(stack):
     stack.sql("create table t (blob bytea)")
     db = stack.producer()

@@ -8,7 +8,7 @@ from pgsluice import WaitTimeout
 from pgsluice_coordinator.settings import Bounds
 from pgsluice_writer.commit import locks
 from pgsluice_writer.errors import Cause
-from support import eventually
+from support import QUEUES_BY_LENGTH, eventually
 from support.code import trigger
 from support.twins import configure, serve_here, start_at_full_size
 
@@ -91,6 +91,7 @@ def test_a_batch_that_has_long_blocked_someone_does_not_wait_at_all(stack, monke
 
 @pytest.mark.parametrize("code", ["40001", "53100", "58030"])
 @pytest.mark.parametrize("extra", ["", "perform txid_current();"], ids=["batched", "a transaction each"])
+@pytest.mark.parametrize("any_stack", QUEUES_BY_LENGTH, indirect=True)
 def test_a_write_that_keeps_raising_an_outages_code_is_the_one_that_evict_removes(any_stack, code, extra):
     body = f"{extra} if new.n = 20 then raise 'later' using errcode = '{code}'; end if; return new"
     any_stack.sql("create table t (n int);" + trigger("before insert", "t", body))

@@ -47,22 +47,22 @@ returns void language plpgsql set enable_seqscan = off set enable_hashjoin = off
 declare
     claimed bigint;
 begin
+    -- A vacuum usually finds the queue empty. Given a join, the planner would then read all of it, dead rows and all.
     with locked as materialized (
-        select q.producer, q.first, q.rows, part.start, part.stop
-        from unnest(producers, firsts, starts, stops) part(producer, first, start, stop)
-        join {schema}.queue q on q.producer = part.producer and q.first = part.first and q.done = part.start
-        for update of q skip locked),
+        select q.place, part.producer, part.first, q.rows, part.start, part.stop
+        from unnest(producers, firsts, starts, stops) part(producer, first, start, stop), lateral (
+            select ctid as place, rows from {schema}.queue
+            where producer = part.producer and first = part.first and done = part.start for update skip locked) q),
     finished as (
-        delete from {schema}.queue q using locked
-        where q.producer = locked.producer and q.first = locked.first and locked.stop = locked.rows),
+        delete from {schema}.queue where ctid = any(array(select place from locked where stop = rows)) returning 1),
     begun as (
         update {schema}.queue q set done = locked.stop from locked
-        where q.producer = locked.producer and q.first = locked.first and locked.stop < locked.rows),
+        where q.ctid = locked.place and locked.stop < locked.rows returning 1),
     noted as (
         insert into {schema}.unconfirmed (batch, producer, numbers)
         select current_setting('application_name'), producer, range_agg(int8range(first + start, first + stop))
         from locked group by producer)
-    select count(*) into claimed from locked;
+    select (select count(*) from finished) + (select count(*) from begun) into claimed;
     if claimed <> cardinality(producers) then
         raise 'these writes were already applied' using errcode = 'SL002';
     end if;
@@ -117,7 +117,7 @@ end $$;
 -- `claim_messages` for such a transaction. `hold_receipts` has been called for all of its neighbours at once.
 create or replace function {schema}.claim_one_part(
     tag text, lock_milliseconds text, sender text, message bigint, start integer, stop integer, is_last boolean)
-returns void language plpgsql as $$
+returns void language plpgsql set enable_seqscan = off as $$
 declare
     is_open boolean := {schema}.open_for_one(tag, lock_milliseconds);
 begin

@@ -150,7 +150,7 @@ end $$;
 -- entering functions, so it calls none that cannot be inlined. If it returns false it has done nothing, and `send` decides.
 create or replace function {schema}.send_one(
     sender text, send_token text, previous bigint, channel text, count integer, width integer, body bytea)
-returns boolean language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+returns boolean language plpgsql security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off as $$
 begin
     if not ({schema}.holds_grant('{schema}.append') and channel like 'row:_%' and channel not like '%@%' and count > 0) then
         return false;

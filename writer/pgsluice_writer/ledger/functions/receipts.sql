@@ -33,7 +33,7 @@ returns table (
     sent bigint, pending boolean, forgotten bigint, transaction_status text,
     failed_first bigint, failed_last bigint, failed_state text, failed_message text, failed bigint, returned bytea,
     token text)
-language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off set jit = off as $$
 begin
     perform {schema}.require_grant('{schema}.progress');
     for at in 1..cardinality(senders) loop
