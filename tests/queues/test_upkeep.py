@@ -83,7 +83,7 @@ def test_a_row_write_costs_no_more_after_many_bulk_writes_that_an_open_snapshot_
             db.flush(20)
 
     few, many = (reads_under_a_snapshot(stack, "queue", partial(mix, rounds=n)) / n for n in (5, 40))
-    assert many < 1.5 * few
+    assert many < 3 * few  # How writes fall into batches varies with the machine's load. With no floor it is over 5.
 
 
 @pytest.mark.parametrize("isolation", ["read committed", "repeatable read"])
