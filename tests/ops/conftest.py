@@ -1,15 +1,14 @@
 import json
 from contextlib import ExitStack, contextmanager
 
-import anyio
 import pytest
 from anyio.from_thread import start_blocking_portal
 from typer.testing import CliRunner
 
-from pgsluice_coordinator.installation import Installation
 from pgsluice_coordinator.service import Service
 from pgsluice_ops.cli import app
 from support import Stack, eventually
+from support.twins import drain_here, installation_of
 
 
 class Operator:
@@ -32,15 +31,12 @@ class Operator:
         return line
 
     def drain(self):
-        async def run():
-            await self._service(until_empty=True).run()
-
-        anyio.run(run)
+        drain_here(self.stack)
 
     @contextmanager
     def serving(self):
         with start_blocking_portal() as portal:
-            service = portal.call(self._service)
+            service = portal.call(Service, installation_of(self.stack))
             running = portal.start_task_soon(service.run)
             try:
                 eventually(lambda: self.json("status")["running"], "the service runs")
@@ -48,9 +44,6 @@ class Operator:
             finally:
                 portal.call(service.stop)
                 running.result()
-
-    def _service(self, **options):
-        return Service(Installation.of(self.stack.database_url, self.stack.queue_url), **options)
 
 
 @pytest.fixture
