@@ -23,7 +23,7 @@ def postgres():
         tempfile.TemporaryDirectory(prefix="pgsluice-") as folder,
         PrivatePostgres(folder, port=free_port(), settings=settings) as server,
     ):
-        server.queue_template = new_database(server)  # Copying it is ten times quicker than creating the tables.
+        server.queue_template = new_database(server)  # Copying it is quicker than creating the tables.
         create_queue(server.url_for(server.queue_template))
         yield server
 

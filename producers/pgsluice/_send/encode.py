@@ -154,7 +154,7 @@ def layout_of(
 
 @lru_cache(maxsize=4096)
 def layout_of_plain_insert(table: str, columns: Columns) -> Layout:
-    """The commonest call of all finds its layout in one step, which saves a buffered call a tenth of its time."""
+    """The commonest call of all finds its layout in one cached call, with no options to hash."""
     return layout_of("row", "insert", table, columns)
 
 

@@ -90,8 +90,8 @@ create or replace function {schema}.note_call(in_schema text, named text) return
     order by 1, 3 on conflict do nothing
 $$;
 
--- For a call whose function was refused, or was not found, as one in a schema that the role may not use is not. It holds
--- the call if the service has lost a grant for a function on record.
+-- Holds a call that was refused or not found, if the service has lost a grant for a function on record.
+-- Losing USAGE on a schema takes it off the search path, so its functions are then not found.
 create or replace function {schema}.check_lost_call(in_schema text, named text, was_found boolean) returns void
 language plpgsql as $$
 declare
