@@ -70,7 +70,7 @@ class Installation:
         cursor = await connection.execute(
             own_sql(sql, self.name), values or named or None, prepare=prepare, binary=True
         )
-        return await cursor.fetchall() if cursor.description else []
+        return await cursor.fetchall() if cursor.rownumber is not None else []
 
     async def check_queue(self, connection: Connection) -> None:
         """Without the queue's URL, a service would look healthy and drain nothing, and a tool would see nothing."""

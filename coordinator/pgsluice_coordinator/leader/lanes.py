@@ -14,7 +14,7 @@ log = logging.getLogger("pgsluice")
 
 # While each lane has an idle worker, nothing waits for a pool to grow, so the demand need not be added up at every
 # step of the leader's loop. Under a steady load that took a fifth of the loop's time.
-CALM_RESIZE_SECONDS = 0.1
+CALM_RESIZE_SECONDS = 0.4
 
 
 class Lanes:

@@ -4,8 +4,10 @@ Recovery is start-up: state is never repaired, only dropped and read again. Work
 and only this loop changes what the coordinator knows.
 """
 
+import asyncio
 import heapq
 import math
+import os
 import time
 from dataclasses import replace
 from operator import attrgetter
@@ -33,8 +35,6 @@ from pgsluice_writer.errors import Cause, Setback
 
 # Under steady load there is always news, and a survey for each write would take a whole core.
 SURVEY_SECONDS = 0.003
-# The queue is surveyed this long before a gathering ends, so that its batch has the latest writes too.
-LAST_LOOK_SECONDS = 0.004
 TICK_SECONDS = 0.5
 # Held streams are looked at again this often, since an operator may have emptied them.
 RECHECK_SECONDS = 2.0
@@ -84,15 +84,17 @@ class LeaderLoop:
                 continue
             if self._shared.stopping and not self._shared.at_work:
                 return
-            with anyio.move_on_after(min(max(0.0, wake_at - time.monotonic()), TICK_SECONDS)):
-                await self._woken.wait()
+            # A timeout would do the same by cancelling, which takes several times as long.
+            timer = asyncio.get_running_loop().call_later(min(wake_at - time.monotonic(), TICK_SECONDS), self.wake)
+            await self._woken.wait()
+            timer.cancel()
 
     async def listen(self) -> None:
         while True:
             await self._surveyed.wait()
-            first = min(self._scheduler.backlog.gatherings.values(), key=attrgetter("due_at"))
-            patience = 0.0 if first.due_at == math.inf else first.due_at - LAST_LOOK_SECONDS - time.monotonic()
-            await self._source.wait_for_news(patience, first.look_seconds)
+            now, gatherings = time.monotonic(), self._scheduler.backlog.gatherings.values()
+            look_at, look_seconds = min((each.next_look_at(now), each.look_seconds) for each in gatherings)
+            await self._source.wait_for_news(0.0 if look_at == math.inf else look_at - now, look_seconds)
             self._news, self._surveyed = True, anyio.Event()
             self.wake()
 
@@ -117,6 +119,7 @@ class LeaderLoop:
     async def _step(self) -> float:
         """Returns when the next is due, unless something happens sooner."""
         intake, scheduler = self._intake, self._scheduler
+        self._offer_core()
         self._check_server()
         await self._settle()
         if self._shared.stopping:
@@ -127,6 +130,7 @@ class LeaderLoop:
             await self._survey()
         if time.monotonic() - self._noted_at >= TICK_SECONDS:
             await self._store_notes()
+        self._offer_core()
         self._describe_channels()
         filling = await intake.read(self._dispatch.needed)
         now = time.monotonic()
@@ -135,12 +139,21 @@ class LeaderLoop:
         for flight in self._dispatch.flights:
             pool, turn = self._lanes.pools[flight.lane], self._commit_order.turn_for(flight)
             self._shared.at_work[flight.batch.tag] = pool.give(flight, turn)
+        self._offer_core()
         in_flight = [channel for flight in scheduler.flights for channel in flight.channels]
         if all(channel.destinations and not channel.paused for channel in in_flight):
             self._version_in_force = self._version
         if filling or self._dispatch.needed or self._dispatch.flights or intake.to_ask_about:
             return now
         return min(self._dispatch.wake_at, self._survey_due)
+
+    def _offer_core(self) -> None:
+        """Linux may leave a process that wakes on our core waiting for over a millisecond, even if another is idle.
+
+        On a host that we share with the database or the application, that shows in the application's slowest percent.
+        """
+        if self._scheduler.is_unhurried:
+            os.sched_yield()
 
     @property
     def _survey_due(self) -> float:

@@ -42,6 +42,8 @@ class StreamState(NamedTuple):
     """The very messages that were added, if the queue has them to hand."""
     partial: int = 0
     """How many rows of its first message are applied, and so are not among `rows`."""
+    quiet_seconds: float = 0.0
+    """How long before the report the last of the new messages arrived, in any stream, if the queue can tell."""
 
 
 class Read(NamedTuple):
@@ -248,7 +250,7 @@ class Backlog:
                 stream.channel.pace.released = "age"  # Its writes have done their waiting.
             elif state.last > last:
                 arrived = state.rows if state.additional else state.rows - stream.depth
-                self.gatherings[stream.channel.lane].add(stream.channel, arrived, now)
+                self.gatherings[stream.channel.lane].add(stream.channel, arrived, now - state.quiet_seconds)
                 stream.channel.pace.count_arrivals(0 if replayed else max(0, arrived), now)
             if not state.additional:
                 stream.depth = stream.bytes = 0

@@ -54,6 +54,8 @@ class Pace:
     suspect_rows: int = 0
     """One of its next so many writes has met trouble. Its batches narrow down on that one."""
     serial: bool = False
+    contended_at: float = -math.inf
+    """When a shared commit last gave up waiting for one of its locks."""
     _alone_until: float = -math.inf
     _alone_seconds: float = 0.0
     _collided_at: float = -math.inf
@@ -88,6 +90,12 @@ class Pace:
 
     def is_untroubled(self, now: float) -> bool:
         return not (self.strikes or self.suspect_rows) and now >= self._alone_until
+
+    def go_first(self, now: float) -> None:
+        """After a shared commit could not have one of its locks. If going first has not helped, it goes alone."""
+        if now - self.contended_at < PEACE_SECONDS:
+            self.go_alone(now)
+        self.contended_at = now
 
     def go_alone(self, now: float) -> None:
         is_back = now - self._alone_until < PEACE_SECONDS

@@ -61,6 +61,12 @@ class Scheduler:
         stuck = all(channel.destinations and (channel.needs_operator or channel.pace.waits_for) for channel in channels)
         return stuck and not self.flights and any(channel.needs_operator for channel in channels)
 
+    @property
+    def is_unhurried(self) -> bool:
+        """Writes are being gathered for their full time, so none would notice a few milliseconds more."""
+        is_steady = any(gathering.follows_steady for gathering in self.backlog.gatherings.values())
+        return is_steady and not any(channel.has_had_high_priority for channel in self.backlog.channels.values())
+
     def flying(self, lane: Lane) -> list[Flight]:
         return [flight for flight in self.flights if flight.lane == lane]
 
@@ -153,7 +159,10 @@ class Scheduler:
         for lead in flight.leads:
             lead.pace.set_back(setback, 0 if flight.is_shared else flight.rows, now)
         at_fault = [channel for channel in flight.channels if setback.table in channel.name.names]
-        if setback.cause == Cause.LOCKED or (flight.is_shared and setback.cause != Cause.PREDECESSOR):
+        if setback.cause == Cause.LOCKED and flight.is_shared and at_fault:
+            for channel in at_fault:
+                channel.pace.go_first(now)
+        elif setback.cause == Cause.LOCKED or (flight.is_shared and setback.cause != Cause.PREDECESSOR):
             for channel in at_fault or flight.leads:
                 channel.pace.go_alone(now)
         if setback.cause != Cause.PREDECESSOR and not flight.is_narrowed_after(setback):
@@ -358,14 +367,15 @@ class Scheduler:
         lead = leads[0]
         overdue_seconds = OVERDUE_SECONDS * self.costs.patience(lead.work) + 20 * self.costs.fixed_seconds(lead.work)
         last = max(parts[-1].message.position for parts in taken.by_stream.values())
+        channels, is_shared = {stream.channel for stream in taken.by_stream}, len(leads) > 1
         return Batch(
             tag=next(self._tags),
-            parts=taken.parts,
+            parts=sharing.in_lock_order(taken.parts, channels) if is_shared else taken.parts,
             by_stream={stream.name: parts for stream, parts in taken.by_stream.items()},
             destinations={key: table for each in taken.by_stream for key, table in each.channel.destinations.items()},
             most_seconds=overdue_seconds if is_divisible(taken.parts) else None,
-            bystanders=self.backlog.bystanders({stream.channel for stream in taken.by_stream}, last),
-            is_shared=len(leads) > 1,
+            bystanders=self.backlog.bystanders(channels, last),
+            is_shared=is_shared,
         )
 
 

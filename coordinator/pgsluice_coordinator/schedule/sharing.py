@@ -4,10 +4,18 @@ Each batch is still one destination's, and is cut as if it went alone. Sharing o
 whatever delays one of them delays all, and holds all of their locks. A destination therefore shares only while it is
 known to be quick, has had no trouble lately, and has nothing to wait for. If a shared commit meets trouble even so,
 the destination that met it goes alone for a while. If that is not known, they all do.
+
+A lock gets one more chance. Say that the application locks a teller and then its branch. A commit that has the branch,
+and waits for the teller, has to give up. So later commits write that table first, as the application does.
 """
+
+import math
+from collections.abc import Collection
 
 from pgsluice_coordinator.schedule.backlog import Backlog, Channel
 from pgsluice_coordinator.schedule.sizing import Costs
+from pgsluice_writer.batch import Part
+from pgsluice_writer.order.effects import must_follow
 
 # Each table takes a lock, and one for each of its indexes, from a supply that all of the server's sessions share.
 MAX_CHANNELS = 100
@@ -21,6 +29,17 @@ def is_small(channel: Channel, costs: Costs) -> bool:
         return False
     size = costs.size(channel.work, channel.width, channel.first_guess)
     return (depth := channel.depth) < size.rows and size.fixed_seconds + depth * size.row_seconds <= MAX_SECONDS
+
+
+def in_lock_order(parts: list[Part], channels: Collection[Channel]) -> list[Part]:
+    """The channel whose lock was missed most lately comes first, unless it has to follow another of them."""
+    contended = [channel for channel in channels if channel.pace.contended_at > -math.inf]
+    places = {
+        channel.name.channel: -channel.pace.contended_at
+        for channel in contended
+        if not any(other is not channel and must_follow(other.effects, channel.effects) for other in channels)
+    }
+    return sorted(parts, key=lambda part: places.get(part.message.channel, math.inf)) if places else parts
 
 
 class Sharing:

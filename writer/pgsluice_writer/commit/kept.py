@@ -1,10 +1,14 @@
 """The prepared statements that a session keeps from one commit to the next. No I/O.
 
-Parsing and planning are a third of what a commit of many small inserts costs the database. But a kept statement holds
+Parsing and planning are a third of what a commit of many small writes costs the database. But a kept statement holds
 on to the types that its parameters first had, so all are dropped when a table is described anew. A statement that is
 out of date even so fails, or its commit's check of the catalog does, and nothing is concluded from either.
+
+An update or delete also holds on to its way of finding rows, and reading a whole table is the best way only while the
+table is tiny. So those statements are planned afresh every few seconds.
 """
 
+import math
 from collections.abc import Sequence
 from itertools import count
 
@@ -15,22 +19,42 @@ Signature = tuple[bytes, Sequence[int]]
 
 # Each takes a few tens of kilobytes in the server.
 MAX_KEPT = 256
+SEARCH_SECONDS = 5.0
 
 
 class KeptStatements:
     def __init__(self) -> None:
         self.names: dict[Signature, bytes] = {}
-        """Those that the server has confirmed."""
+        """Those that the server has confirmed, and that may still be used."""
+        self._searches: list[Signature] = []
+        self._searches_expire_at = -math.inf
+        self._count = 0
+        """How many the server may have. Those that have expired stay there until all are dropped."""
         self._tables: dict[Key, Table] = {}
         self._numbers = count()
 
     def new_name(self) -> bytes:
         return b"pgsluice_%d" % next(self._numbers)
 
-    def must_drop_for(self, tables: Destinations) -> bool:
+    def add(self, signature: Signature, name: bytes, is_search: bool) -> None:
+        self.names[signature] = name
+        self._count += 1
+        if is_search:
+            self._searches.append(signature)
+
+    def clear(self) -> None:
+        """Call it when the server is told to drop them all."""
+        self.names, self._searches, self._count = {}, [], 0
+
+    def must_drop_for(self, tables: Destinations, now: float) -> bool:
         """Call it before writing to these tables. If it says so, all statements must be deallocated first."""
+        if now >= self._searches_expire_at:
+            for signature in self._searches:
+                self.names.pop(signature, None)
+            self._searches, self._searches_expire_at = [], now + SEARCH_SECONDS
         is_outdated = any(self._tables.get(key, table) is not table for key, table in tables.items())
-        if must_drop := is_outdated or max(len(self.names), len(self._tables)) > MAX_KEPT:
-            self.names, self._tables = {}, {}
+        if must_drop := is_outdated or max(self._count, len(self._tables)) > MAX_KEPT:
+            self.clear()
+            self._tables = {}
         self._tables |= tables
         return must_drop

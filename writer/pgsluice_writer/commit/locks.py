@@ -18,8 +18,9 @@ from pgsluice_writer.statement.statement import Statement
 LOCK_SECONDS, CALL_LOCK_SECONDS = 1.0, 30.0
 # Both are shares of `deadlock_timeout`.
 YIELD_SHARE, HELD_LONG_SHARE = 0.05, 0.5
-# Destinations that share a commit lock their tables in no useful order, and parting costs them next to nothing.
-SHARED_YIELD_SECONDS = 0.002
+# Destinations that share a commit may lock their tables in another order than the application does, and trying again
+# costs them next to nothing. This is still long enough for a short transaction to finish.
+SHARED_YIELD_SECONDS = 0.005
 
 # A session that only starts to wait after this will not look for a deadlock before the batch is over.
 STOP_WAITING = Command(

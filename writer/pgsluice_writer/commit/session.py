@@ -82,7 +82,7 @@ class Session:
     async def run(self, commands: Iterable[Command], replies: list[Reply], by_name: bool = False) -> None:
         """As `Runner.run`, in one round trip. `by_name` suits commands that alternate among a few statements."""
         if by_name:
-            self.kept.names.clear()
+            self.kept.clear()
         exchange = _Exchange(self, replies, by_name)
         await self._round_trip([(exchange, commands)])
         if exchange.error:
@@ -233,7 +233,8 @@ class _Exchange:
             elif self.failed:
                 continue
             elif is_parsing and command.is_kept and self._may_keep and not command.replan:
-                self._kept.names[command.sql, command.types] = self._names[command.sql, command.types]
+                statement = command.sql, command.types
+                self._kept.add(statement, self._names[statement], command.is_search)
             elif command.wants_reply and not is_parsing:
                 self._replies.append(reply_of(result))
         return False

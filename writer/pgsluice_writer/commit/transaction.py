@@ -121,13 +121,15 @@ class Transactions:
     ) -> None:
         """`statements` and `digests` are those of the writes that succeeded. With no parts, this is a barrier.
 
-        `last_steps` run first, in the same round trip.
+        `last_steps` run first, in the same round trip. If the application may want their rows, the claim goes before
+        them, which nearly halves the time for which those are locked.
         """
+        claims_first = bool(last_steps) and self.yields_locks
         partitioned = [each for each in statements if each.table.partitions > MANY_PARTITIONS]
         returned = values_for_receipts(parts, failures, ChainMap(*(tally.returned for tally in self._tallies)))
 
         def commands() -> Iterator[Command]:
-            yield from self.records(parts, failures, returned) if parts else [self.ledger.barrier]
+            yield from self.records(parts, failures, returned, claims_first) if parts else [self.ledger.barrier]
             misses = {miss for tally in self._tallies for miss in tally.misses}
             yield from self.following.of_shared(parts, failures, digests, misses)
             if digests:
@@ -138,7 +140,9 @@ class Transactions:
             yield Command(b"commit", write=MANY_WRITES if statements else None)
 
         if last_steps:
-            await self._execute_and_end(last_steps, list(commands()))
+            await self._execute_and_end(
+                [self.ledger.claim(parts)] if claims_first else [], last_steps, list(commands())
+            )
         else:
             for counted in await self._end(commands()):
                 grows_with_rows = all(each.picks_partition for each in partitioned)
@@ -206,12 +210,13 @@ class Transactions:
         return Command(_SETTINGS, values, wants_reply=wants_reply, is_kept=True)
 
     def records(
-        self, parts: Sequence[Part], failures: Sequence[FailedWrite], returned: ReceiptValues
+        self, parts: Sequence[Part], failures: Sequence[FailedWrite], returned: ReceiptValues, is_claimed: bool = False
     ) -> Iterator[Command]:
         if self.batch.destinations:
             yield self.ledger.check_catalog(self.batch.destinations.values())
         yield from self.following.check()
-        yield self.ledger.claim(parts)
+        if not is_claimed:
+            yield self.ledger.claim(parts)
         if failures:
             yield from self._checks_for_lost_grants(failures)
             yield from self.keep_failures(failures)
@@ -263,15 +268,15 @@ class Transactions:
         self.outcome.fixed_seconds += self.session.commit_seconds
         return replies
 
-    async def _execute_and_end(self, steps: Sequence[Step], ending: list[Command]) -> None:
+    async def _execute_and_end(self, before: list[Command], steps: Sequence[Step], ending: list[Command]) -> None:
         """One round trip cannot show how long its COMMIT took, so that is taken to be as the last one's was."""
         outcome, session = self.outcome, self.session
         if session.commit_seconds is None:
-            await self.execute(steps)
+            await self.execute(steps, before)
             await self._end(ending)
             return
         work_before = outcome.work_seconds
-        await self.execute(steps, after=ending)
+        await self.execute(steps, before, ending)
         commit_seconds = min(session.commit_seconds, (outcome.work_seconds - work_before) * MAX_FIXED_SHARE)
         outcome.work_seconds -= commit_seconds
         outcome.fixed_seconds += commit_seconds
@@ -297,7 +302,7 @@ class Transactions:
             yield from (_BEGIN, *self.session.reset_commands, Command(b"commit"))
         yielding_seconds = locks.yielding_seconds(self.session.connection.deadlock_seconds, self.batch.is_shared)
         yield _BEGIN
-        if self.session.kept.must_drop_for(self.batch.destinations):
+        if self.session.kept.must_drop_for(self.batch.destinations, self._began_at):
             yield DEALLOCATE
         if self.has_stamps:
             yield _TAKE_ID

@@ -55,8 +55,10 @@ def unnest_command(statement: Statement, block: Block, report_misses: bool) -> C
     except ValueError:
         return None
     data, types, formats = zip(*arrays, strict=True) if arrays else ((), (), ())
-    text, inserts, table = sql.unnest(statement, report_misses), statement.inserts, statement.shape.table
-    return Command(text, data, types, formats, MANY_WRITES, wants_reply=not inserts, is_kept=inserts, table=table)
+    command = Command(sql.unnest(statement, report_misses), data, types, formats, MANY_WRITES)
+    command.wants_reply = command.is_search = not statement.inserts
+    command.is_kept, command.table = statement.has_one_plan, statement.shape.table
+    return command
 
 
 def _binary_array(statement: Statement, at: int, vector: Vector) -> _Array | None:

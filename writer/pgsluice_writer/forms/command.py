@@ -23,7 +23,9 @@ class Command(msgspec.Struct, gc=False):
     replan: bool = False
     """It must be parsed again, even if the same statement has been prepared."""
     is_kept: bool = False
-    """Its plan suits any values at any time, so the session may keep it for later commits."""
+    """Its plan suits any values, so the session may keep it for later commits."""
+    is_search: bool = False
+    """It is an update or a delete, whose plan suits only its table's present size."""
     table: Name | None = None
     """The table that it writes, as the producer spelled it."""
 

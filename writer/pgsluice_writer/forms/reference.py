@@ -57,13 +57,15 @@ class _BinaryDumper(_OwnTypeDumper):
         return obj.data
 
 
+_ADAPTERS = psycopg.adapt.AdaptersMap(psycopg.adapters)
+_ADAPTERS.register_dumper(_Int8, Int8BinaryDumper)
+_ADAPTERS.register_dumper(Typed, _TypedDumper)
+_ADAPTERS.register_dumper(Binary, _BinaryDumper)
+
+
 class Binder:
     def __init__(self, context: AdaptContext | None = None) -> None:
-        adapters = psycopg.adapt.AdaptersMap(psycopg.adapters)
-        adapters.register_dumper(_Int8, Int8BinaryDumper)
-        adapters.register_dumper(Typed, _TypedDumper)
-        adapters.register_dumper(Binary, _BinaryDumper)
-        self.adapters, self.connection = adapters, context.connection if context else None
+        self.adapters, self.connection = _ADAPTERS, context.connection if context else None
         self._transformer = Transformer(self)
 
     def bind(self, text: bytes, values: Sequence[Any], write: int | None = None) -> Command:
@@ -88,18 +90,19 @@ class Binder:
             return
         compared = () if statement.inserts else statement.matched
         text, replan = sql.single(statement, (), returning), _must_replan(statement, block)
-        inserts, table = statement.inserts, statement.shape.table
+        inserts, table, has_one_plan = statement.inserts, statement.shape.table, statement.has_one_plan
         wants_reply = returns_rows or statement.shape.guard or not inserts
         integers = [at for at, column in enumerate(statement.columns) if column.type in oids.INTEGERS]
         for row, write in rows:
             values = _adapted(statement, row, integers)
-            if compared and (nulls := tuple([at for at in compared if row[at] is None])):
+            if nulls := compared and tuple([at for at in compared if row[at] is None]):
                 present = [value for at, value in enumerate(values) if at not in nulls]
                 command = self.bind(sql.single(statement, nulls, returning), present, write)
             else:
                 command = self.bind(text, values, write)
             command.replan, command.has_binary_reply, command.table = replan, returns_rows, table
-            command.is_kept, command.wants_reply = inserts and write == MANY_WRITES, wants_reply
+            command.is_kept, command.is_search = has_one_plan and write == MANY_WRITES and not nulls, not inserts
+            command.wants_reply = wants_reply
             yield command
 
 

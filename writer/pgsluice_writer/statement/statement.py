@@ -262,6 +262,11 @@ class Statement:
         return self.shares_statements and not self.removes_keys and (self.inserts or self.finds_one_row)
 
     @cached_property
+    def has_one_plan(self) -> bool:
+        """The same plan suits all values: it needs no search, or only one by a unique key in a single table."""
+        return self.inserts or (self.is_plain and not self.table.partitions)
+
+    @cached_property
     def packing(self) -> tuple[Packing, str]:
         """How closely its writes may be packed, and why not more closely."""
         if self.code.packing < Packing.TRANSACTION_EACH and self._stamp_could_pass_for_a_duplicate:

@@ -6,7 +6,7 @@ service tells producers, through the sequence `asleep`, which writes it wants to
 | The writes come | It hears of | And looks |
 | --- | --- | --- |
 | One at a time | Each | Seldom, for a notice that it missed or that PgBouncer dropped |
-| In a crowd, which is gathered anyway | Those of `high` priority | Just before each gathering ends, and soon after |
+| In a crowd, which is gathered anyway | Those of `high` priority | As each gathering ends, and to find the next |
 | In a crowd of `high` priority | None | All the time |
 """
 
@@ -72,7 +72,9 @@ class Listener:
         elif wanted == Wanted.NONE:
             await anyio.sleep(HURRIED_POLL_SECONDS)
         else:
-            seconds = min(max(now - self._active_at, CROWD_POLL_SECONDS, patience), IDLE_POLL_SECONDS)
+            # As soon as a crowd is over, producers must be told to ring for each write again.
+            most = self._crowded_at + CROWD_SECONDS - now if wanted == Wanted.HIGH else math.inf
+            seconds = min(max(min(now - self._active_at, most), CROWD_POLL_SECONDS, patience), IDLE_POLL_SECONDS)
             async for _ in connection.notifies(timeout=seconds, stop_after=1):
                 pass
 

@@ -69,9 +69,9 @@ _CHANNELS_BEFORE = """
         select distinct channel from {schema}.queue q
         where q.producer = call.producer and q.position < call.position and stream = channel)
     from unnest(%s::text[], %s::int8[]) with ordinality call(producer, position, number) order by number"""
-# If a crash undoes this, a barrier removes the rows again.
-_CONFIRM = Frequent("""delete from {schema}.unconfirmed using set_config('synchronous_commit', 'off', true)
-              where batch = any(%s::text[]) or id = any(%s::int8[]) returning id""")
+_CONFIRM = Frequent("select {schema}.confirm_batches(%s)")
+_CONFIRM_ORPHANS = """delete from {schema}.unconfirmed using set_config('synchronous_commit', 'off', true)
+                      where id = any(%s::int8[])"""
 
 
 class PostgresSource:
@@ -151,7 +151,7 @@ class PostgresSource:
         return [frozenset(channels) for (channels,) in rows]
 
     async def acknowledge(self, settled: Sequence[Settled]) -> list[str]:
-        confirmed = await self._fetch(_CONFIRM, [batch.tag for batch, _ in settled], [])
+        confirmed = await self._fetch(_CONFIRM, [batch.tag for batch, _ in settled])
         self._orphans.difference_update(each for (each,) in confirmed)
         self._listener.note_settled()
         for stream, parts in (each for batch, _ in settled for each in batch.by_stream.items()):
@@ -191,12 +191,14 @@ class PostgresSource:
         )
         if not rows:
             return []
+        ids, highest_id, own_xid, oldest_xid, quiet_seconds = rows.pop()[-5:]
+        # A message that waited in its sender's transaction, or a step of the clock, must not seem to come from afar.
+        quiet_seconds = min(max(0.0, quiet_seconds), IDLE_POLL_SECONDS)
         by_stream: dict[str, list[Any]] = {}
         for row in sorted(rows, key=itemgetter(3)):
             by_stream.setdefault(row[0], []).append(row)
-        streams = list(map(_placed_stream, by_stream.values()))
+        streams = [_placed_stream(each, quiet_seconds) for each in by_stream.values()]
         count = max(stream.last for stream in streams) - position
-        ids, highest_id, own_xid, oldest_xid = rows[0][-4:]
         self._unseen.note(ids, highest_id, own_xid, oldest_xid, found_all=count < PLACE_MESSAGES)
         self._unseen.note_streams({stream.name: stream.last for stream in streams})
         parts = [part for stream in streams if stream.fresh for part in stream.fresh.parts]
@@ -208,7 +210,7 @@ class PostgresSource:
         seen_before_barrier = list(self._orphans)
         await self._installation.fetch(connection, "select {schema}.barrier()")
         connection.check_durable()
-        await self._installation.fetch(connection, _CONFIRM, [], seen_before_barrier)
+        await self._installation.fetch(connection, _CONFIRM_ORPHANS, seen_before_barrier)
         self._orphans.difference_update(seen_before_barrier)
 
     async def _count_streams(self, through: int) -> list[Any]:
@@ -230,14 +232,13 @@ class PostgresSource:
                 raise InvalidSetting("a PostgreSQL queue must be in the database that it writes: use one URL for both")
 
 
-def _placed_stream(rows: list[Any]) -> StreamState:
+def _placed_stream(rows: list[Any], quiet_seconds: float) -> StreamState:
     """From the rows of `place_messages` for one stream, which are either its totals or its messages."""
     names, counts, sizes, heads, lasts, widths, times, producers, firsts, bodies, *_ = zip(*rows, strict=True)
-    state = StreamState(names[0], sum(counts), sum(sizes), heads[0], lasts[-1], max(widths), min(times), True)
-    if bodies[0] is None:
-        return state
     messages = zip(heads, producers, firsts, counts, bodies, times, sizes, repeat(0))
-    return state._replace(fresh=_chunk(names[0], state.last, messages))
+    fresh = None if bodies[0] is None else _chunk(names[0], lasts[-1], messages)
+    extent = sum(counts), sum(sizes), heads[0], lasts[-1], max(widths), min(times)
+    return StreamState(names[0], *extent, additional=True, fresh=fresh, quiet_seconds=quiet_seconds)
 
 
 def _chunk(stream: str, last: int, rows: Iterable[Sequence[Any]]) -> Chunk:

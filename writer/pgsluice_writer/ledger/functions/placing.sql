@@ -5,11 +5,13 @@
 -- below which no bulk write or call remains.
 --
 -- It returns a row for each stream. If the messages are few and small, it returns a row for each of those instead,
--- with its producer, first number and body, which saves reading them. The last four columns are the same in every row.
+-- with its producer, first number and body, which saves reading them. Then comes one row more, which alone has the last
+-- five columns.
 create or replace function {schema}.place_messages(expected bigint, most integer, unseen int8multirange, bulk_floor bigint)
 returns table (
     stream text, rows bigint, bytes bigint, head bigint, last bigint, width integer, accepted float8,
-    producer text, first bigint, body bytea, still_unseen int8multirange, highest_id bigint, own_xid bigint, oldest_xid bigint)
+    producer text, first bigint, body bytea,
+    still_unseen int8multirange, highest_id bigint, own_xid bigint, oldest_xid bigint, quiet_seconds float8)
 language plpgsql set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
 set enable_hashjoin = off set enable_mergejoin = off set jit = off as $$
 declare
@@ -17,11 +19,13 @@ declare
     places tid[];
     ids int8multirange;
     are_few boolean;
+    newest timestamptz;
 begin
-    select array_agg(place order by id), range_agg(int8range(id, id + 1)), count(*) <= 256 and sum(size) <= 262144
-    into places, ids, are_few from (
+    select array_agg(place order by id), range_agg(int8range(id, id + 1)), count(*) <= 256 and sum(size) <= 262144,
+        max(accepted_at)
+    into places, ids, are_few, newest from (
         select message.* from unnest(unseen) gap, lateral (
-            select ctid as place, id, size from {schema}.queue
+            select ctid as place, id, size, accepted_at from {schema}.queue
             where position is null and id >= lower(gap) and id <= coalesce(upper(gap) - 1, 9223372036854775807)
             order by id limit most) message
         order by id limit most) oldest;
@@ -37,7 +41,6 @@ begin
     end if;
     -- A crash may lose this, but then it loses every batch that followed from it too.
     perform set_config('synchronous_commit', 'off', true);
-    still_unseen := unseen - ids;
     return query
         with moved as (
             -- A row write behind its producer's bulk writes or calls gets a stream of its own, where it delays nobody else.
@@ -49,8 +52,21 @@ begin
             from unnest(places) with ordinality next(place, number) where q.ctid = next.place
             returning q.*)
         select m.stream collate "default", sum(m.rows), sum(m.size), min(m.position), max(m.position), max(m.width),
-            extract(epoch from min(m.accepted_at))::float8, min(m.producer) collate "default", min(m.first),
-            string_agg(m.body, '') filter (where are_few),
-            still_unseen, upper(ids) - 1, pg_current_xact_id()::text::bigint, oldest::text::bigint
+            date_part('epoch', min(m.accepted_at)), min(m.producer) collate "default", min(m.first),
+            string_agg(m.body, '') filter (where are_few), null::int8multirange, null::int8, null::int8, null::int8, null::float8
         from moved m group by m.stream, case when are_few then m.position end;
+    still_unseen := unseen - ids;
+    highest_id := upper(ids) - 1;
+    own_xid := pg_current_xact_id()::text;
+    oldest_xid := oldest::text;
+    quiet_seconds := date_part('epoch', clock_timestamp() - newest);
+    return next;
+end $$;
+
+-- Tells receipts that these batches' commits are durable. If a crash undoes this, a barrier removes the rows again.
+create or replace function {schema}.confirm_batches(batches text[]) returns setof bigint language plpgsql
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off as $$
+begin
+    perform set_config('synchronous_commit', 'off', true);
+    return query delete from {schema}.unconfirmed where batch = any(batches) returning id;
 end $$;
