@@ -152,21 +152,16 @@ create or replace function {schema}.send_one(
     sender text, send_token text, previous bigint, channel text, count integer, width integer, body bytea)
 returns boolean language plpgsql security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off as $$
 begin
-    if not ({schema}.holds_grant('{schema}.append') and channel like 'row:_%' and channel not like '%@%' and count > 0) then
-        return false;
-    end if;
     update {schema}.producers set sent = previous + count, token = send_token, seen_at = now()
-    where id = sender and sent = previous;
+    where id = sender and sent = previous
+        and {schema}.holds_grant('{schema}.append') and channel like 'row:_%' and channel not like '%@%' and count > 0;
     if not found then
         return false;
     end if;
     insert into {schema}.queue (producer, channel, first, rows, width, size, body)
     values (sender, channel, previous + 1, count, width, length(body) + 128, body);
-    if {schema}.is_awaited(body) then
-        perform pg_notify('{name}', '');
-    end if;
-    if current_setting('synchronous_commit') = 'off' or current_setting('client_min_messages') = 'error' then
-        perform {schema}.commit_durably();
+    if {schema}.is_awaited(body) or current_setting('synchronous_commit') = 'off' or current_setting('client_min_messages') = 'error' then
+        perform {schema}.commit_durably(), case when {schema}.is_awaited(body) then pg_notify('{name}', '') end;
     end if;
     return true;
 end $$;

@@ -1,9 +1,9 @@
 -- What the receipts of the queue inside the database call. producing.sql explains the grants.
 
 -- What became of a producer's sequence numbers `low` to `high`, in one channel or in all.
--- No message that starts below `floor` holds any of them.
+-- No message that starts below `floor` holds any of them. With `is_brief`, it says no more of writes that are pending.
 create or replace function {schema}.progress_of_span(
-    sender text, in_channel text, floor bigint, low bigint, high bigint, transaction_id bigint,
+    sender text, in_channel text, floor bigint, low bigint, high bigint, transaction_id bigint, is_brief boolean,
     out sent bigint, out pending boolean, out forgotten bigint, out transaction_status text,
     out failed_first bigint, out failed_last bigint, out failed_state text, out failed_message text)
 language plpgsql as $$
@@ -18,6 +18,11 @@ begin
     ) or exists(
         select from {schema}.unconfirmed
         where producer = sender and upper(numbers) > low and numbers && int8range(low, high, '[]'));
+    if pending and is_brief then
+        sent := high;
+        forgotten := 0;
+        return;
+    end if;
     select coalesce(max(p.sent), 0), coalesce(max(p.forgotten), 0) into sent, forgotten
     from (select * from {schema}.producers p where p.id = sender order by p.sent desc limit 1) p;
     select v.first, v.last, v.sqlstate, v.message into failed_first, failed_last, failed_state, failed_message
@@ -40,7 +45,7 @@ begin
         select *, 0, null into sent, pending, forgotten, transaction_status,
             failed_first, failed_last, failed_state, failed_message, failed, returned
         from {schema}.progress_of_span(
-            senders[at], nullif(channels[at], ''), floors[at], lows[at], highs[at], nullif(transaction_ids[at], 0));
+            senders[at], nullif(channels[at], ''), floors[at], lows[at], highs[at], nullif(transaction_ids[at], 0), true);
         if failed_first is not null and channels[at] like 'bulk:%' then
             select sum(greatest(0, least(last, highs[at]) - greatest(first, lows[at]) + 1)) into failed from (
                 select distinct first, last from {schema}.verdicts
@@ -51,9 +56,13 @@ begin
         elsif wants_values[at] and not pending then
             select data into returned from {schema}.returned r where r.producer = senders[at] and r.number = lows[at];
         end if;
-        token := case when lows[at] < {first_enlisted}
-            then (select p.token from {schema}.producers p where p.id = senders[at] order by p.sent desc limit 1)
-            else (select e.token from {schema}.enlistment_of(senders[at], lows[at]) e where e.last >= highs[at]) end;
+        if pending then
+            token := null;
+        elsif lows[at] < {first_enlisted} then
+            token := (select p.token from {schema}.producers p where p.id = senders[at] order by p.sent desc limit 1);
+        else
+            token := (select e.token from {schema}.enlistment_of(senders[at], lows[at]) e where e.last >= highs[at]);
+        end if;
         return next;
     end loop;
 end $$;
@@ -66,7 +75,7 @@ create or replace function {schema}.progress(
 language sql security definer set search_path = pg_catalog, pg_temp as $$
     select * from {schema}.progress_of_span(
         sender, in_channel, (select coalesce(max(first), low) from {schema}.queue where producer = sender and first <= low),
-        low, high, transaction_id)
+        low, high, transaction_id, false)
 $$;
 
 -- The row in `enlisted` that covers a number, if there is one.
