@@ -12,6 +12,9 @@ from pgsluice_benchmarks.servers import Connection, Queue, Servers
 
 PREFIX = "pgsluice_bench_"
 
+# Of 16 MB each. The load suite's busiest run fills fewer.
+WAL_FILES = 4
+
 
 @dataclass(frozen=True)
 class Address:
@@ -44,6 +47,16 @@ class Scratch:
     def row(self, query: str) -> tuple[Any, ...]:
         [row] = self.connection.execute(query)
         return row
+
+    def age_wal(self) -> None:
+        """Leave WAL files for the next checkpoint to recycle, as any server that has run for a while has.
+
+        Otherwise a commit now and then has to create one, which stalls every other commit for tens of milliseconds.
+        """
+        for _ in range(WAL_FILES if self.servers.private else 0):
+            self.connection.execute(
+                "set local role none; select pg_logical_emit_message(false, '', ''), pg_switch_wal()"
+            )
 
     def settle(self) -> None:
         """Start a timed run with no pages left to write from the set-up."""

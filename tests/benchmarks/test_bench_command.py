@@ -59,7 +59,7 @@ def test_metering_and_tenants_are_measured_and_leave_no_role_behind(own_servers)
 @pytest.mark.long
 def test_the_load_suite_measures_the_database_beside_direct_statements(own_servers):
     options = ["--only", "500-over-40", "--only", "beside-pgbench", "--json", *TINY]
-    cpu, wal, commits, _, deadlocks = json.loads(own_servers.cli("bench", "load", *options).stdout)["figures"]
+    cpu, wal, commits, _, deadlocks, _ = json.loads(own_servers.cli("bench", "load", *options).stdout)["figures"]
     assert cpu["baseline"]["value"] > 0 and wal["baseline"]["value"] > 100
     assert commits["baseline"]["value"] == pytest.approx(1, abs=0.1) and deadlocks["value"] == 0
 

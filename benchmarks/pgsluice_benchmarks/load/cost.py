@@ -3,11 +3,13 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from pgsluice_benchmarks.bench import Bench
 from pgsluice_benchmarks.configuration import install
 from pgsluice_benchmarks.figures import Baseline, Reading, Target
 from pgsluice_benchmarks.load.paced import Paced, Senders, senders
+from pgsluice_benchmarks.load.undisturbed import until_undisturbed
 from pgsluice_benchmarks.load.usage import Usage, require_usage, usage_of
 from pgsluice_benchmarks.scratch import Scratch, scratch_space
 from pgsluice_benchmarks.servers import Queue, on_queue
@@ -64,13 +66,9 @@ def compare(load: Load, bench: Bench) -> Iterator[Reading]:
 def latency(bench: Bench) -> Iterator[Reading]:
     """It has a run of its own, since looking for each write would add to the database's load."""
     load = _inserts(500, 40)
-    schedule = Schedule(PROBES_PER_SECOND, bench.scaled_seconds(MEASURED_SECONDS), producers=1)
     for queue in bench.queues:
-        with _ready(bench, load, queue) as (scratch, team, watch), steady_load(bench, scratch, schedule) as probes:
-            team.begin(None)
-            timings = probes.run(watch)
-            team.finish()
-        yield Reading(f"{on_queue(load.work, queue)}: p99", timings.p99_ms(), "ms", target=Target(200, at_most=True))
+        p99, *_ = until_undisturbed(bench, partial(_p99_ms, bench, load, queue))
+        yield Reading(f"{on_queue(load.work, queue)}: p99", p99, "ms", target=Target(200, at_most=True))
 
 
 @contextmanager
@@ -87,6 +85,7 @@ def sending(
             service = stack.enter_context(running_service(scratch))
             service.wait_until_serving()
             watch = service.check_alive
+        scratch.age_wal()
         scratch.settle()
         yield scratch, stack.enter_context(senders(bench, scratch, workload, rate, watch)), watch or (lambda: None)
         scratch.expect_failed(workload.check(scratch))
@@ -100,6 +99,15 @@ def _ready(bench: Bench, load: Load, queue: Queue | None) -> Iterator[tuple[Scra
         team.begin(warm_up)
         team.finish()
         yield scratch, team, watch
+
+
+def _p99_ms(bench: Bench, load: Load, queue: Queue) -> float:
+    schedule = Schedule(PROBES_PER_SECOND, bench.scaled_seconds(MEASURED_SECONDS), producers=1)
+    with _ready(bench, load, queue) as (scratch, team, watch), steady_load(bench, scratch, schedule) as probes:
+        team.begin(None)
+        timings = probes.run(watch)
+        team.finish()
+    return timings.p99_ms()
 
 
 def _usage(bench: Bench, load: Load, queue: Queue | None) -> Usage:
