@@ -6,8 +6,9 @@ import statistics
 
 import pytest
 
+from pgsluice.wire.names import Name
 from pgsluice_coordinator.schedule import cut, reads
-from pgsluice_coordinator.schedule.gathering import LOOK_SECONDS, STEADY_LOOK_SECONDS
+from pgsluice_coordinator.schedule.gathering import LOOK_SECONDS, MAX_SECONDS, STEADY_LOOK_SECONDS
 from pgsluice_coordinator.settings import Bounds, Settings
 from pgsluice_writer.errors import Cause, Setback
 from support.simulation import TICK, Database, Simulation
@@ -261,6 +262,45 @@ def test_a_caller_who_waits_for_each_write_is_seldom_kept_waiting():
             simulation.send("row:t", 1)
 
     assert len(simulation.run(10, load).batches) > 0.9 * 10 / (2 * TICK)
+
+
+def test_the_service_is_unhurried_only_under_a_steady_load_with_nothing_urgent():
+    simulation = Simulation(Database(row_seconds=1e-5))
+    simulation.send("row:t", 1)
+    assert not simulation.scheduler.is_unhurried
+    simulation.run(2, at_random(simulation, 500, tables=40))
+    assert simulation.scheduler.is_unhurried
+    simulation.send("row:urgent", 1, "high")
+    simulation.scheduler.backlog.channels["row:urgent"].has_had_high_priority = True
+    assert not simulation.scheduler.is_unhurried
+    simulation.run(0.5)
+    assert not simulation.scheduler.is_unhurried
+
+
+def locked(table):
+    return Setback(Cause.LOCKED, "", Name(None, table)).of_one_write()
+
+
+def tables_of(flight):
+    return list(dict.fromkeys(part.message.channel.removeprefix("row:") for part in flight.batch.parts))
+
+
+def test_shared_commits_learn_the_order_in_which_the_application_locks_tables():
+    def trouble(flight, now):
+        order = [name for name in tables_of(flight) if name in ("t1", "t2")]
+        return locked("t2") if order == ["t1", "t2"] else None
+
+    simulation = Simulation(Database(row_seconds=1e-5, trouble=trouble))
+    trace = simulation.run(20, at_random(simulation, 300, tables=3))
+    assert len(trace.setbacks) == 1 and len(trace.batches) < 1.1 * 20 / MAX_SECONDS
+
+
+def test_a_table_that_is_still_locked_when_it_goes_first_goes_alone():
+    simulation = Simulation(
+        Database(row_seconds=1e-5, trouble=lambda flight, now: locked("t2") if "t2" in tables_of(flight) else None)
+    )
+    waits = simulation.run(5, at_random(simulation, 300, tables=3)).waits
+    assert waits.keys() == {"row:t0", "row:t1"} and max(waits.values()) < 0.25
 
 
 def test_a_table_that_turns_slow_leaves_the_shared_commits():

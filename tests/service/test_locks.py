@@ -89,6 +89,20 @@ def test_a_batch_that_has_long_blocked_someone_does_not_wait_at_all(stack, monke
         db.flush(20)
 
 
+def test_a_small_batch_claims_its_writes_before_it_locks_their_rows(stack, monkeypatch):
+    monkeypatch.setattr(locks, "yielding_seconds", lambda *_: 60)
+    stack.sql(COUNTERS)
+    db = stack.producer()
+    with serve_here(stack), stack.connect() as gate:
+        add_to_each(db, [1, 2])[-1].wait(20)
+        gate.execute("select from pgsluice.marks for update")
+        receipts = add_to_each(db, [1, 2])
+        eventually(lambda: waiters(stack) == 1, "the batch waits for its mark")
+        assert len(stack.sql("select 1 from c for update skip locked")) == 30
+        gate.commit()
+        receipts[-1].wait(20)
+
+
 @pytest.mark.parametrize("code", ["40001", "53100", "58030"])
 @pytest.mark.parametrize("extra", ["", "perform txid_current();"], ids=["batched", "a transaction each"])
 @pytest.mark.parametrize("any_stack", QUEUES_BY_LENGTH, indirect=True)

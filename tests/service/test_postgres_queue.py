@@ -3,14 +3,18 @@
 import asyncio
 import contextlib
 
+import anyio
 import psycopg
 import pytest
 from psycopg.rows import dict_row
 
 from pgsluice import AsyncProducer, InvalidSetting, Producer, QueueFull, QueueUnavailable, SluiceError, WriteFailed
+from pgsluice_coordinator.database import Database
 from pgsluice_coordinator.leader import housekeeping
+from pgsluice_coordinator.queues.postgres.listener import IDLE_POLL_SECONDS
+from pgsluice_coordinator.queues.postgres.source import PostgresSource
 from support import Stack, eventually, new_database
-from support.twins import configure, drain_here, serve_here
+from support.twins import configure, drain_here, installation_of, serve_here
 
 
 @pytest.fixture
@@ -136,3 +140,38 @@ def test_a_healthy_table_does_not_lend_its_room_to_a_stuck_one(stack):
             db.insert("stuck", {"pad": bytes(4000)})
         db.insert("t", {"n": 1})
     assert 0.6 < stack.value("select sum(size) from pgsluice.queue where channel = 'row:stuck'") / (1 << 20) < 0.8
+
+
+def test_the_usual_send_takes_the_cheap_way(stack):
+    db = stack.producer()
+    db.insert("t", {"n": 1})
+    stack.sql("drop function pgsluice.take_send")
+    for _ in range(2):
+        db.insert("t", {"n": 1})
+    assert stack.value("select count(*) from pgsluice.queue") == 3
+
+
+def test_the_cheap_way_runs_nothing_that_its_caller_has_put_on_the_search_path(stack):
+    trap = "language plpgsql as $$ begin raise 'it ran'; end $$"
+    stack.sql(f"""create function current_setting(text) returns text {trap};
+                  create function trap(text, text) returns boolean {trap};
+                  create operator <> (function = trap, leftarg = text, rightarg = text);
+                  create operator = (function = trap, leftarg = text, rightarg = text);
+                  insert into pgsluice.producers (id) values ('p')""")
+    with stack.connect() as connection:
+        for previous, path in enumerate(["pg_catalog, pg_temp", "public, pg_catalog"]):
+            connection.execute(f"set search_path = {path}")
+            [(is_sent,)] = connection.execute(f"select pgsluice.send_one('p', 't', {previous}, 'row:t', 1, 1, '')")
+            assert is_sent == (previous == 0)
+
+
+def test_a_look_at_the_queue_says_how_long_ago_the_last_write_came(stack):
+    stack.producer().insert("t", {"n": 1})
+    stack.sql("update pgsluice.queue set accepted_at = now() - interval '0.1 s'")
+
+    async def survey():
+        async with (installation := installation_of(stack)).connection() as connection:
+            return await PostgresSource(Database(installation, connection)).survey()
+
+    [stream] = anyio.run(survey).streams
+    assert 0.1 <= stream.quiet_seconds <= IDLE_POLL_SECONDS

@@ -1,10 +1,12 @@
 """Destinations share commits, a commit takes few round trips, and one destination's trouble is its own."""
 
+import math
+
 import pytest
 
 from pgsluice import WaitTimeout
-from pgsluice_coordinator.schedule import sizing
-from pgsluice_writer.commit import locks
+from pgsluice_coordinator.schedule import sharing, sizing
+from pgsluice_writer.commit import kept, locks
 from support import eventually
 from support.code import trigger
 from support.relay import Relay
@@ -97,6 +99,25 @@ def test_only_the_table_that_met_a_lock_stops_sharing(stack, monkeypatch):
     assert commits_of(stack, NAMES[:5] + NAMES[6:]) == 1
 
 
+def test_a_contended_table_goes_first_unless_it_must_follow_another(any_stack, monkeypatch):
+    """A later statement of a transaction has a higher command id."""
+    any_stack.sql(TABLES + "alter table t2 add foreign key (id) references t1")
+    insert_in_each(any_stack.producer(), NAMES[:4])
+    in_lock_order = sharing.in_lock_order
+
+    def after_contention(parts, channels):
+        for channel in channels:
+            channel.pace.contended_at = {"t2": 2.0, "t3": 1.0}.get(channel.name.destination, -math.inf)
+        return in_lock_order(parts, channels)
+
+    monkeypatch.setattr(sharing, "in_lock_order", after_contention)
+    [batch] = drain_here(any_stack).batches
+    rows = " union all ".join(f"select '{name}', cmin::text::int from {name}" for name in NAMES[:4])
+    order = [name for name, _ in any_stack.sql(f"{rows} order by 2")]
+    assert order[0] == "t3" and order.index("t1") < order.index("t2")
+    assert batch.outcome.forms.total() == 4 and not batch.outcome.failed
+
+
 def test_a_table_with_failing_writes_goes_alone_afterwards(stack, monkeypatch):
     monkeypatch.setattr("pgsluice_coordinator.schedule.pace.FIRST_ALONE_SECONDS", 60)
     monkeypatch.setattr(
@@ -141,3 +162,31 @@ def test_kept_statements_do_not_outlast_a_change_of_type(stack):
         stack.sql("alter table t alter n type numeric")
         db.insert("t", {"n": "1.234567890123"}).wait(20)
     assert stack.value("select count(*) from t where n = 1.234567890123") == 1
+
+
+@pytest.mark.parametrize("rows", [1, 10])
+def test_a_kept_update_does_not_outlast_a_change_of_type(stack, rows):
+    stack.sql(f"create table t (id int primary key, n float4); insert into t select generate_series(1, {rows})")
+    db = stack.producer()
+    with serve_here(stack):
+        for _ in range(8):
+            db.update_many("t", [{"id": 1 + at, "n": "1.5"} for at in range(rows)]).wait(20)
+        stack.sql("alter table t alter n type numeric")
+        db.update_many("t", [{"id": 1 + at, "n": "1.234567890123"} for at in range(rows)]).wait(20)
+    assert stack.value("select count(*) from t where n = 1.234567890123") == rows
+
+
+@pytest.mark.parametrize(("seconds", "is_read_whole"), [(3600, True), (0, False)])
+def test_an_update_that_was_planned_for_a_tiny_table_is_kept_only_briefly(stack, monkeypatch, seconds, is_read_whole):
+    monkeypatch.setattr(kept, "SEARCH_SECONDS", seconds)
+    stack.sql("create table t (id int primary key, n int) with (autovacuum_enabled = off); insert into t values (0)")
+    stack.sql("analyze t")
+    db = stack.producer()
+    with serve_here(stack):
+        for n in range(8):
+            db.update("t", {"n": n}, where={"id": 0}).wait(20)
+        stack.sql("insert into t select generate_series(1, 20000)")
+        db.update("t", {"n": 9}, where={"id": 0}).wait(20)
+    counts = "select seq_tup_read from pg_stat_user_tables where relname = 't' and n_tup_upd = 9"
+    [(rows_read,)] = eventually(lambda: stack.sql(counts), "the service's sessions have reported their counts")
+    assert (rows_read > 20_000) == is_read_whole

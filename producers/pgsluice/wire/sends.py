@@ -100,6 +100,7 @@ class Progress(NamedTuple):
     sent: int
     """The last sequence number that it remembers accepting from this producer."""
     pending: bool
+    """While this is true, the queue need not look up anything but `transaction`."""
     forgotten: int
     """Verdicts up to this sequence number were dropped to bound their number."""
     result: Result | None

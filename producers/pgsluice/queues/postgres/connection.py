@@ -16,6 +16,14 @@ from pgsluice.queues.runtime import is_socket_ready
 # The server gives a statement up a little before we do. A backend that waits for a lock never notices that its
 # client has gone, so otherwise each attempt would leave one behind.
 SERVER_SHARE = 0.8
+# These are for `send_one`. A table that a vacuum has just emptied would otherwise be read whole, however it then grows.
+# The warning is the one by which a commit says that it gave up on its standby.
+_SETTINGS = b"""
+    select pg_catalog.pg_backend_pid(), pg_catalog.set_config('lock_timeout', $1, $2),
+        pg_catalog.set_config('search_path', 'pg_catalog, pg_temp', $2),
+        pg_catalog.set_config('enable_seqscan', 'off', $2), pg_catalog.set_config('jit', 'off', $2),
+        pg_catalog.set_config('client_min_messages', 'warning', $2)"""
+_FOR_TRANSACTION, _FOR_SESSION = b"true", b"false"
 
 
 class ErrorReply(Exception):
@@ -104,9 +112,7 @@ class _Wire:
         pgconn = self.connection.pgconn
         # At a stricter level, which may be the database's default, the functions would act on stale snapshots.
         pgconn.send_query_params(b"begin isolation level read committed", None)
-        pgconn.send_query_params(b"set local lock_timeout = %d" % lock_milliseconds, None)
-        if self._is_direct is None:
-            pgconn.send_query_params(b"select pg_catalog.pg_backend_pid()", None)
+        pgconn.send_query_params(_SETTINGS, [b"%d" % lock_milliseconds, _FOR_TRANSACTION])
         pgconn.send_query_params(sql, values, self._transformer.types, self._transformer.formats)
         pgconn.send_query_params(b"commit", None)
 
@@ -116,6 +122,7 @@ class _Wire:
         if not self._lock_milliseconds:
             pgconn.send_query_params(b"set transaction_isolation = 'read committed'", None)
             pgconn.send_query_params(b"set default_transaction_isolation = 'read committed'", None)
+            pgconn.send_query_params(_SETTINGS, [b"%d" % lock_milliseconds, _FOR_SESSION])
         if lock_milliseconds != self._lock_milliseconds:
             pgconn.send_query_params(b"set lock_timeout = %d" % lock_milliseconds, None)
             self._lock_milliseconds = lock_milliseconds

@@ -148,10 +148,16 @@ end $$;
 
 -- The usual send, of one row-lane message that follows on from the last, at two thirds of the cost. Most of that cost is in
 -- entering functions, so it calls none that cannot be inlined. If it returns false it has done nothing, and `send` decides.
+--
+-- A SET clause would add a twentieth, so its caller makes the settings, as queues/postgres/connection.py does. With any
+-- other search path it goes no further than its first test, in which every name has its schema.
 create or replace function {schema}.send_one(
     sender text, send_token text, previous bigint, channel text, count integer, width integer, body bytea)
-returns boolean language plpgsql security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off as $$
+returns boolean language plpgsql security definer as $$
 begin
+    if pg_catalog.current_setting('search_path') operator(pg_catalog.<>) 'pg_catalog, pg_temp' then
+        return false;
+    end if;
     update {schema}.producers set sent = previous + count, token = send_token, seen_at = now()
     where id = sender and sent = previous
         and {schema}.holds_grant('{schema}.append') and channel like 'row:_%' and channel not like '%@%' and count > 0;
@@ -160,7 +166,7 @@ begin
     end if;
     insert into {schema}.queue (producer, channel, first, rows, width, size, body)
     values (sender, channel, previous + 1, count, width, length(body) + 128, body);
-    if {schema}.is_awaited(body) or current_setting('synchronous_commit') = 'off' or current_setting('client_min_messages') = 'error' then
+    if {schema}.is_awaited(body) or current_setting('synchronous_commit') = 'off' then
         perform {schema}.commit_durably(), case when {schema}.is_awaited(body) then pg_notify('{name}', '') end;
     end if;
     return true;

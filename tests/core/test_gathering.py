@@ -1,0 +1,63 @@
+"""When a gathering ends and the queue is looked at, for a queue that is looked at only when the gathering asks."""
+
+import math
+from bisect import bisect_right
+
+import pytest
+
+from pgsluice_coordinator.schedule.gathering import MAX_SECONDS, Gathering
+
+POLL_SECONDS, COMMIT_SECONDS = 0.02, 0.003
+
+
+class Leader:
+    """`arrivals` has the times of writes, in order. After each commit, `answer` gives the times of more."""
+
+    def __init__(self, arrivals, answer=lambda now: []):
+        self.arrivals, self._answer, self.gathering = list(arrivals), answer, Gathering()
+        self.looks, self.commits, self.waits = [], [], []
+        self._seen = 0
+
+    def run(self, seconds):
+        now = look_at = 0.0
+        while (now := max(now, min(look_at, self.gathering.due_at))) < seconds:
+            if now >= look_at:
+                self._look(now)
+                wanted = self.gathering.next_look_at(now)
+                look_at = max(now + POLL_SECONDS, 0 if wanted == math.inf else wanted)
+            if now >= self.gathering.due_at and self.gathering.release()[0]:
+                self.waits += [(at, now - at) for at in self.arrivals[len(self.waits) : self._seen]]
+                self.commits.append(now)
+                self.arrivals = sorted(self.arrivals + self._answer(now + COMMIT_SECONDS))
+        return self
+
+    def _look(self, now):
+        self.looks.append(now)
+        seen = bisect_right(self.arrivals, now)
+        for index in range(self._seen, seen):
+            self.gathering.add(index % 40, 1, self.arrivals[seen - 1])
+        self._seen = seen
+
+
+def evenly(rate, seconds):
+    return [n / rate for n in range(rate * seconds)]
+
+
+@pytest.mark.parametrize("rate", [100, 500])
+def test_a_steady_load_takes_one_look_for_each_commit(rate):
+    leader = Leader(evenly(rate, 10)).run(10)
+    looks, commits = (sum(5 <= at < 9.5 for at in times) for times in (leader.looks, leader.commits))
+    assert looks == commits == pytest.approx(4.5 / MAX_SECONDS, abs=1)
+    assert max(seconds for _, seconds in leader.waits) <= MAX_SECONDS + POLL_SECONDS
+
+
+@pytest.mark.parametrize("callers", [1, 8])
+def test_callers_who_wait_are_soon_served_at_once_after_a_steady_load(callers):
+    leader = Leader(evenly(500, 3), lambda now: [now + n / 1000 for n in range(callers)] if now > 3 else []).run(8)
+    late = [seconds for at, seconds in leader.waits if at > 4]
+    assert sum(seconds > 2 * POLL_SECONDS for seconds in late) < 0.1 * len(late)
+
+
+def test_a_lone_write_after_a_steady_load_goes_at_once():
+    leader = Leader([*evenly(500, 3), 3.5]).run(4)
+    assert leader.waits[-1][0] == 3.5 and leader.waits[-1][1] <= POLL_SECONDS
