@@ -22,6 +22,12 @@ from pgsluice_writer.forms.arrays import array_literal
 from pgsluice_writer.ledger.schema import own_sql
 
 VERSIONS = "{schema}.versions($1, $2, $3, $4, $5, $6, $7, $8, $9)"
+# Each table's facts are a few lookups by index. Left to itself, the planner reads whole catalogs for each table, or plans
+# a function's queries anew for each.
+_BEGIN_SNAPSHOT = """
+    set transaction isolation level repeatable read, read only; set local jit = off;
+    set local enable_seqscan = off; set local enable_hashjoin = off; set local enable_mergejoin = off;
+    set local plan_cache_mode = force_generic_plan"""
 _RECORDS = """
     select json_build_object(
         'uses', array(
@@ -150,7 +156,7 @@ async def _versions(connection: AsyncConnection[Any], schema: str, watched: Iter
 
 
 async def _begin_snapshot(connection: AsyncConnection[Any]) -> None:
-    await connection.execute("set transaction isolation level repeatable read, read only; set local jit = off")
+    await connection.execute(_BEGIN_SNAPSHOT)
 
 
 async def _fetch(connection: AsyncConnection[Any], sql: str, values: Sequence[object]) -> list[Any]:

@@ -11,9 +11,12 @@ language sql stable as $$
 $$;
 
 -- The record of a table that has had these names. A missing table is on record under the schema that it had.
+-- Thousands of tenants may each have a table of one name, so the index is given the schema where there is one.
 create or replace function {schema}.uses_of(in_schema text, names text[]) returns setof {schema}.written
 language sql stable as $$
-    select * from {schema}.written where name = any(names) and coalesce(schema = in_schema, visible)
+    select * from {schema}.written where name = any(names) and schema = in_schema
+    union all
+    select * from {schema}.written where name = any(names) and in_schema is null and visible
 $$;
 
 -- Each model.LostUse of a table. Those of the whole table come first. `target` is null if the table is missing.
@@ -21,8 +24,12 @@ create or replace function {schema}.lost_uses(in_schema text, names text[], targ
 returns table (privilege text, "column" text, is_missing boolean, renamed_to text, grant_sql text)
 language plpgsql stable as $$
 declare
-    granted text[] := {schema}.privileges(target) || 'sequence'::text;
+    granted text[];
 begin
+    if not exists(select from {schema}.uses_of(in_schema, names)) then
+        return;
+    end if;
+    granted := {schema}.privileges(target) || 'sequence'::text;
     return query
         select distinct w.privilege, '', false, null, (
             select case when has_schema_privilege(relnamespace, 'usage')
