@@ -77,10 +77,7 @@ class Block(msgspec.Struct, eq=False, gc=False):
 
     def extend(self, other: "Block") -> None:
         """Columns stay columns only if both have them."""
-        if self._rows is not None and other._rows is not None and not other.vectors:
-            self._rows += other._rows
-            self.vectors = ()
-        elif other.vectors and not self:
+        if other.vectors and not self:
             self._rows, self.vectors = None, other.vectors
         elif other.vectors and self.vectors:
             self._rows, self.vectors = None, list(map(concatenated, self.vectors, other.vectors))

@@ -12,7 +12,7 @@ from pgsluice_benchmarks.scratch import Scratch
 from pgsluice_benchmarks.service import Service, require_process_figures, running_service
 from pgsluice_benchmarks.waiting import when
 from pgsluice_benchmarks.workloads.readings import Readings
-from pgsluice_benchmarks.workloads.spread import Spread
+from pgsluice_benchmarks.workloads.spread import Spread, TableByTable
 
 DESTINATIONS = 1_000
 SPREAD_WRITES = 200_000
@@ -48,7 +48,12 @@ def many_destinations(bench: Bench) -> Iterator[Reading]:
     one_table = Baseline("one table", drain_rate(bench, bench.queue, replace(workload, tables=1)))
     with drained(bench, bench.queue, workload) as (rate, service):
         idle = _idle_cpu(bench, service, f"{workload.tables:,} destinations")
-    yield Reading(f"Drain buffered inserts to {workload.tables:,} destinations", rate, "writes/s", one_table)
+    work, sorted_rate = (
+        f"Drain buffered inserts to {workload.tables:,} destinations",
+        drain_rate(bench, bench.queue, TableByTable(workload.count, workload.tables)),
+    )
+    yield Reading(f"{work}, a row to each in turn", rate, "writes/s", one_table, Target(0.3))
+    yield Reading(f"{work}, table by table", sorted_rate, "writes/s", one_table, Target(0.3))
     yield idle
 
 

@@ -42,6 +42,14 @@ class Spread:
 
 
 @dataclass(frozen=True)
+class TableByTable(Spread):
+    """All of one table's rows come before the next table's."""
+
+    def writes(self, part: int = 0, parts: int = 1) -> Iterator[Row]:
+        return iter(sorted(super().writes(part, parts), key=lambda row: row["id"] % self.tables))
+
+
+@dataclass(frozen=True)
 class Scattered(Spread):
     """They are sent singly, each to a table at random."""
 

@@ -22,7 +22,7 @@ from pgsluice_writer.forms.arrays import array_literal
 from pgsluice_writer.ledger.schema import own_sql
 
 VERSIONS = "{schema}.versions($1, $2, $3, $4, $5, $6, $7, $8, $9)"
-# Each table's facts are a few lookups by index. Left to itself, the planner reads whole catalogs for each table, or plans
+# A table's facts are a few lookups by index. Left to itself, the planner reads whole catalogs for each table, or plans
 # a function's queries anew for each.
 _BEGIN_SNAPSHOT = """
     set transaction isolation level repeatable read, read only; set local jit = off;

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any
 
 from pgsluice.wire.message import Result
@@ -35,16 +36,9 @@ def channel_id(channel: str) -> str:
 
 def progress_of(parts: Sequence[Part]) -> dict[tuple[str, str], tuple[int, int]]:
     """The first and last sequence number, by producer and channel."""
-    firsts, lasts = _last_of_each(parts[::-1]), _last_of_each(parts)
+    keys = list(map(attrgetter("message.producer", "message.channel"), parts))
+    lasts, firsts = dict(zip(keys, parts, strict=True)), dict(zip(reversed(keys), reversed(parts), strict=True))
     return {key: (firsts[key].numbers[0], last.numbers[1]) for key, last in lasts.items()}
-
-
-def _last_of_each(parts: Sequence[Part]) -> dict[tuple[str, str], Part]:
-    channel = parts[0].message.channel if parts else ""
-    # A batch may have a part for each row, and this saves making and hashing a pair for each.
-    by_producer = {part.message.producer: part for part in parts if part.message.channel == channel}
-    others = {(part.message.producer, part.message.channel): part for part in parts if part.message.channel != channel}
-    return {(producer, channel): part for producer, part in by_producer.items()} | others
 
 
 @lru_cache(maxsize=64)

@@ -58,6 +58,11 @@ class Effects(NamedTuple):
     def changes(self) -> Families:
         return self.tables | self.cascades_to | self.code_writes
 
+    @property
+    def concerns(self) -> Families:
+        """Every table that it names. Unless one of them is unbounded, two that share none are in no order."""
+        return self.changes | self.creates_keys | self.needs_keys | self.code_reads
+
 
 EVERYTHING = Effects(unbounded=True)
 

@@ -33,7 +33,7 @@ import msgspec
 
 from pgsluice_writer.block import Block
 from pgsluice_writer.decode.runs import Returned, Run
-from pgsluice_writer.order.effects import Effects, Touched, must_follow
+from pgsluice_writer.order.effects import Effects, Families, Touched, must_follow
 from pgsluice_writer.order.placed_rows import PlacedRows, Span, span_of
 from pgsluice_writer.order.row_keys import row_keys
 from pgsluice_writer.statement.statement import Statement
@@ -89,6 +89,7 @@ class _Group:
     """The last step that touches each row. Groups with the same row key share this."""
     busy_rows: list[PlacedRows]
     """The rows that each earlier batch touches."""
+    concerns: Families
     floor: int = 0
     """The last step with a write that all of this group's writes must follow."""
     last_step: int = -1
@@ -214,11 +215,13 @@ class _Planner:
         if (group := self._groups.get(effects)) is None:
             busy_rows = [batch.rows[effects.keyed_by] for batch in self._earlier if effects.keyed_by in batch.rows]
             group = self._groups[effects] = _Group(
-                self._placed_rows.setdefault(effects.keyed_by, PlacedRows()), busy_rows
+                self._placed_rows.setdefault(effects.keyed_by, PlacedRows()), busy_rows, effects.concerns
             )
             if any(must_follow(older, effects) for batch in self._earlier for older in batch.effects):
                 group.floor = LATE
             for other_effects, other in self._groups.items():
+                if group.concerns.isdisjoint(other.concerns) and not (effects.unbounded or other_effects.unbounded):
+                    continue  # A shared commit has thousands of such pairs.
                 if must_follow(other_effects, effects):
                     group.floor = max(group.floor, other.last_step)
                     other.followers.append(group)

@@ -130,7 +130,8 @@ class RedisSource:
 
     async def recall(self, parts: list[Part]) -> tuple[list[Part], list[News]]:
         newest_first = sorted((part.message for part in parts), key=attrgetter("first"), reverse=True)
-        oldest = {(message.producer, channel_id(message.channel)): message.first for message in newest_first}
+        firsts = {(message.producer, message.channel): message.first for message in newest_first}
+        oldest = {(producer, channel_id(channel)): first for (producer, channel), first in firsts.items()}
         # psycopg takes several times longer to write such arrays, and there can be thousands of producers.
         arrays = [array_literal(column, {str}).decode() for column in zip(*oldest, strict=True)]
         found = await self._database.fetch(_MARKS, *arrays) if parts else []
