@@ -167,3 +167,27 @@ def test_older_writes_commit_while_a_table_is_being_looked_up_and_newer_ones_wai
             db.insert("known", {"n": 3}).wait(0.3)
         may_finish.set()
         db.flush(20)
+
+
+def test_looking_a_table_up_reads_no_more_when_there_are_many(stack):
+    """Each tenant has a table of the same name, which writes have used."""
+    drain_here(stack)
+    reads = """select sum(pg_stat_get_tuples_returned(oid))::float8 from pg_class
+               where relname ~ '^(pg_class|pg_constraint|written)' and relkind in ('r', 'i')"""
+    sessions = "select count(*) from pg_stat_activity where datname = current_database() and leader_pid is null"
+
+    async def look_up(tenants):
+        async with installation_of(stack).connection() as connection:
+            await load_destinations(connection, "pgsluice", [Name(f"t{n}", "a") for n in range(tenants)], {}, {})
+
+    def reads_for_each(known, tenants):
+        for n in range(known, tenants):
+            stack.sql(f"""create schema t{n}; create table t{n}.a (id int primary key);
+                          select pgsluice.note_uses('{{t{n}}}', '{{a}}', '{{insert}}', '{{id}}')""")
+        eventually(lambda: stack.value(sessions) == 1, "earlier sessions have reported their counts")
+        before = stack.value(reads)
+        anyio.run(look_up, tenants)
+        eventually(lambda: stack.value(sessions) == 1, "the lookup's session has reported its counts")
+        return (stack.value(reads) - before) / tenants
+
+    assert reads_for_each(0, 40) > reads_for_each(40, 160)

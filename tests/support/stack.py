@@ -42,13 +42,19 @@ def new_database(postgres, template=None):
     return name
 
 
-def create_queue(database_url):
-    """Run the service once, which creates the tables of the queue inside the database."""
+def run_until_empty(installation, observer=None):
+    """Run the service in this process. Returns whether it drained the queue."""
 
     async def run():
-        await Service(Installation.of(database_url, database_url), until_empty=True).run()
+        await (service := Service(installation, observer, until_empty=True)).run()
+        return service.drained
 
-    anyio.run(run)
+    return anyio.run(run)
+
+
+def create_queue(database_url):
+    """The service creates the tables of the queue inside the database."""
+    run_until_empty(Installation.of(database_url, database_url))
 
 
 def _execute(url, query, parameters=None):

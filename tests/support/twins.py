@@ -17,7 +17,7 @@ from pgsluice_coordinator.schedule import sizing
 from pgsluice_coordinator.service import Service
 from pgsluice_writer.ledger.schema import migrate
 from support.alone import Alone
-from support.stack import Stack
+from support.stack import Stack, run_until_empty
 
 
 class Recorder(Observer):
@@ -71,13 +71,7 @@ def configure(stack, **settings):
 def drain_here(stack):
     """Drain in this process, which is quicker to start and shows each batch. Returns the Recorder."""
     recorder = Recorder()
-
-    async def run():
-        service = Service(installation_of(stack), recorder, until_empty=True)
-        await service.run()
-        recorder.drained = service.drained
-
-    anyio.run(run)
+    recorder.drained = run_until_empty(installation_of(stack), recorder)
     return recorder
 
 
