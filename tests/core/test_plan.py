@@ -10,6 +10,7 @@ from pgsluice.wire.names import Name
 from pgsluice.wire.shape import Shape
 from pgsluice_writer import oids
 from pgsluice_writer.block import Block
+from pgsluice_writer.catalog.closure import Closure, Packing
 from pgsluice_writer.catalog.model import Column, Table, UniqueIndex
 from pgsluice_writer.decode.runs import Run
 from pgsluice_writer.order import placed_rows
@@ -113,6 +114,19 @@ def test_nothing_runs_early_that_conflicts_with_an_uncommitted_batch_or_a_late_w
         else:
             waiting.append(write)
     assert len(early) + sum(len(step.block) for step in planned.late) == len(flatten(runs))
+
+
+def test_tables_that_only_code_joins_keep_their_order():
+    def insert_into(name, **reach):
+        code = {"insert": Closure(Packing.STATEMENT_EACH, **reach)}
+        table = Table(Name("s", name), families=frozenset(name), columns=COLUMNS, code=code)
+        return bind(Shape("insert", table.name, ("id", "tag")), table)
+
+    plain = insert_into("a")
+    for reach in ({"reads": frozenset("a")}, {"writes": frozenset("a")}, {"unbounded": True}):
+        with_code = insert_into("b", **reach)
+        steps = plan(runs_from([(plain, [1]), (with_code, [1]), (plain, [2])])).early
+        assert [step.statement for step in steps] == [plain, with_code, plain]
 
 
 stretches = st.lists(

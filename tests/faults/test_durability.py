@@ -1,5 +1,6 @@
 """A commit can be visible before the synchronous standby has it. No receipt may rest on such a commit."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
@@ -87,3 +88,19 @@ def test_an_append_that_waits_for_the_standby_is_not_accepted_and_keeps_one_back
         db.insert("log", {"n": 4})
         stack.drain()
         assert {0, 1, 4} <= set(logged(stack)) and len(logged(stack)) == len(set(logged(stack)))
+
+
+@pytest.mark.parametrize("setting", ["client_min_messages = error", "synchronous_commit = off"])
+def test_the_usual_append_is_sent_again_if_its_wait_for_the_standby_is_cancelled(server, setting):
+    with Stack(server, LOG, queue="postgres") as stack, ThreadPoolExecutor(1) as pool:
+        stack.sql(f"alter database {stack.database} set {setting}")
+        db = stack.producer()
+        db.insert("log", {"n": 0})
+        with standby_away(stack):
+            call = pool.submit(db.insert, "log", {"n": 1})
+            stack.sql(f"select pg_cancel_backend({(first := next_waiter(stack))})")
+            next_waiter(stack, first)
+            assert not call.done()
+        call.result(30)
+        stack.drain()
+        assert_each_once(stack, [0, 1])
