@@ -35,7 +35,7 @@ class Leader:
         self.looks.append(now)
         seen = bisect_right(self.arrivals, now)
         for index in range(self._seen, seen):
-            self.gathering.add(index % 40, 1, self.arrivals[seen - 1])
+            self.gathering.add(index % 40, 1, self.arrivals[index], self.arrivals[seen - 1])
         self._seen = seen
 
 
@@ -48,7 +48,7 @@ def test_a_steady_load_takes_one_look_for_each_commit(rate):
     leader = Leader(evenly(rate, 10)).run(10)
     looks, commits = (sum(5 <= at < 9.5 for at in times) for times in (leader.looks, leader.commits))
     assert looks == commits == pytest.approx(4.5 / MAX_SECONDS, abs=1)
-    assert max(seconds for _, seconds in leader.waits) <= MAX_SECONDS + POLL_SECONDS
+    assert max(seconds for _, seconds in leader.waits) < MAX_SECONDS + 0.01
 
 
 @pytest.mark.parametrize("callers", [1, 8])
@@ -58,6 +58,32 @@ def test_callers_who_wait_are_soon_served_at_once_after_a_steady_load(callers):
     assert sum(seconds > 2 * POLL_SECONDS for seconds in late) < 0.1 * len(late)
 
 
+def test_a_caller_who_waits_and_then_works_is_soon_served_at_once_after_a_steady_load():
+    leader = Leader(evenly(500, 3), lambda now: [now + 0.1] if now > 3 else []).run(12)
+    late = [seconds for at, seconds in leader.waits if at > 4]
+    assert sum(seconds > POLL_SECONDS + 1e-6 for seconds in late) < 0.1 * len(late)
+
+
+def test_a_gathering_whose_writes_all_came_early_is_not_steady():
+    """Where writes are usually far apart, no lull ends it, and callers who wait would be kept waiting for ever."""
+    gathering = Gathering()
+    for start, gaps in [(0.0, [0, 0]), (0.1, [0, 0.14]), (0.25, [0.01, 0.14]), (0.4, [0.01, 0.14]), (0.55, [0.01])]:
+        for gap in gaps:
+            gathering.add("t", 10, start + gap, start + gap)
+        was_steady, due_at = gathering.follows_steady, gathering.due_at
+        gathering.release()
+    assert was_steady and due_at == pytest.approx(0.55 + MAX_SECONDS) and not gathering.follows_steady
+
+
 def test_a_lone_write_after_a_steady_load_goes_at_once():
     leader = Leader([*evenly(500, 3), 3.5]).run(4)
     assert leader.waits[-1][0] == 3.5 and leader.waits[-1][1] <= POLL_SECONDS
+
+
+def test_writes_that_were_found_late_do_not_wait_all_over_again():
+    """The queue is not looked at while the other lane gathers."""
+    (gathering := Gathering()).add("first", 1, 1.0, 1.0)
+    gathering.release()
+    gathering.add("new", 1, 1.13, 1.24)
+    gathering.add("old", 1, 1.10, 1.24)
+    assert gathering.due_at == 1.10 + MAX_SECONDS

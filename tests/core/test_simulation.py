@@ -266,15 +266,15 @@ def test_a_caller_who_waits_for_each_write_is_seldom_kept_waiting():
 
 def test_the_service_is_unhurried_only_under_a_steady_load_with_nothing_urgent():
     simulation = Simulation(Database(row_seconds=1e-5))
-    simulation.send("row:t", 1)
-    assert not simulation.scheduler.is_unhurried
-    simulation.run(2, at_random(simulation, 500, tables=40))
-    assert simulation.scheduler.is_unhurried
+
+    def is_unhurried_after(seconds, *load):
+        simulation.run(seconds, *load)
+        return simulation.scheduler.is_unhurried(simulation.now)
+
+    assert is_unhurried_after(2, crowd := at_random(simulation, 500, tables=40))
+    assert not is_unhurried_after(0.5)
     simulation.send("row:urgent", 1, "high")
-    simulation.scheduler.backlog.channels["row:urgent"].has_had_high_priority = True
-    assert not simulation.scheduler.is_unhurried
-    simulation.run(0.5)
-    assert not simulation.scheduler.is_unhurried
+    assert not is_unhurried_after(2, crowd)
 
 
 def locked(table):

@@ -165,13 +165,14 @@ def test_the_cheap_way_runs_nothing_that_its_caller_has_put_on_the_search_path(s
             assert is_sent == (previous == 0)
 
 
-def test_a_look_at_the_queue_says_how_long_ago_the_last_write_came(stack):
-    stack.producer().insert("t", {"n": 1})
-    stack.sql("update pgsluice.queue set accepted_at = now() - interval '0.1 s'")
+def test_a_look_at_the_queue_says_how_long_ago_its_writes_came(stack):
+    db = stack.producer()
+    db.insert("t", {"n": 1}), db.insert("t", {"n": 2})
+    stack.sql("update pgsluice.queue set accepted_at = now() - interval '1 hour' * (2 - first) - interval '0.1 s'")
 
     async def survey():
         async with (installation := installation_of(stack)).connection() as connection:
             return await PostgresSource(Database(installation, connection)).survey()
 
     [stream] = anyio.run(survey).streams
-    assert 0.1 <= stream.quiet_seconds <= IDLE_POLL_SECONDS
+    assert IDLE_POLL_SECONDS == stream.ages[0] >= stream.ages[1] >= 0.1

@@ -1,10 +1,12 @@
 """Destinations share commits, a commit takes few round trips, and one destination's trouble is its own."""
 
 import math
+from decimal import Decimal
+from functools import partial
 
 import pytest
 
-from pgsluice import WaitTimeout
+from pgsluice import WaitTimeout, WriteFailed
 from pgsluice_coordinator.schedule import sharing, sizing
 from pgsluice_writer.commit import kept, locks
 from support import eventually
@@ -105,10 +107,10 @@ def test_a_contended_table_goes_first_unless_it_must_follow_another(any_stack, m
     insert_in_each(any_stack.producer(), NAMES[:4])
     in_lock_order = sharing.in_lock_order
 
-    def after_contention(parts, channels):
+    def after_contention(parts, channels, now):
         for channel in channels:
-            channel.pace.contended_at = {"t2": 2.0, "t3": 1.0}.get(channel.name.destination, -math.inf)
-        return in_lock_order(parts, channels)
+            channel.pace.contended_at = {"t2": now, "t3": now - 1}.get(channel.name.destination, -math.inf)
+        return in_lock_order(parts, channels, now)
 
     monkeypatch.setattr(sharing, "in_lock_order", after_contention)
     [batch] = drain_here(any_stack).batches
@@ -176,9 +178,12 @@ def test_a_kept_update_does_not_outlast_a_change_of_type(stack, rows):
     assert stack.value("select count(*) from t where n = 1.234567890123") == rows
 
 
-@pytest.mark.parametrize(("seconds", "is_read_whole"), [(3600, True), (0, False)])
-def test_an_update_that_was_planned_for_a_tiny_table_is_kept_only_briefly(stack, monkeypatch, seconds, is_read_whole):
+@pytest.mark.parametrize(("seconds", "slow_seconds", "is_read_whole"), [(60, 60, True), (0, 60, False), (60, 0, False)])
+def test_an_update_that_was_planned_for_a_tiny_table_is_kept_only_while_it_is_fresh_and_quick(
+    stack, monkeypatch, seconds, slow_seconds, is_read_whole
+):
     monkeypatch.setattr(kept, "SEARCH_SECONDS", seconds)
+    monkeypatch.setattr(kept, "SLOW_SECONDS", slow_seconds)
     stack.sql("create table t (id int primary key, n int) with (autovacuum_enabled = off); insert into t values (0)")
     stack.sql("analyze t")
     db = stack.producer()
@@ -190,3 +195,17 @@ def test_an_update_that_was_planned_for_a_tiny_table_is_kept_only_briefly(stack,
     counts = "select seq_tup_read from pg_stat_user_tables where relname = 't' and n_tup_upd = 9"
     [(rows_read,)] = eventually(lambda: stack.sql(counts), "the service's sessions have reported their counts")
     assert (rows_read > 20_000) == is_read_whole
+
+
+@pytest.mark.parametrize("verb", ["update", "delete"])
+@pytest.mark.parametrize(("kind", "good", "bad"), [("float8", Decimal(1), Decimal("1e400")), ("oid", 1, 2**40)])
+def test_a_value_that_cannot_be_compared_fails_after_its_statement_has_been_kept(stack, verb, kind, good, bad):
+    """Alone, its cast fails when the statement is planned, though there is no such row."""
+    stack.sql(f"create table t (id int primary key, n int, v {kind}); insert into t select generate_series(100, 9999)")
+    db = stack.producer()
+    send = partial(db.update, "t", {"n": 1}) if verb == "update" else partial(db.delete, "t")
+    with serve_here(stack):
+        for _ in range(10):
+            send(where={"id": 1, "v": good}).wait(20)
+        with pytest.raises(WriteFailed, match="22003"):
+            send(where={"id": 1, "v": bad}).wait(20)

@@ -152,7 +152,7 @@ class LeaderLoop:
 
         On a host that we share with the database or the application, that shows in the application's slowest percent.
         """
-        if self._scheduler.is_unhurried:
+        if self._scheduler.is_unhurried(time.monotonic()):
             os.sched_yield()
 
     @property

@@ -42,8 +42,8 @@ class StreamState(NamedTuple):
     """The very messages that were added, if the queue has them to hand."""
     partial: int = 0
     """How many rows of its first message are applied, and so are not among `rows`."""
-    quiet_seconds: float = 0.0
-    """How long before the report the last of the new messages arrived, in any stream, if the queue can tell."""
+    ages: tuple[float, float] = (0.0, 0.0)
+    """The seconds since its first new message came, and since the last of any stream did, if the queue can tell."""
 
 
 class Read(NamedTuple):
@@ -250,7 +250,8 @@ class Backlog:
                 stream.channel.pace.released = "age"  # Its writes have done their waiting.
             elif state.last > last:
                 arrived = state.rows if state.additional else state.rows - stream.depth
-                self.gatherings[stream.channel.lane].add(stream.channel, arrived, now - state.quiet_seconds)
+                first_at, last_at = now - state.ages[0], now - state.ages[1]
+                self.gatherings[stream.channel.lane].add(stream.channel, arrived, first_at, last_at)
                 stream.channel.pace.count_arrivals(0 if replayed else max(0, arrived), now)
             if not state.additional:
                 stream.depth = stream.bytes = 0

@@ -32,6 +32,8 @@ ENOUGH_ROWS_EACH, ENOUGH_EARLY_ROWS_EACH, EARLY_SECONDS = 100, 40, 0.05
 LOOK_SECONDS, STEADY_LOOK_SECONDS = 0.01, 0.05
 # The queue is looked at this long before a gathering ends, so that its batch has the latest writes too.
 LAST_LOOK_SECONDS = 0.004
+# Fewer than this may come from one caller, who waits for each write and then works for a while.
+MIN_STEADY_ROWS = 4
 FIRST_PASSES, MAX_PASSES = 4, 64
 
 
@@ -43,7 +45,10 @@ class Gathering(Generic[Member]):
         self._follows_silence, self._usual_gap = False, 0.0
         self._passes, self._next_passes = 0, FIRST_PASSES
         """How many gatherings are still to be skipped, and how many will be if the next is in vain."""
+        self._has_grown = False
+        """Writes have joined those that were found first."""
         self.follows_steady = False
+        """The last gathering was steady, so this one has started, even if it has no member yet."""
         self.is_beside_backlog = False
         """Full batches are running. They delay this one anyway, and beside them its commits cost next to nothing."""
 
@@ -68,34 +73,40 @@ class Gathering(Generic[Member]):
         last_look_at = self.due_at - LAST_LOOK_SECONDS
         return last_look_at + MAX_SECONDS if now >= last_look_at and self._is_steady else last_look_at
 
-    def add(self, member: Member, rows: int, arrived_at: float) -> None:
-        if self._members and arrived_at > self._arrived_at:
-            self._usual_gap += GAP_WEIGHT * (arrived_at - self._arrived_at - self._usual_gap)
-        elif not (self._members or self.follows_steady):
-            self._started_at, self._follows_silence = arrived_at, arrived_at - self._arrived_at > MAX_SECONDS
+    def add(self, member: Member, rows: int, first_at: float, last_at: float) -> None:
+        """The rows arrived between these two times."""
+        if not self._members:
+            self._has_grown = self.follows_steady
+            if not self.follows_steady:
+                self._started_at, self._follows_silence = first_at, first_at - self._arrived_at > MAX_SECONDS
+        elif last_at > self._arrived_at:
+            self._usual_gap += GAP_WEIGHT * (last_at - self._arrived_at - self._usual_gap)
+            self._has_grown = True
+        elif not self.follows_steady:
+            self._started_at = min(self._started_at, first_at)
         self._members.add(member)
-        self._rows, self._arrived_at = self._rows + rows, max(self._arrived_at, arrived_at)
+        self._rows, self._arrived_at = self._rows + rows, max(self._arrived_at, last_at)
 
     def release(self) -> tuple[set[Member], Release]:
         """End the gathering. Returns its members, and why they go."""
         members, went_at_once, was_steady = self._members, self._goes_at_once, self._is_steady
         if went_at_once:
             self._passes = max(0, self._passes - 1)
-        elif self._arrived_at == self._started_at:
+        elif members and not self._has_grown:
             self._passes, self._next_passes = self._next_passes, min(MAX_PASSES, 4 * self._next_passes)
             self._usual_gap = 0.0
         else:
             self._next_passes = FIRST_PASSES
         self._members, self._rows, self.follows_steady = set(), 0, was_steady
         if was_steady:
-            self._started_at += MAX_SECONDS
+            self._started_at = max(self._started_at + MAX_SECONDS, self._arrived_at)  # The loop may have stalled.
         return members, "quiet" if went_at_once else "age"
 
     @property
     def _is_steady(self) -> bool:
         """Callers who wait for each write send the next one early in a gathering, so late arrivals rule them out."""
         has_late_arrivals = self._arrived_at > self._started_at + MAX_SECONDS / 2
-        return bool(self._members) and has_late_arrivals and self.due_at == self._started_at + MAX_SECONDS
+        return self._rows >= MIN_STEADY_ROWS and has_late_arrivals and self.due_at == self._started_at + MAX_SECONDS
 
     @property
     def _goes_at_once(self) -> bool:

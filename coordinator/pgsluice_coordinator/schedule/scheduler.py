@@ -53,6 +53,8 @@ class Scheduler:
         self._tags = tags or map(str, count(1))
         self._recent: dict[Lane, dict[Channel, float]] = {lane: {} for lane in LANES}
         """The last two channels that each lane served."""
+        self._urgent_at = -math.inf
+        """When a write of high priority was last served."""
 
     @property
     def only_held(self) -> bool:
@@ -61,11 +63,10 @@ class Scheduler:
         stuck = all(channel.destinations and (channel.needs_operator or channel.pace.waits_for) for channel in channels)
         return stuck and not self.flights and any(channel.needs_operator for channel in channels)
 
-    @property
-    def is_unhurried(self) -> bool:
+    def is_unhurried(self, now: float) -> bool:
         """Writes are being gathered for their full time, so none would notice a few milliseconds more."""
         is_steady = any(gathering.follows_steady for gathering in self.backlog.gatherings.values())
-        return is_steady and not any(channel.has_had_high_priority for channel in self.backlog.channels.values())
+        return is_steady and now - self._urgent_at > COMPANY_SECONDS
 
     def flying(self, lane: Lane) -> list[Flight]:
         return [flight for flight in self.flights if flight.lane == lane]
@@ -257,6 +258,8 @@ class Scheduler:
             result.wake_at = now
             return None
         wasted_before, is_urgent = result.wasted, channel.priority == "high"
+        if is_urgent:
+            self._urgent_at = now
         for owners in _caller_groups(channel) if channel.name.kind == "call" else [*self._hurried(channel), ()]:
             taken = Cut(Room(self.costs, channel.pace.most_rows))
             cut(self.backlog, channel, taken, now, result.horizon - 1, owners)
@@ -340,7 +343,7 @@ class Scheduler:
 
     def _launch(self, leads: list[Channel], taken: Cut, trigger: Trigger, now: float) -> Flight:
         lead = leads[0]
-        flight = Flight(self._batch_of(leads, taken), leads, taken, trigger, now)
+        flight = Flight(self._batch_of(leads, taken, now), leads, taken, trigger, now)
         flight.checks_until = int(min(self.backlog.last_position, self.backlog.horizon - 1))
         flight.place_among(self.flights)
         self.flights.append(flight)
@@ -363,14 +366,14 @@ class Scheduler:
         self._recent[flight.lane] = dict([*recent.items(), (lead, now)][-2:])
         return flight
 
-    def _batch_of(self, leads: list[Channel], taken: Cut) -> Batch:
+    def _batch_of(self, leads: list[Channel], taken: Cut, now: float) -> Batch:
         lead = leads[0]
         overdue_seconds = OVERDUE_SECONDS * self.costs.patience(lead.work) + 20 * self.costs.fixed_seconds(lead.work)
         last = max(parts[-1].message.position for parts in taken.by_stream.values())
         channels, is_shared = {stream.channel for stream in taken.by_stream}, len(leads) > 1
         return Batch(
             tag=next(self._tags),
-            parts=sharing.in_lock_order(taken.parts, channels) if is_shared else taken.parts,
+            parts=sharing.in_lock_order(taken.parts, channels, now) if is_shared else taken.parts,
             by_stream={stream.name: parts for stream, parts in taken.by_stream.items()},
             destinations={key: table for each in taken.by_stream for key, table in each.channel.destinations.items()},
             most_seconds=overdue_seconds if is_divisible(taken.parts) else None,

@@ -21,6 +21,8 @@ from pgsluice_writer.order.effects import must_follow
 MAX_CHANNELS = 100
 # A commit takes no more destinations once it is expected to last this long.
 MAX_SECONDS = 0.1
+# The table that goes first is locked for longest. So its place lapses after this, at the price of one more missed lock.
+ORDER_SECONDS = 300.0
 
 
 def is_small(channel: Channel, costs: Costs) -> bool:
@@ -31,9 +33,9 @@ def is_small(channel: Channel, costs: Costs) -> bool:
     return (depth := channel.depth) < size.rows and size.fixed_seconds + depth * size.row_seconds <= MAX_SECONDS
 
 
-def in_lock_order(parts: list[Part], channels: Collection[Channel]) -> list[Part]:
+def in_lock_order(parts: list[Part], channels: Collection[Channel], now: float) -> list[Part]:
     """The channel whose lock was missed most lately comes first, unless it has to follow another of them."""
-    contended = [channel for channel in channels if channel.pace.contended_at > -math.inf]
+    contended = [channel for channel in channels if now - channel.pace.contended_at < ORDER_SECONDS]
     places = {
         channel.name.channel: -channel.pace.contended_at
         for channel in contended

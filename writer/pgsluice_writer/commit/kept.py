@@ -5,7 +5,7 @@ on to the types that its parameters first had, so all are dropped when a table i
 out of date even so fails, or its commit's check of the catalog does, and nothing is concluded from either.
 
 An update or delete also holds on to its way of finding rows, and reading a whole table is the best way only while the
-table is tiny. So those statements are planned afresh every few seconds.
+table is tiny. So those statements are planned afresh every few seconds, and after any that may have been slow.
 """
 
 import math
@@ -20,6 +20,8 @@ Signature = tuple[bytes, Sequence[int]]
 # Each takes a few tens of kilobytes in the server.
 MAX_KEPT = 256
 SEARCH_SECONDS = 5.0
+# Beside statements that take this long, planning them costs little.
+SLOW_SECONDS = 0.02
 
 
 class KeptStatements:
@@ -45,6 +47,10 @@ class KeptStatements:
     def clear(self) -> None:
         """Call it when the server is told to drop them all."""
         self.names, self._searches, self._count = {}, [], 0
+
+    def note_work(self, seconds: float) -> None:
+        if seconds > SLOW_SECONDS:
+            self._searches_expire_at = -math.inf
 
     def must_drop_for(self, tables: Destinations, now: float) -> bool:
         """Call it before writing to these tables. If it says so, all statements must be deallocated first."""

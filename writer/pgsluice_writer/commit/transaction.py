@@ -204,6 +204,7 @@ class Transactions:
             travel = min((self.session.trips - trips) * self.session.trip_seconds, spent * MAX_FIXED_SHARE)
             self.outcome.work_seconds += spent - travel
             self.outcome.fixed_seconds += travel
+            self.session.kept.note_work(spent - travel)
 
     def settings(self, lock_seconds: float, wants_reply: bool = False) -> Command:
         values = [self.batch.tag.encode(), b"%d" % (lock_seconds * 1000)]

@@ -119,11 +119,11 @@ def _adapted(statement: Statement, row: Row, integers: list[int]) -> list[Any]:
 
 
 def _must_replan(statement: Statement, block: Block) -> bool:
-    """A reused plan casts a value only once a row matches, so it could let a bad write pass.
+    """A reused plan casts a value, to store or compare it, only once it finds a row, so a bad write could pass.
 
     It also covers every partition, and takes a lock on each.
     """
     if statement.picks_partition and not statement.inserts:
         return True
-    assigned = statement.rules if statement.verb == "update" else ()
-    return not all(Values(statement.columns[at], block.column(at)).cast_cannot_fail for at in assigned)
+    cast_late = () if statement.inserts else enumerate(statement.columns)
+    return not all(Values(column, block.column(at)).cast_cannot_fail for at, column in cast_late)

@@ -191,13 +191,11 @@ class PostgresSource:
         )
         if not rows:
             return []
-        ids, highest_id, own_xid, oldest_xid, quiet_seconds = rows.pop()[-5:]
-        # A message that waited in its sender's transaction, or a step of the clock, must not seem to come from afar.
-        quiet_seconds = min(max(0.0, quiet_seconds), IDLE_POLL_SECONDS)
+        *_, newest, _, _, _, ids, highest_id, own_xid, oldest_xid, looked_at = rows.pop()
         by_stream: dict[str, list[Any]] = {}
         for row in sorted(rows, key=itemgetter(3)):
             by_stream.setdefault(row[0], []).append(row)
-        streams = [_placed_stream(each, quiet_seconds) for each in by_stream.values()]
+        streams = [_placed_stream(each, newest, looked_at) for each in by_stream.values()]
         count = max(stream.last for stream in streams) - position
         self._unseen.note(ids, highest_id, own_xid, oldest_xid, found_all=count < PLACE_MESSAGES)
         self._unseen.note_streams({stream.name: stream.last for stream in streams})
@@ -232,13 +230,15 @@ class PostgresSource:
                 raise InvalidSetting("a PostgreSQL queue must be in the database that it writes: use one URL for both")
 
 
-def _placed_stream(rows: list[Any], quiet_seconds: float) -> StreamState:
+def _placed_stream(rows: list[Any], newest: float, looked_at: float) -> StreamState:
     """From the rows of `place_messages` for one stream, which are either its totals or its messages."""
     names, counts, sizes, heads, lasts, widths, times, producers, firsts, bodies, *_ = zip(*rows, strict=True)
     messages = zip(heads, producers, firsts, counts, bodies, times, sizes, repeat(0))
     fresh = None if bodies[0] is None else _chunk(names[0], lasts[-1], messages)
     extent = sum(counts), sum(sizes), heads[0], lasts[-1], max(widths), min(times)
-    return StreamState(names[0], *extent, additional=True, fresh=fresh, quiet_seconds=quiet_seconds)
+    # A message that waited in its sender's transaction, or a step of the clock, must not seem to come from afar.
+    first_age, last_age = (min(max(0.0, looked_at - at), IDLE_POLL_SECONDS) for at in (min(times), newest))
+    return StreamState(names[0], *extent, additional=True, fresh=fresh, ages=(first_age, last_age))
 
 
 def _chunk(stream: str, last: int, rows: Iterable[Sequence[Any]]) -> Chunk:

@@ -5,13 +5,14 @@
 -- below which no bulk write or call remains.
 --
 -- It returns a row for each stream. If the messages are few and small, it returns a row for each of those instead,
--- with its producer, first number and body, which saves reading them. Then comes one row more, which alone has the last
--- five columns.
-create or replace function {schema}.place_messages(expected bigint, most integer, unseen int8multirange, bulk_floor bigint)
+-- with its producer, first number and body, which saves reading them. Then comes one row more, with the newest
+-- message's `accepted`, and the last five columns. Only the leader calls it, so it is made anew, and its columns can change.
+drop function if exists {schema}.place_messages;
+create function {schema}.place_messages(expected bigint, most integer, unseen int8multirange, bulk_floor bigint)
 returns table (
     stream text, rows bigint, bytes bigint, head bigint, last bigint, width integer, accepted float8,
     producer text, first bigint, body bytea,
-    still_unseen int8multirange, highest_id bigint, own_xid bigint, oldest_xid bigint, quiet_seconds float8)
+    still_unseen int8multirange, highest_id bigint, own_xid bigint, oldest_xid bigint, looked_at float8)
 language plpgsql set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
 set enable_hashjoin = off set enable_mergejoin = off set jit = off as $$
 declare
@@ -59,7 +60,8 @@ begin
     highest_id := upper(ids) - 1;
     own_xid := pg_current_xact_id()::text;
     oldest_xid := oldest::text;
-    quiet_seconds := date_part('epoch', clock_timestamp() - newest);
+    accepted := date_part('epoch', newest);
+    looked_at := date_part('epoch', clock_timestamp());
     return next;
 end $$;
 
