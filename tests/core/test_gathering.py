@@ -1,6 +1,7 @@
 """When a gathering ends and the queue is looked at, for a queue that is looked at only when the gathering asks."""
 
 import math
+import statistics
 from bisect import bisect_right
 
 import pytest
@@ -56,6 +57,25 @@ def test_callers_who_wait_are_soon_served_at_once_after_a_steady_load(callers):
     leader = Leader(evenly(500, 3), lambda now: [now + n / 1000 for n in range(callers)] if now > 3 else []).run(8)
     late = [seconds for at, seconds in leader.waits if at > 4]
     assert sum(seconds > 2 * POLL_SECONDS for seconds in late) < 0.1 * len(late)
+
+
+def test_callers_who_wait_are_served_at_once_though_their_writes_do_not_come_together():
+    def answer(now):
+        answered = len(leader.waits) - len(leader.arrivals) + 8
+        return [now + 0.008 + n * 0.004 for n in range(answered)]
+
+    (leader := Leader([n * 0.004 for n in range(8)], answer)).run(10)
+    late = [seconds for at, seconds in leader.waits if at > 2]
+    assert sum(seconds > POLL_SECONDS + 1e-6 for seconds in late) < 0.1 * len(late)
+
+
+def test_bursts_whose_senders_do_not_wait_are_still_gathered():
+    def commits(period, length):
+        arrivals = [burst * period + n * length / 25 for burst in range(100) for n in range(25)]
+        return len(Leader(arrivals).run(100 * period + 1).commits)
+
+    counts = [commits(period, length) for period in (0.06, 0.08, 0.1, 0.13) for length in (0.01, 0.03, 0.05)]
+    assert statistics.mean(counts) < 120
 
 
 def test_a_caller_who_waits_and_then_works_is_soon_served_at_once_after_a_steady_load():

@@ -207,6 +207,18 @@ def test_waiting_for_news_runs_beside_a_survey_and_ends_after_an_append(queue):
     assert queue.leader.streams().keys() == {"row:t"}
 
 
+def test_a_leader_whose_callers_wait_does_not_leave_a_crowds_writes_for_later(queue, monkeypatch):
+    for name in ("IDLE_POLL_SECONDS", "CROWD_POLL_SECONDS", "CROWD_SECONDS"):
+        monkeypatch.setattr(f"pgsluice_coordinator.queues.postgres.listener.{name}", 60)
+    sender = queue.sender("a")
+    sender.append("row:t", "row:t")
+    queue.leader.streams()
+    queue.leader.wait_for_news()
+    waiting = queue.leader.start_waiting()
+    sender.append("row:t")
+    waiting.result(timeout=30)
+
+
 def test_a_leader_that_is_gathering_hears_of_high_priority_at_once(queue, monkeypatch):
     monkeypatch.setattr("pgsluice_coordinator.queues.redis.source.BLOCK_MILLISECONDS", 60_000)
     monkeypatch.setattr("pgsluice_coordinator.queues.postgres.listener.IDLE_POLL_SECONDS", 60)

@@ -107,7 +107,8 @@ class Source(Protocol):
         """Return when a survey may show something. Runs beside the other methods.
 
         For `patience` seconds, only writes of high priority would be acted on. A queue that is cheap to look at
-        returns after `look_seconds` even so, since the leader would like to know whether writes still arrive.
+        returns after `look_seconds` even so, since the leader would like to know whether writes still arrive. If
+        that is 0, callers seem to be waiting for their writes, and any write would be acted on at once.
         """
 
     async def detach(self) -> None:

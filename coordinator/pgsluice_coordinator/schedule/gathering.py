@@ -2,11 +2,11 @@
 
 A commit costs the database as much as dozens of rows do. So writes that keep arriving are gathered for up to
 150 ms, or until there are enough to make each destination's statement worth its cost. Three rules keep that from
-slowing a caller who waits for each write before sending the next.
+slowing callers who wait for each write before sending the next.
 
 1. The first write after a silence goes at once.
 2. A gathering ends when writes stop arriving, since their senders may all be waiting.
-3. If nothing joined the first arrival, the wait was in vain. The next few then go at once, and more each time.
+3. After a gathering that was in vain, the next few go at once. `passes` says when that is.
 
 A gathering is *steady* if it runs its full time with writes still arriving. The next one then starts as it ends, with
 no look at the queue to find its first write. On the PostgreSQL queue that leaves one look for each commit.
@@ -15,6 +15,8 @@ no look at the queue to find its first write. On the PostgreSQL queue that leave
 import math
 from collections.abc import Hashable
 from typing import Generic, Literal, TypeVar
+
+from pgsluice_coordinator.schedule.passes import Passes
 
 Member = TypeVar("Member", bound=Hashable)
 Release = Literal["quiet", "age"]
@@ -34,7 +36,6 @@ LOOK_SECONDS, STEADY_LOOK_SECONDS = 0.01, 0.05
 LAST_LOOK_SECONDS = 0.004
 # Fewer than this may come from one caller, who waits for each write and then works for a while.
 MIN_STEADY_ROWS = 4
-FIRST_PASSES, MAX_PASSES = 4, 64
 
 
 class Gathering(Generic[Member]):
@@ -43,8 +44,7 @@ class Gathering(Generic[Member]):
         self._rows = 0
         self._started_at = self._arrived_at = -math.inf
         self._follows_silence, self._usual_gap = False, 0.0
-        self._passes, self._next_passes = 0, FIRST_PASSES
-        """How many gatherings are still to be skipped, and how many will be if the next is in vain."""
+        self._passes = Passes()
         self._has_grown = False
         """Writes have joined those that were found first."""
         self.follows_steady = False
@@ -60,12 +60,15 @@ class Gathering(Generic[Member]):
             return self._started_at
         rows_each = ENOUGH_EARLY_ROWS_EACH if self._arrived_at - self._started_at < EARLY_SECONDS else ENOUGH_ROWS_EACH
         has_enough = self.is_beside_backlog or self._rows >= rows_each * len(self._members)
-        lull = max(LULL_SECONDS, LULL_GAPS * self._usual_gap)
-        return min(self._started_at + (MIN_SECONDS if has_enough else MAX_SECONDS), self._arrived_at + lull)
+        return min(
+            self._started_at + (MIN_SECONDS if has_enough else MAX_SECONDS), self._arrived_at + self._lull_seconds
+        )
 
     @property
     def look_seconds(self) -> float:
-        """How often the queue should be looked at while it gathers, where looking costs the database nothing."""
+        """How often to look at a queue that costs the database nothing. It is 0 while gatherings are skipped."""
+        if self._passes.left:
+            return 0.0
         return STEADY_LOOK_SECONDS if self.follows_steady else LOOK_SECONDS
 
     def next_look_at(self, now: float) -> float:
@@ -77,6 +80,7 @@ class Gathering(Generic[Member]):
         """The rows arrived between these two times."""
         if not self._members:
             self._has_grown = self.follows_steady
+            self._passes.note_first_write(first_at)
             if not self.follows_steady:
                 self._started_at, self._follows_silence = first_at, first_at - self._arrived_at > MAX_SECONDS
         elif last_at > self._arrived_at:
@@ -90,17 +94,27 @@ class Gathering(Generic[Member]):
     def release(self) -> tuple[set[Member], Release]:
         """End the gathering. Returns its members, and why they go."""
         members, went_at_once, was_steady = self._members, self._goes_at_once, self._is_steady
-        if went_at_once:
-            self._passes = max(0, self._passes - 1)
-        elif members and not self._has_grown:
-            self._passes, self._next_passes = self._next_passes, min(MAX_PASSES, 4 * self._next_passes)
-            self._usual_gap = 0.0
-        else:
-            self._next_passes = FIRST_PASSES
+        if members:
+            self._judge()
         self._members, self._rows, self.follows_steady = set(), 0, was_steady
         if was_steady:
             self._started_at = max(self._started_at + MAX_SECONDS, self._arrived_at)  # The loop may have stalled.
         return members, "quiet" if went_at_once else "age"
+
+    def _judge(self) -> None:
+        if self._goes_at_once:
+            self._passes.use()
+        elif not self._has_grown:
+            self._passes.note_in_vain()
+            self._usual_gap = 0.0
+        elif self.due_at >= self._arrived_at + min(self._lull_seconds, MAX_SECONDS / 2):
+            self._passes.note_stopped(until=self.due_at)
+        else:
+            self._passes.note_useful()
+
+    @property
+    def _lull_seconds(self) -> float:
+        return max(LULL_SECONDS, LULL_GAPS * self._usual_gap)
 
     @property
     def _is_steady(self) -> bool:
@@ -110,4 +124,4 @@ class Gathering(Generic[Member]):
 
     @property
     def _goes_at_once(self) -> bool:
-        return self._follows_silence or self._passes > 0
+        return self._follows_silence or self._passes.left > 0

@@ -7,6 +7,7 @@ service tells producers, through the sequence `asleep`, which writes it wants to
 | --- | --- | --- |
 | One at a time | Each | Seldom, for a notice that it missed or that PgBouncer dropped |
 | In a crowd, which is gathered anyway | Those of `high` priority | As each gathering ends, and to find the next |
+| In a crowd whose callers wait for them | Those of `high` priority | Soon after each commit, and then ever less often |
 | In a crowd of `high` priority | None | All the time |
 """
 
@@ -59,7 +60,7 @@ class Listener:
             await self._installation.fetch(self._connection, "listen {schema}")
         return self._connection
 
-    async def wait(self, patience: float) -> None:
+    async def wait(self, patience: float, is_awaited: bool) -> None:
         connection, now = await self.connection(), time.monotonic()
         if now - self._hurried_at < CROWD_SECONDS:
             wanted = Wanted.NONE
@@ -72,9 +73,7 @@ class Listener:
         elif wanted == Wanted.NONE:
             await anyio.sleep(HURRIED_POLL_SECONDS)
         else:
-            # As soon as a crowd is over, producers must be told to ring for each write again.
-            most = self._crowded_at + CROWD_SECONDS - now if wanted == Wanted.HIGH else math.inf
-            seconds = min(max(min(now - self._active_at, most), CROWD_POLL_SECONDS, patience), IDLE_POLL_SECONDS)
+            seconds = min(max(self._poll_seconds(wanted, is_awaited, now), patience), IDLE_POLL_SECONDS)
             async for _ in connection.notifies(timeout=seconds, stop_after=1):
                 pass
 
@@ -82,3 +81,11 @@ class Listener:
         connection, self._connection = self._connection, None
         if connection is not None:
             await connection.close()
+
+    def _poll_seconds(self, wanted: Wanted, is_awaited: bool, now: float) -> float:
+        quiet_seconds = now - self._active_at
+        if wanted == Wanted.ALL:
+            return max(quiet_seconds, CROWD_POLL_SECONDS)
+        # As soon as a crowd is over, producers must be told to ring for each write again.
+        seconds_left = self._crowded_at + CROWD_SECONDS - now
+        return max(min(quiet_seconds, seconds_left), HURRIED_POLL_SECONDS if is_awaited else CROWD_POLL_SECONDS)

@@ -173,7 +173,7 @@ class PostgresSource:
             if self._orphans:
                 await self._confirm_orphans(await self._listener.connection())
             else:
-                await self._listener.wait(patience)
+                await self._listener.wait(patience, is_awaited=not look_seconds)
         except (Setback, psycopg.Error):
             # Polling finds the same news, and the next call opens another connection.
             await self.close()
