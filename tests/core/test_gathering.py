@@ -14,10 +14,10 @@ POLL_SECONDS, COMMIT_SECONDS = 0.02, 0.003
 class Leader:
     """`arrivals` has the times of writes, in order. After each commit, `answer` gives the times of more."""
 
-    def __init__(self, arrivals, answer=lambda now: []):
+    def __init__(self, arrivals, answer=lambda now: [], tables=40):
         self.arrivals, self._answer, self.gathering = list(arrivals), answer, Gathering()
         self.looks, self.commits, self.waits = [], [], []
-        self._seen = 0
+        self._seen, self._tables = 0, tables
 
     def run(self, seconds):
         now = look_at = 0.0
@@ -36,7 +36,7 @@ class Leader:
         self.looks.append(now)
         seen = bisect_right(self.arrivals, now)
         for index in range(self._seen, seen):
-            self.gathering.add(index % 40, 1, self.arrivals[index], self.arrivals[seen - 1])
+            self.gathering.add(index % self._tables, 1, self.arrivals[index], self.arrivals[seen - 1])
         self._seen = seen
 
 
@@ -50,6 +50,10 @@ def test_a_steady_load_takes_one_look_for_each_commit(rate):
     looks, commits = (sum(5 <= at < 9.5 for at in times) for times in (leader.looks, leader.commits))
     assert looks == commits == pytest.approx(4.5 / MAX_SECONDS, abs=1)
     assert max(seconds for _, seconds in leader.waits) < MAX_SECONDS + 0.01
+
+
+def test_a_quick_stream_that_fills_its_gathering_at_the_first_look_gets_no_passes():
+    assert Leader(evenly(3000, 2), tables=1).run(1.5).gathering.look_seconds > 0
 
 
 @pytest.mark.parametrize("callers", [1, 8])

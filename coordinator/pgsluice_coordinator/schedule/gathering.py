@@ -88,6 +88,8 @@ class Gathering(Generic[Member]):
             self._has_grown = True
         elif not self.follows_steady:
             self._started_at = min(self._started_at, first_at)
+        # One look at a queue that can tell when writes came may show what several looks would have.
+        self._has_grown |= last_at - first_at > LOOK_SECONDS
         self._members.add(member)
         self._rows, self._arrived_at = self._rows + rows, max(self._arrived_at, last_at)
 
