@@ -56,10 +56,8 @@ def beside_pgbench(application: Application, bench: Bench) -> Iterator[Reading]:
     p99 = Baseline("beside direct increments", percentile(direct.milliseconds, 99))
     count = Baseline("beside direct increments", len(direct.milliseconds))
     for queue in bench.queues:
-        runs, work = (
-            until_undisturbed(bench, partial(_run, bench, application, queue)),
-            on_queue(application.work, queue),
-        )
+        work = on_queue(application.work, queue)
+        runs = until_undisturbed(bench, partial(_run, bench, application, queue))
         seen, deadlocks = runs[0], sum(run.deadlocks for run in runs)
         yield Reading(f"{work}: p99", percentile(seen.milliseconds, 99), "ms", p99, Target(2, at_most=True))
         yield Reading(f"{work}: deadlocks", deadlocks, "in all", target=Target(0, at_most=True))

@@ -48,10 +48,8 @@ def many_destinations(bench: Bench) -> Iterator[Reading]:
     one_table = Baseline("one table", drain_rate(bench, bench.queue, replace(workload, tables=1)))
     with drained(bench, bench.queue, workload) as (rate, service):
         idle = _idle_cpu(bench, service, f"{workload.tables:,} destinations")
-    work, sorted_rate = (
-        f"Drain buffered inserts to {workload.tables:,} destinations",
-        drain_rate(bench, bench.queue, TableByTable(workload.count, workload.tables)),
-    )
+    sorted_rate = drain_rate(bench, bench.queue, TableByTable(workload.count, workload.tables))
+    work = f"Drain buffered inserts to {workload.tables:,} destinations"
     yield Reading(f"{work}, a row to each in turn", rate, "writes/s", one_table, Target(0.3))
     yield Reading(f"{work}, table by table", sorted_rate, "writes/s", one_table, Target(0.3))
     yield idle

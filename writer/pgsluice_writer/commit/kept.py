@@ -1,6 +1,6 @@
 """The prepared statements that a session keeps from one commit to the next. No I/O.
 
-Parsing and planning are a third of what a commit of many small writes costs the database. But a kept statement holds
+Parsing and planning are a third of what a commit of many small inserts costs the database. But a kept statement holds
 on to the types that its parameters first had, so all are dropped when a table is described anew. A statement that is
 out of date even so fails, or its commit's check of the catalog does, and nothing is concluded from either.
 

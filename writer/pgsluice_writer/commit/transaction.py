@@ -122,7 +122,7 @@ class Transactions:
         """`statements` and `digests` are those of the writes that succeeded. With no parts, this is a barrier.
 
         `last_steps` run first, in the same round trip. If the application may want their rows, the claim goes before
-        them, which nearly halves the time for which those are locked.
+        them, so that those rows are locked for less time.
         """
         claims_first = bool(last_steps) and self.yields_locks
         partitioned = [each for each in statements if each.table.partitions > MANY_PARTITIONS]
