@@ -34,8 +34,16 @@ def stack(postgres):
         yield installation
 
 
+@pytest.fixture(params=["analyzed before", "analyzed meanwhile"])
+def analyze(request):
+    """Autovacuum may analyze at any time, and the plans differ for an empty table and for one of dead rows."""
+    return lambda stack: stack.sql("analyze") if request.param == "analyzed meanwhile" else None
+
+
 def reads_under_a_snapshot(stack, tables, work):
     query = READS.format(tables=tables)
+    for (table,) in stack.sql("select tablename from pg_tables where schemaname = 'pgsluice'"):
+        stack.sql(f"alter table pgsluice.{table} set (autovacuum_enabled = off)")
     stack.sql("vacuum analyze")  # The planner now takes each table for one so small that it is best read whole.
     with stack.connect() as dump:
         dump.execute("set transaction isolation level repeatable read; select 1")
@@ -47,20 +55,24 @@ def reads_under_a_snapshot(stack, tables, work):
         return stack.value(query) - before
 
 
-def test_a_write_costs_no_more_after_thousands_that_an_open_snapshot_keeps(stack):
+def test_a_write_costs_no_more_after_thousands_that_an_open_snapshot_keeps(stack, analyze):
     def insert(db, writes):
         for n in range(writes):
             receipt = db.insert("t", {"n": n})
             if n % 50 == 49:
                 receipt.wait(20)
+            if n == 99:
+                analyze(stack)
 
     tables = "queue|producers|placed|unconfirmed"
     few, many = (reads_under_a_snapshot(stack, tables, partial(insert, writes=n)) / n for n in (300, 3000))
     assert many < 1.5 * few
 
 
-def test_a_mark_costs_no_more_after_thousands_of_moves_that_an_open_snapshot_keeps(postgres):
+def test_a_mark_costs_no_more_after_thousands_of_moves_that_an_open_snapshot_keeps(postgres, analyze):
     def call(db, times):
+        db.call("nothing", []).wait(20)
+        analyze(stack)
         with db.buffered() as buffer:
             for _ in range(times):
                 buffer.call("nothing", [])
@@ -74,13 +86,15 @@ def test_a_mark_costs_no_more_after_thousands_of_moves_that_an_open_snapshot_kee
     assert many < 1.5 * few
 
 
-def test_a_row_write_costs_no_more_after_many_bulk_writes_that_an_open_snapshot_keeps(stack):
+def test_a_row_write_costs_no_more_after_many_bulk_writes_that_an_open_snapshot_keeps(stack, analyze):
     def mix(db, rounds):
-        for _ in range(rounds):
+        for number in range(rounds):
             for n in range(20):
                 db.insert_many("t", [{"n": n}])
                 db.insert("t", {"n": n})
             db.flush(20)
+            if number == 0:
+                analyze(stack)
 
     few, many = (reads_under_a_snapshot(stack, "queue", partial(mix, rounds=n)) / n for n in (5, 40))
     assert many < 3 * few  # How writes fall into batches varies with the machine's load. With no floor it is over 5.

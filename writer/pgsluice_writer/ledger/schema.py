@@ -29,6 +29,12 @@ _CREATE_SCHEMA = f"""do $$ begin if to_regnamespace('{{schema}}') is null then c
 comment on schema {{schema}} is '{SCHEMA_NOTE}';
 """
 
+# For functions that read tables whose rows come and go. Statistics count live rows, and only those of the last ANALYZE.
+# To find a producer's newest row, the planner may then choose to fetch all of its rows and sort them, which under an
+# open snapshot means one for every send. These settings leave it only walks along an index, which stop at the first.
+_BY_LOOKUP = """set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set enable_hashjoin = off set enable_mergejoin = off set jit = off"""
+
 
 def own_sql(sql: str, name: str) -> str:
     """Fill in an installation's schema. Its name has been checked to need no escaping."""
@@ -47,13 +53,14 @@ def migration_sql(name: str, current: int = 0) -> str:
 def _functions() -> tuple[str, str]:
     """Their SQL, and its digest."""
     sql = "\n".join(read_text(__package__, f"functions/{name}.sql") for name in _FUNCTION_FILES)
-    numbers = {
+    constants = {
+        "by_lookup": _BY_LOOKUP,
         "first_enlisted": FIRST_ENLISTED,
         "max_followers": MAX_FOLLOWERS,
         "max_follower_bytes": MAX_FOLLOWER_BYTES,
     }
-    for name, number in numbers.items():
-        sql = sql.replace(f"{{{name}}}", str(number))
+    for name, value in constants.items():
+        sql = sql.replace(f"{{{name}}}", str(value))
     return sql, hashlib.sha256(sql.encode()).hexdigest()
 
 

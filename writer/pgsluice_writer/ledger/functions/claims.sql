@@ -10,8 +10,7 @@ $$;
 -- A mark only moves over numbers that it has not yet passed. That skips a replay, fences a stale process,
 -- and waits for a COMMIT whose reply was lost.
 create or replace function {schema}.move_marks(producers text[], channels uuid[], firsts bigint[], lasts bigint[])
-returns void language plpgsql set plan_cache_mode = force_generic_plan set enable_seqscan = off
-set enable_bitmapscan = off set enable_hashjoin = off set enable_mergejoin = off set jit = off as $$
+returns void language plpgsql {by_lookup} as $$
 declare
     moved bigint;
     made bigint := 0;
@@ -43,7 +42,7 @@ end $$;
 
 -- The same rule for the queue inside the database, where a batch deletes the messages that it applies.
 create or replace function {schema}.claim_messages(producers text[], firsts bigint[], starts integer[], stops integer[])
-returns void language plpgsql set enable_seqscan = off set enable_hashjoin = off set enable_mergejoin = off as $$
+returns void language plpgsql {by_lookup} as $$
 declare
     claimed bigint;
 begin

@@ -13,8 +13,7 @@ returns table (
     stream text, rows bigint, bytes bigint, head bigint, last bigint, width integer, accepted float8,
     producer text, first bigint, body bytea,
     still_unseen int8multirange, highest_id bigint, own_xid bigint, oldest_xid bigint, looked_at float8)
-language plpgsql set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set enable_hashjoin = off set enable_mergejoin = off set jit = off as $$
+language plpgsql {by_lookup} as $$
 declare
     oldest xid8 := pg_snapshot_xmin(pg_current_snapshot());
     places tid[];
@@ -66,8 +65,7 @@ begin
 end $$;
 
 -- Tells receipts that these batches' commits are durable. If a crash undoes this, a barrier removes the rows again.
-create or replace function {schema}.confirm_batches(batches text[]) returns setof bigint language plpgsql
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off as $$
+create or replace function {schema}.confirm_batches(batches text[]) returns setof bigint language plpgsql {by_lookup} as $$
 begin
     perform set_config('synchronous_commit', 'off', true);
     return query delete from {schema}.unconfirmed where batch = any(batches) returning id;

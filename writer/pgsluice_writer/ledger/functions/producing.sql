@@ -84,7 +84,7 @@ end $$;
 
 -- Finds or makes the producer's row, and holds it. Changing the row gives a repeat's COMMIT something to wait for.
 create or replace function {schema}.lock_producer(sender text, out last_sent bigint, out last_token text)
-language plpgsql as $$
+language plpgsql {by_lookup} as $$
 begin
     -- The row's key includes its number, so only this keeps two first attempts from making a row each.
     perform pg_advisory_xact_lock(hashtextextended('{name} ' || sender, 0));

@@ -38,7 +38,7 @@ returns table (
     sent bigint, pending boolean, forgotten bigint, transaction_status text,
     failed_first bigint, failed_last bigint, failed_state text, failed_message text, failed bigint, returned bytea,
     token text)
-language plpgsql security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off set jit = off as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp {by_lookup} as $$
 begin
     perform {schema}.require_grant('{schema}.progress');
     for at in 1..cardinality(senders) loop
@@ -72,7 +72,7 @@ create or replace function {schema}.progress(
     sender text, in_channel text, low bigint, high bigint, transaction_id bigint,
     out sent bigint, out pending boolean, out forgotten bigint, out transaction_status text,
     out failed_first bigint, out failed_last bigint, out failed_state text, out failed_message text)
-language sql security definer set search_path = pg_catalog, pg_temp as $$
+language sql security definer set search_path = pg_catalog, pg_temp {by_lookup} as $$
     select * from {schema}.progress_of_span(
         sender, in_channel, (select coalesce(max(first), low) from {schema}.queue where producer = sender and first <= low),
         low, high, transaction_id, false)
@@ -116,7 +116,7 @@ $$;
 create or replace function {schema}.enlisted_progress(
     sender text, since text, inout until text, out pending boolean,
     out failed_first bigint, out failed_last bigint, out failed_state text, out failed_message text)
-language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp {by_lookup} as $$
 begin
     perform {schema}.require_grant('{schema}.progress');
     until := coalesce(until, pg_current_snapshot() || ' ' || extract(epoch from clock_timestamp()));
