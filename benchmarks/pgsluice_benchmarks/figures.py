@@ -5,6 +5,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import median
 
+IN_ALL = "in all"
+"""The unit of a count of events that must never happen. Its figure is the sum, since a median could hide one."""
+
 
 @dataclass(frozen=True)
 class Target:
@@ -41,7 +44,7 @@ class Reading:
 
 @dataclass(frozen=True)
 class Figure:
-    """Medians over the repeats."""
+    """Medians over the repeats, except where the unit is IN_ALL."""
 
     workload: str
     work: str
@@ -69,7 +72,8 @@ def percentile(values: Sequence[float], percent: float) -> float:
 
 def _figure(workload: str, repeats: list[Reading]) -> Figure:
     first = repeats[0]
-    value = median(reading.value for reading in repeats)
+    values = [reading.value for reading in repeats]
+    value = sum(values) if first.unit == IN_ALL else median(values)
     baselines = [reading.baseline.value for reading in repeats if reading.baseline]
     # Each ratio is taken within its own repeat, so that a host whose speed drifts moves both sides.
     ratio = _median(reading.ratio for reading in repeats)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from pgsluice_benchmarks.figures import Baseline, Reading, Target, percentile, summarise
+from pgsluice_benchmarks.figures import IN_ALL, Baseline, Reading, Target, percentile, summarise
 from pgsluice_benchmarks.hardware import Hardware
 from pgsluice_benchmarks.report import Report, markdown, notes, number, table
 from pgsluice_benchmarks.steady import Schedule, Timings, match_sightings
@@ -19,6 +19,12 @@ def test_a_ratio_is_taken_within_each_repeat():
     assert (figure.value, figure.baseline.value, figure.end_to_end) == (300, 200, 150)
     assert figure.ratio == 2  # The ratio of the medians would be 1.5.
     assert figure.met
+
+
+def test_one_deadlock_in_three_repeats_is_a_miss():
+    readings = [Reading("deadlocks", count, IN_ALL, target=Target(0, at_most=True)) for count in (0, 1, 0)]
+    [figure] = summarise("neighbour", readings)
+    assert (figure.value, figure.met) == (1, False)
 
 
 def test_a_target_bounds_the_ratio_or_else_the_value():

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from pgsluice_benchmarks.bench import Bench
 from pgsluice_benchmarks.errors import BenchError, Skipped
-from pgsluice_benchmarks.figures import Baseline, Reading, Target, percentile
+from pgsluice_benchmarks.figures import IN_ALL, Baseline, Reading, Target, percentile
 from pgsluice_benchmarks.load.cost import sending
 from pgsluice_benchmarks.load.undisturbed import until_undisturbed
 from pgsluice_benchmarks.scratch import Address
@@ -60,9 +60,9 @@ def beside_pgbench(application: Application, bench: Bench) -> Iterator[Reading]:
         runs = until_undisturbed(bench, partial(_run, bench, application, queue))
         seen, deadlocks = runs[0], sum(run.deadlocks for run in runs)
         yield Reading(f"{work}: p99", percentile(seen.milliseconds, 99), "ms", p99, Target(2, at_most=True))
-        yield Reading(f"{work}: deadlocks", deadlocks, "in all", target=Target(0, at_most=True))
+        yield Reading(f"{work}: deadlocks", deadlocks, IN_ALL, target=Target(0, at_most=True))
         if not application.rate:
-            yield Reading(f"{work}: transactions", len(seen.milliseconds), "in all", count)
+            yield Reading(f"{work}: transactions", len(seen.milliseconds), "in a run", count)
 
 
 def _run(bench: Bench, application: Application, queue: Queue | None) -> Experience:
