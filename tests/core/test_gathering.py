@@ -53,7 +53,7 @@ def test_a_steady_load_takes_one_look_for_each_commit(rate):
 
 
 def test_a_quick_stream_that_fills_its_gathering_at_the_first_look_gets_no_passes():
-    assert Leader(evenly(3000, 2), tables=1).run(1.5).gathering.look_seconds > 0
+    assert not Leader(evenly(3000, 2), tables=1).run(1.5).gathering.is_awaited
 
 
 @pytest.mark.parametrize("callers", [1, 8])

@@ -13,7 +13,7 @@ from pgsluice_writer.block import Block
 from pgsluice_writer.catalog.closure import Closure, Packing
 from pgsluice_writer.catalog.model import Column, Table, UniqueIndex
 from pgsluice_writer.decode.runs import Run
-from pgsluice_writer.order import placed_rows
+from pgsluice_writer.order import effects, placed_rows
 from pgsluice_writer.order.plan import plan
 from pgsluice_writer.order.rounds import rounds
 from pgsluice_writer.statement.binding import bind
@@ -114,6 +114,20 @@ def test_nothing_runs_early_that_conflicts_with_an_uncommitted_batch_or_a_late_w
         else:
             waiting.append(write)
     assert len(early) + sum(len(step.block) for step in planned.late) == len(flatten(runs))
+
+
+families = st.frozensets(st.sampled_from("abcdefgh"), max_size=1)
+any_effects = st.builds(
+    effects.Effects,
+    unbounded=st.sampled_from([False, False, False, True]),
+    **{name: families for name, default in effects.Effects._field_defaults.items() if default == frozenset()},
+)
+
+
+@seeded
+@given(any_effects, any_effects)
+def test_the_quick_proof_that_two_are_unrelated_agrees_with_the_full_rule(older, newer):
+    assert not (effects.are_unrelated(older.concerns, newer.concerns) and effects.must_follow(older, newer))
 
 
 def test_tables_that_only_code_joins_keep_their_order():

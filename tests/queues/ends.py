@@ -15,7 +15,7 @@ from pgsluice.queues.deadline import Deadline
 from pgsluice.queues.runtime import Blocking, run_blocking
 from pgsluice.wire.message import Envelope
 from pgsluice.wire.sends import ACCEPTED, Send, Span
-from pgsluice_coordinator.queues import Leadership
+from pgsluice_coordinator.queues import Leadership, Watch
 from pgsluice_coordinator.queues.choose import opened_source
 from pgsluice_coordinator.schedule.backlog import Read
 from pgsluice_writer.batch import Batch, Outcome
@@ -81,7 +81,9 @@ class Reader:
         return partial(self._portal.call, getattr(self._source, name))
 
     def start_waiting(self, patience=0.0):
-        return self._portal.start_task_soon(self._source.wait_for_news, patience, patience)
+        return self._portal.start_task_soon(
+            self._source.wait_for_news, Watch(patience, patience, is_awaited=not patience)
+        )
 
     def streams(self, also=()):
         """One survey's streams, by name. Each must appear in it once."""

@@ -213,7 +213,7 @@ def test_a_leader_whose_callers_wait_does_not_leave_a_crowds_writes_for_later(qu
     sender = queue.sender("a")
     sender.append("row:t", "row:t")
     queue.leader.streams()
-    queue.leader.wait_for_news()
+    queue.leader.start_waiting().result(timeout=30)
     waiting = queue.leader.start_waiting()
     sender.append("row:t")
     waiting.result(timeout=30)
@@ -227,7 +227,7 @@ def test_a_leader_that_is_gathering_hears_of_high_priority_at_once(queue, monkey
     sender.append("row:t", "row:t")
     queue.leader.streams()
     if not queue.is_redis:
-        queue.leader.wait_for_news(60)  # This one only tells producers what to ring for.
+        queue.leader.start_waiting(60).result(timeout=30)  # This one only tells producers what to ring for.
     waiting = queue.leader.start_waiting(60)
     sender.append("row:t")
     assert not wait([waiting], timeout=0.05).done

@@ -98,7 +98,7 @@ def test_a_successor_applies_nothing_twice_and_receipts_get_the_results_of_a_dea
 
     def is_confirmed():
         if confirming := successor.survey().confirming:
-            successor.wait_for_news()
+            successor.start_waiting().result(timeout=30)
         return not confirming
 
     eventually(is_confirmed, "the dead leader's commit is known to be durable")

@@ -25,7 +25,7 @@ from pgsluice_coordinator.leader.tables import Lookup, Tables
 from pgsluice_coordinator.leader.telling import tell_commit, tell_setback
 from pgsluice_coordinator.leader.workers import Pool
 from pgsluice_coordinator.losses import MAX_DESTINATIONS, Backlog
-from pgsluice_coordinator.queues import Source
+from pgsluice_coordinator.queues import Source, Watch
 from pgsluice_coordinator.report import Report, channel_reports
 from pgsluice_coordinator.schedule.flight import Flight
 from pgsluice_coordinator.schedule.scheduler import Dispatch, Scheduler
@@ -93,8 +93,9 @@ class LeaderLoop:
         while True:
             await self._surveyed.wait()
             now, gatherings = time.monotonic(), self._scheduler.backlog.gatherings.values()
-            look_at, look_seconds = min((each.next_look_at(now), each.look_seconds) for each in gatherings)
-            await self._source.wait_for_news(0.0 if look_at == math.inf else look_at - now, look_seconds)
+            first = min(gatherings, key=lambda each: (each.next_look_at(now), each.look_seconds))
+            patience = 0.0 if (look_at := first.next_look_at(now)) == math.inf else look_at - now
+            await self._source.wait_for_news(Watch(patience, first.look_seconds, first.is_awaited))
             self._news, self._surveyed = True, anyio.Event()
             self.wake()
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from pgsluice_coordinator.losses import Backlog, Loss
 from pgsluice_coordinator.schedule.backlog import Read, StreamState
@@ -66,6 +66,17 @@ class Leadership:
     high_water: HighWater = field(default_factory=HighWater)
 
 
+class Watch(NamedTuple):
+    """How closely the leader wants the queue watched."""
+
+    patience: float = 0.0
+    """For so many seconds, only writes of high priority would be acted on."""
+    look_seconds: float = 0.0
+    """A queue that is cheap to look at is looked at this often even so, to see whether writes still arrive."""
+    is_awaited: bool = True
+    """Callers seem to be waiting for their writes, and any write would be acted on at once."""
+
+
 class Source(Protocol):
     async def overview(self) -> Overview: ...
 
@@ -103,13 +114,8 @@ class Source(Protocol):
     async def store_high_water(self) -> None:
         """Put the leader's high-water mark where its successors will find it."""
 
-    async def wait_for_news(self, patience: float = 0.0, look_seconds: float = 0.0) -> None:
-        """Return when a survey may show something. Runs beside the other methods.
-
-        For `patience` seconds, only writes of high priority would be acted on. A queue that is cheap to look at
-        returns after `look_seconds` even so, since the leader would like to know whether writes still arrive. If
-        that is 0, callers seem to be waiting for their writes, and any write would be acted on at once.
-        """
+    async def wait_for_news(self, watch: Watch) -> None:
+        """Return when a survey may show something. Runs beside the other methods."""
 
     async def detach(self) -> None:
         """The leader is stopping of its own accord."""

@@ -65,9 +65,14 @@ class Gathering(Generic[Member]):
         )
 
     @property
+    def is_awaited(self) -> bool:
+        """Callers seem to be waiting for their writes, so gatherings are skipped."""
+        return self._passes.left > 0
+
+    @property
     def look_seconds(self) -> float:
-        """How often to look at a queue that costs the database nothing. It is 0 while gatherings are skipped."""
-        if self._passes.left:
+        """How often to look at a queue that costs the database nothing."""
+        if self.is_awaited:
             return 0.0
         return STEADY_LOOK_SECONDS if self.follows_steady else LOOK_SECONDS
 
@@ -126,4 +131,4 @@ class Gathering(Generic[Member]):
 
     @property
     def _goes_at_once(self) -> bool:
-        return self._follows_silence or self._passes.left > 0
+        return self._follows_silence or self.is_awaited

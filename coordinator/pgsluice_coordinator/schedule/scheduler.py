@@ -22,6 +22,8 @@ from pgsluice_writer.order.effects import must_follow
 # A busy channel leaves the last worker free while another has had writes this recently.
 COMPANY_SECONDS = 10.0
 REST_SECONDS = 60.0
+# After a write of high priority, more are expected for this long.
+URGENT_SECONDS = 10.0
 # This is many times what a batch should take, so its table has become far slower than it was.
 OVERDUE_SECONDS = 5.0
 # Looking in vain at blocked streams must not crowd out the others. Each round looks at so many, and a blocked
@@ -66,7 +68,7 @@ class Scheduler:
     def is_unhurried(self, now: float) -> bool:
         """Writes are being gathered for their full time, so none would notice a few milliseconds more."""
         is_steady = any(gathering.follows_steady for gathering in self.backlog.gatherings.values())
-        return is_steady and now - self._urgent_at > COMPANY_SECONDS
+        return is_steady and now - self._urgent_at > URGENT_SECONDS
 
     def flying(self, lane: Lane) -> list[Flight]:
         return [flight for flight in self.flights if flight.lane == lane]

@@ -148,7 +148,9 @@ class _Stretch:
         if skipped := range(self._next, index):
             parts = [self._units[at].part for at in skipped]
             yield self._ledger.open_for_one(self._tag, self._lock_milliseconds)
-            yield from self._transactions.records(parts, self._failures(skipped), self._returned(skipped))
+            yield from self._transactions.checks()
+            yield self._ledger.claim(parts)
+            yield from self._transactions.records(self._failures(skipped), self._returned(skipped))
             yield _COMMIT_AND_CHAIN
             self._next = index
 

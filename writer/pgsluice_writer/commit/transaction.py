@@ -129,7 +129,12 @@ class Transactions:
         returned = values_for_receipts(parts, failures, ChainMap(*(tally.returned for tally in self._tallies)))
 
         def commands() -> Iterator[Command]:
-            yield from self.records(parts, failures, returned, claims_first) if parts else [self.ledger.barrier]
+            if parts:
+                yield from self.checks()
+                yield from () if claims_first else [self.ledger.claim(parts)]
+                yield from self.records(failures, returned)
+            else:
+                yield self.ledger.barrier
             misses = {miss for tally in self._tallies for miss in tally.misses}
             yield from self.following.of_shared(parts, failures, digests, misses)
             if digests:
@@ -210,14 +215,13 @@ class Transactions:
         values = [self.batch.tag.encode(), b"%d" % (lock_seconds * 1000)]
         return Command(_SETTINGS, values, wants_reply=wants_reply, is_kept=True)
 
-    def records(
-        self, parts: Sequence[Part], failures: Sequence[FailedWrite], returned: ReceiptValues, is_claimed: bool = False
-    ) -> Iterator[Command]:
+    def checks(self) -> Iterator[Command]:
+        """These fail if what the batch was planned on no longer holds."""
         if self.batch.destinations:
             yield self.ledger.check_catalog(self.batch.destinations.values())
         yield from self.following.check()
-        if not is_claimed:
-            yield self.ledger.claim(parts)
+
+    def records(self, failures: Sequence[FailedWrite], returned: ReceiptValues) -> Iterator[Command]:
         if failures:
             yield from self._checks_for_lost_grants(failures)
             yield from self.keep_failures(failures)

@@ -59,9 +59,9 @@ class Effects(NamedTuple):
         return self.tables | self.cascades_to | self.code_writes
 
     @property
-    def concerns(self) -> Families:
-        """Every table that it names. Unless one of them is unbounded, two that share none are in no order."""
-        return self.changes | self.creates_keys | self.needs_keys | self.code_reads
+    def concerns(self) -> Families | None:
+        """Every table that it names. None stands for all tables."""
+        return None if self.unbounded else self.changes | self.creates_keys | self.needs_keys | self.code_reads
 
 
 EVERYTHING = Effects(unbounded=True)
@@ -99,6 +99,11 @@ def must_follow(older: Effects, newer: Effects) -> Reason | None:
     if not older.cascades_to.isdisjoint(newer.cascades_to):
         return Reason.COMMON_DESCENDANT
     return None
+
+
+def are_unrelated(one: Families | None, other: Families | None) -> bool:
+    """From the `concerns` of two, a quick proof that neither must follow the other."""
+    return one is not None and other is not None and one.isdisjoint(other)
 
 
 def code_conflict(one: Effects, other: Effects) -> Reason | None:

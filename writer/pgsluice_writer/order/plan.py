@@ -33,7 +33,7 @@ import msgspec
 
 from pgsluice_writer.block import Block
 from pgsluice_writer.decode.runs import Returned, Run
-from pgsluice_writer.order.effects import Effects, Families, Touched, must_follow
+from pgsluice_writer.order.effects import Effects, Families, Touched, are_unrelated, must_follow
 from pgsluice_writer.order.placed_rows import PlacedRows, Span, span_of
 from pgsluice_writer.order.row_keys import row_keys
 from pgsluice_writer.statement.statement import Statement
@@ -89,7 +89,7 @@ class _Group:
     """The last step that touches each row. Groups with the same row key share this."""
     busy_rows: list[PlacedRows]
     """The rows that each earlier batch touches."""
-    concerns: Families
+    concerns: Families | None
     floor: int = 0
     """The last step with a write that all of this group's writes must follow."""
     last_step: int = -1
@@ -220,7 +220,7 @@ class _Planner:
             if any(must_follow(older, effects) for batch in self._earlier for older in batch.effects):
                 group.floor = LATE
             for other_effects, other in self._groups.items():
-                if group.concerns.isdisjoint(other.concerns) and not (effects.unbounded or other_effects.unbounded):
+                if are_unrelated(group.concerns, other.concerns):
                     continue  # A shared commit has thousands of such pairs.
                 if must_follow(other_effects, effects):
                     group.floor = max(group.floor, other.last_step)

@@ -20,7 +20,7 @@ from pgsluice.queues.redis.link import DEFAULT_QUEUE_BYTES
 from pgsluice_coordinator.database import Database
 from pgsluice_coordinator.installation import Frequent
 from pgsluice_coordinator.losses import Loss
-from pgsluice_coordinator.queues import Leadership, Overview, Settled, Survey
+from pgsluice_coordinator.queues import Leadership, Overview, Settled, Survey, Watch
 from pgsluice_coordinator.queues.postgres.high_water import check_high_water, publish_high_water
 from pgsluice_coordinator.queues.postgres.listener import IDLE_POLL_SECONDS, Listener
 from pgsluice_coordinator.queues.postgres.unseen import Unseen
@@ -168,12 +168,12 @@ class PostgresSource:
             await publish_high_water(self._database, position)
             self._published = position
 
-    async def wait_for_news(self, patience: float = 0.0, look_seconds: float = 0.0) -> None:
+    async def wait_for_news(self, watch: Watch) -> None:
         try:
             if self._orphans:
                 await self._confirm_orphans(await self._listener.connection())
             else:
-                await self._listener.wait(patience, is_awaited=not look_seconds)
+                await self._listener.wait(watch.patience, watch.is_awaited)
         except (Setback, psycopg.Error):
             # Polling finds the same news, and the next call opens another connection.
             await self.close()

@@ -17,7 +17,7 @@ from pgsluice.wire.message import RECEIPT_SECONDS, Result
 from pgsluice.wire.returned import RETURNED_SECONDS, ReturnedValues
 from pgsluice_coordinator.database import Database
 from pgsluice_coordinator.losses import Loss
-from pgsluice_coordinator.queues import Leadership, Overview, Settled, Survey
+from pgsluice_coordinator.queues import Leadership, Overview, Settled, Survey, Watch
 from pgsluice_coordinator.queues.redis import entries as stored
 from pgsluice_coordinator.queues.redis.client import RedisClient
 from pgsluice_coordinator.queues.redis.history import Commit
@@ -167,13 +167,13 @@ class RedisSource:
         if self._leadership:
             await self._tenancy.store(self._leadership.high_water)
 
-    async def wait_for_news(self, patience: float = 0.0, look_seconds: float = 0.0) -> None:
-        if not self._asleep and patience <= 0:
+    async def wait_for_news(self, watch: Watch) -> None:
+        if not self._asleep and watch.patience <= 0:
             return
         if self._ringing is None:
             read = "XREAD", "BLOCK", BLOCK_MILLISECONDS, "STREAMS", self._bell.key("bell"), self._last_ring
             self._ringing = asyncio.create_task(self._bell.execute([read]))
-        await asyncio.wait([self._ringing], timeout=None if self._asleep else min(patience, look_seconds))
+        await asyncio.wait([self._ringing], timeout=None if self._asleep else min(watch.patience, watch.look_seconds))
         if self._ringing.done():
             ringing, self._ringing = self._ringing, None
             ringing.result()
