@@ -1,6 +1,7 @@
 """A connection for the service's own queries, which survives being closed while it is idle."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
 import anyio
@@ -28,19 +29,29 @@ class Database:
             except psycopg.Error:
                 if not self.connection.closed:
                     raise
-            await self._reconnect()
+            await self.connection.close()
+            await self._connect()
             return await operation(self.connection)
 
     async def fetch(self, sql: str, *values: Any) -> list[Any]:
         return await self.run(lambda connection: self.installation.fetch(connection, sql, *values))
+
+    @asynccontextmanager
+    async def another(self) -> AsyncIterator["Database"]:
+        """A second connection to the same server. Raises Setback."""
+        other = Database(self.installation, self._first)
+        try:
+            await other._connect()
+            yield other
+        finally:
+            await other.close()
 
     async def close(self) -> None:
         """The first connection is closed by whoever opened it."""
         if self.connection is not self._first:
             await self.connection.close()
 
-    async def _reconnect(self) -> None:
-        await self.connection.close()
+    async def _connect(self) -> None:
         self.connection = await self.installation.connect()
         self.connection.silence_seconds = self._first.silence_seconds
         if self.connection.incarnation != self._first.incarnation:

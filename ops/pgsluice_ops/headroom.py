@@ -7,8 +7,8 @@ from pgsluice_ops.target import Connection, Target
 
 # A leader always holds these two: its heartbeat's and its own loop's.
 STEADY_CONNECTIONS = 2
-# Listening for a PostgreSQL queue, housekeeping, and answering a scrape.
-OTHER_CONNECTIONS = 3
+# Listening for a PostgreSQL queue, housekeeping, looking many tables up, and answering a scrape.
+OTHER_CONNECTIONS = 4
 
 # Other roles' sessions show their database and user to anyone. This session is left out. -1 means no limit.
 _LIMITS = """

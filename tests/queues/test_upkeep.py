@@ -6,7 +6,7 @@ from functools import partial
 import anyio
 import pytest
 
-from pgsluice import Producer
+from pgsluice import Producer, WaitTimeout
 from pgsluice_coordinator.database import Database
 from pgsluice_coordinator.leader import housekeeping
 from pgsluice_coordinator.queues.postgres.source import PostgresSource
@@ -143,6 +143,16 @@ def test_a_message_that_commits_after_later_ones_is_found_and_a_rolled_back_one_
                 assert await rows_after_a_write() == 1
 
     anyio.run(run)
+
+
+def test_a_flush_that_waits_does_not_make_redis_list_its_producers_channels(postgres):
+    with Stack(postgres, redis_options=("--maxmemory", "200mb")) as stack, Producer(stack.queue_url) as db:
+        db.insert("t", {"n": 1})
+        stack.redis.client.config_resetstat()
+        with pytest.raises(WaitTimeout):
+            db.flush(0)
+        commands = stack.redis.client.info("commandstats")
+    assert "cmdstat_hmget" in commands and "cmdstat_hgetall" not in commands
 
 
 def test_the_room_that_short_lived_bulk_producers_take_is_counted_and_given_back(postgres):

@@ -7,9 +7,11 @@ import pytest
 
 from pgsluice import WaitTimeout
 from pgsluice.wire.names import Name
-from pgsluice_coordinator.leader import tables
+from pgsluice_coordinator.database import Database
+from pgsluice_coordinator.leader import lookups, tables
 from pgsluice_writer.catalog import graph
 from pgsluice_writer.catalog.load import find_changed, load_destinations
+from pgsluice_writer.errors import Cause, Setback
 from support import Stack, eventually
 from support.code import function, trigger
 from support.twins import configure, drain_here, installation_of, serve_here
@@ -167,6 +169,36 @@ def test_older_writes_commit_while_a_table_is_being_looked_up_and_newer_ones_wai
             db.insert("known", {"n": 3}).wait(0.3)
         may_finish.set()
         db.flush(20)
+
+
+@pytest.mark.parametrize("has_spare_connection", [True, False])
+def test_a_lookup_of_many_tables_uses_a_spare_connection_if_there_is_one(any_stack, monkeypatch, has_spare_connection):
+    monkeypatch.setattr(lookups, "MANY_TABLES", 3)
+    monkeypatch.setattr(tables, "CHANNELS_A_LOOKUP", 3)
+    used, run = [], tables.Lookup.run
+
+    async def noting(lookup, database):
+        used.append(database.connection)
+        await run(lookup, database)
+
+    async def refuse(database):
+        raise Setback(Cause.NO_CONNECTIONS, "the database has no free connection")
+
+    monkeypatch.setattr(tables.Lookup, "run", noting)
+    if not has_spare_connection:
+        monkeypatch.setattr(Database, "_connect", refuse)
+    any_stack.sql(";".join(f"create table t{number} (n int)" for number in range(7)))
+    drain_here(any_stack)
+    db = any_stack.producer()
+    for number in range(6):
+        db.insert(f"t{number}", {"n": number})
+    with serve_here(any_stack):
+        db.flush(20)
+        if has_spare_connection:
+            eventually(lambda: used[0].closed, "the spare connection is closed")
+        db.insert("t6", {"n": 6}).wait(20)
+    first, second, own = used
+    assert first is second and (first is not own) == has_spare_connection
 
 
 def test_looking_a_table_up_reads_no_more_when_there_are_many(stack):

@@ -21,7 +21,8 @@ from pgsluice_coordinator.database import Database
 from pgsluice_coordinator.leader.commit_order import CommitOrder
 from pgsluice_coordinator.leader.intake import Intake
 from pgsluice_coordinator.leader.lanes import Lanes
-from pgsluice_coordinator.leader.tables import Lookup, Tables
+from pgsluice_coordinator.leader.lookups import Lookups
+from pgsluice_coordinator.leader.tables import Tables
 from pgsluice_coordinator.leader.telling import tell_commit, tell_setback
 from pgsluice_coordinator.leader.workers import Pool
 from pgsluice_coordinator.losses import MAX_DESTINATIONS, Backlog
@@ -47,8 +48,8 @@ class LeaderLoop:
         self._shared, self._source, self._incarnation = shared, source, database.connection.incarnation
         self._scheduler = Scheduler(shared.costs, shared.tags)
         self._intake, self._tables = Intake(self._scheduler, source), Tables(self._scheduler)
-        self._database, self._group = database, group
-        self._is_looking_up, self._looked_up = False, list[Lookup]()
+        self._database, self._lookups = database, Lookups(self._tables, database, self.wake)
+        group.start_soon(self._lookups.keep_running)
         self._commit_order = CommitOrder()
         pools = {
             lane: Pool(shared.installation, self._incarnation, group, self._on_finished, self.wake) for lane in LANES
@@ -132,7 +133,7 @@ class LeaderLoop:
         if time.monotonic() - self._noted_at >= TICK_SECONDS:
             await self._store_notes()
         self._offer_core()
-        self._describe_channels()
+        self._lookups.step()
         filling = await intake.read(self._dispatch.needed)
         now = time.monotonic()
         self._lanes.resize(now)
@@ -160,20 +161,6 @@ class LeaderLoop:
     def _survey_due(self) -> float:
         intake = self._intake
         return intake.surveyed_at + SURVEY_SECONDS if self._news or (intake.latest and intake.latest.more) else math.inf
-
-    def _describe_channels(self) -> None:
-        while self._looked_up:
-            self._tables.learn(self._looked_up.pop())
-            self._is_looking_up = False
-        self._tables.describe()
-        if not self._is_looking_up and (lookup := self._tables.next_lookup()):
-            self._is_looking_up = True
-            self._group.start_soon(self._look_up, lookup)
-
-    async def _look_up(self, lookup: Lookup) -> None:
-        await lookup.run(self._database)
-        self._looked_up.append(lookup)
-        self.wake()
 
     async def _survey(self) -> None:
         self._news = False

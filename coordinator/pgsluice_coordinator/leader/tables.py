@@ -21,7 +21,7 @@ from pgsluice_writer.catalog.model import Destinations, Key, Table, keys_of
 
 # Producers choose the names, so their number needs a bound.
 MAX_TABLES = 20_000
-# One lookup then has the leader's connection, and the event loop, for about a tenth of a second at most.
+# One lookup then takes about a tenth of a second at most.
 CHANNELS_A_LOOKUP = 250
 
 
@@ -30,6 +30,8 @@ class Lookup:
     suspects: Destinations
     wanted: set[Key]
     settings: tuple[Reaches, Aliases]
+    position: int
+    """Every write up to here was sent before it began."""
     changed: set[Key] = field(default_factory=set)
     loaded: Destinations = field(default_factory=dict)
 
@@ -45,6 +47,8 @@ class Tables:
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler, self._backlog = scheduler, scheduler.backlog
         self._known: dict[Key, Table] = {}
+        self._loaded_after: dict[Key, int] = {}
+        """For each known table, the position of its lookup."""
         self._suspects: dict[Key, Table] = {}
         self.found_no_change = False
         """The last batch that found a table changed was not borne out by the leader's own connection."""
@@ -52,6 +56,8 @@ class Tables:
     def forget(self, keys: Iterable[Key] | None = None) -> None:
         """By default all are forgotten."""
         forgotten = {key for key in (list(self._known) if keys is None else keys) if self._known.pop(key, None)}
+        for key in forgotten:
+            del self._loaded_after[key]
         for flight in self._scheduler.flights:
             flight.outdated |= not forgotten.isdisjoint(flight.batch.destinations)
         self.reconsider(forgotten)
@@ -77,6 +83,7 @@ class Tables:
         paused_families = frozenset().union(*(self._known[name].families for name in paused))
         for channel in [each for each in self._backlog.undescribed if all(map(self._is_known, keys_of(each.name)))]:
             self._backlog.describe(channel, {key: self._known[key] for key in keys_of(channel.name)})
+            channel.described_after = min(map(self._loaded_after.__getitem__, channel.destinations))
             by_name = channel.name.kind == "call" and any(name.may_be(channel.name.names[0]) for name in paused)
             by_table = not channel.possible.tables.isdisjoint(paused_families)
             channel.paused = self._scheduler.settings.paused_all or by_name or by_table
@@ -86,7 +93,7 @@ class Tables:
         wanted = _keys_of(oldest).union(self._paused_names if oldest else ()) - self._known.keys()
         if not (wanted or self._suspects):
             return None
-        return Lookup(dict(self._suspects), wanted, self._scheduler.settings.of_catalog)
+        return Lookup(dict(self._suspects), wanted, self._scheduler.settings.of_catalog, self._backlog.last_position)
 
     def learn(self, lookup: Lookup) -> None:
         for key in lookup.suspects:
@@ -98,6 +105,7 @@ class Tables:
             self.forget(self._known.keys() - _keys_of(self._backlog.channels.values()))
         if lookup.settings == self._scheduler.settings.of_catalog:
             self._known |= lookup.loaded
+            self._loaded_after |= dict.fromkeys(lookup.loaded, lookup.position)
 
     @property
     def _paused_names(self) -> list[Name]:

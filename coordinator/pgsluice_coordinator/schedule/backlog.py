@@ -64,6 +64,8 @@ class Channel:
     streams: dict[str, "Stream"] = field(default_factory=dict)
     destinations: Destinations = field(default_factory=dict)
     """It is empty until they have been looked up. Until then nothing is cut."""
+    described_after: int = 0
+    """Its writes up to this position were sent before the destinations were looked up."""
     possible: Effects = field(default_factory=Effects)
     """The most that any of its messages could do."""
     effects: Effects = field(default_factory=Effects)
@@ -291,7 +293,11 @@ class Backlog:
     def bystanders(self, taken: set[Channel], last: int) -> Destinations:
         """The tables whose descriptions a batch must check beside its own, since it may pass their writes."""
         others = self.channels.values() if last > self.checked_until else ()
-        unchecked = [each for each in others if each not in taken and each.last_position > self.checked_until]
+        unchecked = [
+            each
+            for each in others
+            if each not in taken and each.last_position > max(self.checked_until, each.described_after)
+        ]
         return {**self.paused_tables, **{key: table for each in unchecked for key, table in each.destinations.items()}}
 
     def needed_by(self, leads: Iterable[Channel]) -> set[Channel]:

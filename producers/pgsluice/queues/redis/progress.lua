@@ -25,9 +25,13 @@ end
 
 local function progress(producer, channel, first, last, returns)
   local producer_key, verdicts_key = PREFIX .. 'producer:' .. producer, PREFIX .. 'verdicts:' .. producer
-  local known = redis.call('HMGET', producer_key, 'sent', 'forgotten', 'verdicts', 'done:' .. channel, 'token')
+  local known = redis.call('HMGET', producer_key, 'sent', 'forgotten', 'verdicts', 'done:' .. channel, 'token', 'open')
   local sent, forgotten, token = tonumber(known[1]) or 0, tonumber(known[2]) or 0, known[5] or ''
-  if is_pending(producer_key, channel, known[4], last) then return {sent, 1, forgotten, false, 0, false, token} end
+  -- A flush usually covers all that was sent. The count of open channels then answers it, without a look at each.
+  local has_open_channel = channel == '' and last >= sent and (tonumber(known[6]) or 0) > 0
+  if has_open_channel or is_pending(producer_key, channel, known[4], last) then
+    return {sent, 1, forgotten, false, 0, false, token}
+  end
 
   if known[3] and redis.call('EXISTS', verdicts_key) == 0 then forgotten = sent end -- Evicted.
   local verdict = redis.call('ZRANGE', verdicts_key, int(first), '+inf', 'BYSCORE', 'LIMIT', 0, 1)[1]
