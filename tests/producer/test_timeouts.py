@@ -1,8 +1,10 @@
 """A timeout bounds a call with all its waiting. The queue stays stuck until every call has ended."""
 
 import asyncio
+import signal
 import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,6 +13,7 @@ from faults.counting import LOG, assert_each_once, logged
 from faults.harness.proxy import Proxy
 from pgsluice import AsyncProducer, OutcomeUnknown, QueueUnavailable, WaitTimeout
 from pgsluice.queues import deadline
+from pgsluice.queues.runtime import Blocking, run_blocking
 from support import Stack, eventually
 from support.twins import drain_here
 
@@ -85,3 +88,33 @@ def test_attempts_that_wait_for_a_lock_leave_no_backend_behind(postgres):
         with stack.connect() as mine, pytest.raises(QueueUnavailable, match="lock timeout"):
             db.using(mine).insert("log", {"n": 3})
         eventually(lambda: stack.value(waiting) == 0, "the backends give up")
+
+
+def test_a_wait_ends_if_its_time_runs_out_while_its_thread_is_not_asleep():
+    """A slow signal handler stands in for a busy host, which can hold the thread up at the same place."""
+    bell, has_ended, was_rescued = Blocking().bell(), threading.Event(), threading.Event()
+
+    def interrupt_and_watch():
+        time.sleep(0.05)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        if not has_ended.wait(20):
+            was_rescued.set()
+            bell.ring()
+
+    usual = signal.signal(signal.SIGUSR1, lambda *_: time.sleep(0.3))
+    (watcher := threading.Thread(target=interrupt_and_watch)).start()
+    run_blocking(bell.wait(0.2))
+    has_ended.set()
+    watcher.join()
+    signal.signal(signal.SIGUSR1, usual)
+    assert not was_rescued.is_set()
+
+
+def test_rings_that_come_before_a_wait_end_it():
+    bell = Blocking().bell()
+    bell.ring()
+    bell.ring()
+    waiter = threading.Thread(target=run_blocking, args=[bell.wait(3600)], daemon=True)
+    waiter.start()
+    waiter.join(60)
+    assert not waiter.is_alive()

@@ -4,7 +4,6 @@ For the blocking producer nothing that is awaited ever suspends, so its coroutin
 is tied to an event loop for longer than one wait, so one connection can serve the tasks of any number of loops.
 """
 
-import queue
 import select
 import threading
 import time
@@ -102,16 +101,22 @@ def is_socket_ready(socket: int, writing: bool, seconds: float) -> bool:
 
 
 class _ThreadBell:
+    """A bare lock that is free only while a ring is waiting to be heard.
+
+    An Event takes a lock in Python, which a signal could leave held. A SimpleQueue, in Python 3.11, waits for ever
+    if its timeout runs out while the thread is not asleep, as on a busy host or in a signal handler.
+    """
+
     def __init__(self) -> None:
-        # Unlike an Event, this takes no lock in Python, which a signal could leave held.
-        self._rings: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._silence = threading.Lock()
+        self._silence.acquire()
 
     def ring(self) -> None:
-        self._rings.put(None)
+        with suppress(RuntimeError):  # It has rung already.
+            self._silence.release()
 
     async def wait(self, seconds: float) -> None:
-        with suppress(queue.Empty):
-            self._rings.get(timeout=seconds)
+        self._silence.acquire(timeout=seconds)
 
 
 class _TaskBell:

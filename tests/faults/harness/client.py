@@ -31,7 +31,7 @@ class Client:
         self._items = itertools.chain.from_iterable(caller.random.sample(menu, len(menu)) for _ in itertools.count())
         self._seconds_per_call = menus.writes_per_call(menu) / writes_per_second
         self._next_number = Counter()
-        self._receipts = queue.SimpleQueue()
+        self._receipts = queue.Queue()
         self._stop_sending, self._stop_asking = threading.Event(), threading.Event()
         self._connection = self._sender = None
         self.awaited = {}  # The sends whose receipts have not answered, by id.
