@@ -2,11 +2,15 @@
 
 import dataclasses
 
+import pytest
 from msgspec.structs import replace
 
+from pgsluice import WaitTimeout
 from pgsluice.wire.message import Result
 from queues.ends import numbers
-from support import eventually
+from support import Stack, eventually
+from support.code import trigger
+from support.twins import serve_here
 
 FAILURE = Result(2, 3, "23514", "refused")
 
@@ -27,6 +31,25 @@ def test_acknowledging_drops_the_messages_and_settles_their_receipts(queue):
     assert sender.progress(1, 4)[:4] == (4, False, 0, None)
     overview = queue.leader.overview()
     assert (overview.streams, overview.used_bytes) == ([], 0)
+
+
+@pytest.mark.parametrize("has_a_transaction_each", [False, True])
+def test_writes_in_the_applications_transaction_and_others_wait_until_their_batch_is_confirmed(
+    postgres, has_a_transaction_each
+):
+    code = trigger("before insert", "t", "execute 'select 1'; return new") if has_a_transaction_each else ""
+    with Stack(postgres, "create table t (n int);" + code, queue="postgres") as stack:
+        db = stack.producer()
+        with stack.connect() as connection:
+            receipts = [db.insert("t", {"n": 1}), db.using(connection).insert("t", {"n": 2}), db.insert("t", {"n": 3})]
+        stack.sql(trigger("before delete", "pgsluice.unconfirmed", "return null", name="keep"))
+        with serve_here(stack):
+            eventually(lambda: stack.value("select count(*) from t") == 3, "the writes are visible")
+            for receipt in receipts:
+                with pytest.raises(WaitTimeout):
+                    receipt.wait(0)
+            stack.sql("drop trigger keep on pgsluice.unconfirmed")
+            assert [receipt.wait(20) for receipt in receipts] == [None] * 3
 
 
 def test_several_batches_are_acknowledged_at_once(queue):

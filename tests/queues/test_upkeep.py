@@ -69,6 +69,30 @@ def test_a_write_costs_no_more_after_thousands_that_an_open_snapshot_keeps(stack
     assert many < 1.5 * few
 
 
+def test_a_receipt_costs_no_more_after_many_writes_in_the_applications_transactions(stack, analyze):
+    def insert(db, rounds):
+        with stack.connect(autocommit=True) as connection:
+            for n in range(rounds):
+                for writer in (db.using(connection), db):
+                    writer.insert("t", {"n": n}, priority="high").wait(20)
+                if n == 9:
+                    analyze(stack)
+
+    tables = "unconfirmed_producer"
+    few, many = (reads_under_a_snapshot(stack, tables, partial(insert, rounds=n)) / n for n in (20, 300))
+    assert many < 4 * few  # How often a receipt asks varies with the machine's load, and the index gains a level.
+
+
+def test_a_barrier_costs_no_more_after_thousands_that_an_open_snapshot_keeps(stack):
+    def pass_barriers(db, times):
+        with stack.connect(autocommit=True) as connection:
+            for _ in range(times):
+                connection.execute("select pgsluice.barrier()")
+
+    few, many = (reads_under_a_snapshot(stack, "barriers", partial(pass_barriers, times=n)) / n for n in (500, 2000))
+    assert many < 1.5 * few
+
+
 def test_a_mark_costs_no_more_after_thousands_of_moves_that_an_open_snapshot_keeps(postgres, analyze):
     def call(db, times):
         db.call("nothing", []).wait(20)

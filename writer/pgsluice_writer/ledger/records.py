@@ -20,10 +20,7 @@ from pgsluice_writer.ledger.followers import Candidate, Traits, literal_of
 from pgsluice_writer.ledger.schema import own_sql
 from pgsluice_writer.statement.statement import Statement
 
-_HOLD_RECEIPTS = """
-    insert into {schema}.unconfirmed (batch, producer, numbers)
-    select current_setting('application_name'), producer, range_agg(int8range(first, last, '[]'))
-    from unnest($1::text[], $2::int8[], $3::int8[]) part(producer, first, last) group by producer"""
+_HOLD_RECEIPTS = "select {schema}.hold_receipts($1, $2, $3)"
 _NOTE_AWAITING = "insert into {schema}.awaiting select unnest($1::oid[]) on conflict do nothing"
 _KEEP_FOLLOWERS = "select {schema}.keep_followers($1, $2, $3, $4, $5, $6, $7, $8)"
 

@@ -177,13 +177,18 @@ create table {schema}.unconfirmed (
     id bigint generated always as identity primary key,
     batch text not null,
     producer text collate "C" not null,
-    numbers int8multirange not null
+    numbers int8multirange not null,
+    -- A receipt need only look at the rows of batches that came after its write. A producer's own numbers rise, so for
+    -- those `reach` is the last of them. Writes in an application's transaction have random numbers, and so a row
+    -- apart, in which it is the id of the batch's transaction.
+    is_enlisted boolean not null,
+    reach bigint not null
 ) with (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 1000, vacuum_truncate = false);
 create index on {schema}.unconfirmed (batch);
-create index on {schema}.unconfirmed (producer, upper(numbers));
+create index on {schema}.unconfirmed (producer, is_enlisted, reach);
 
 -- Always empty. A barrier writes to it, since a commit that has written nothing waits for no disk and no standby.
-create table {schema}.barriers (backend integer primary key) with (vacuum_truncate = false);
+create table {schema}.barriers (transaction_id xid8 primary key) with (vacuum_truncate = false);
 
 -- The database's high-water mark for each Redis that it has drained: how far the service saw that queue get.
 create table {schema}.high_water (

@@ -40,6 +40,11 @@ begin
     end if;
 end $$;
 
+-- The value for `unconfirmed.reach`, or the least that a receipt need look for.
+create or replace function {schema}.reach_of(number bigint, transaction_id bigint) returns bigint language sql immutable as $$
+    select case when number < {first_enlisted} then number else coalesce(transaction_id, 0) end
+$$;
+
 -- The same rule for the queue inside the database, where a batch deletes the messages that it applies.
 create or replace function {schema}.claim_messages(producers text[], firsts bigint[], starts integer[], stops integer[])
 returns void language plpgsql {by_lookup} as $$
@@ -58,9 +63,10 @@ begin
         update {schema}.queue q set done = locked.stop from locked
         where q.ctid = locked.place and locked.stop < locked.rows returning 1),
     noted as (
-        insert into {schema}.unconfirmed (batch, producer, numbers)
-        select current_setting('application_name'), producer, range_agg(int8range(first + start, first + stop))
-        from locked group by producer)
+        insert into {schema}.unconfirmed (batch, producer, numbers, is_enlisted, reach)
+        select current_setting('application_name'), producer, range_agg(int8range(first + start, first + stop)),
+            first >= {first_enlisted}, {schema}.reach_of(max(first + stop - 1), pg_current_xact_id()::text::bigint)
+        from locked group by 2, 4)
     select (select count(*) from finished) + (select count(*) from begun) into claimed;
     if claimed <> cardinality(producers) then
         raise 'these writes were already applied' using errcode = 'SL002';
@@ -69,11 +75,11 @@ end $$;
 
 -- A commit can be visible before it is durable: ending a backend that waits for a synchronous standby leaves it so.
 -- Once a transaction that calls this has committed with no warning, all that was visible before it is durable too.
-create or replace function {schema}.barrier() returns void language plpgsql as $$
+create or replace function {schema}.barrier() returns void language plpgsql {by_lookup} as $$
 begin
     perform {schema}.commit_durably();
-    insert into {schema}.barriers values (pg_backend_pid());
-    delete from {schema}.barriers where backend = pg_backend_pid();
+    insert into {schema}.barriers values (pg_current_xact_id());
+    delete from {schema}.barriers where transaction_id = pg_current_xact_id();
 end $$;
 
 -- Makes this transaction's COMMIT wait for the disk, and show its warning if the wait for a standby is cancelled.
@@ -112,6 +118,15 @@ begin
         perform {schema}.move_marks(array[sender], array[in_channel], array[low], array[high]);
     end if;
 end $$;
+
+-- Makes the receipts of these spans wait, as `claim_messages` does, until the batch is confirmed.
+create or replace function {schema}.hold_receipts(producers text[], firsts bigint[], lasts bigint[])
+returns void language sql as $$
+    insert into {schema}.unconfirmed (batch, producer, numbers, is_enlisted, reach)
+    select current_setting('application_name'), producer, range_agg(int8range(first, last, '[]')),
+        first >= {first_enlisted}, {schema}.reach_of(max(last), pg_current_xact_id()::text::bigint)
+    from unnest(producers, firsts, lasts) part(producer, first, last) group by 2, 4
+$$;
 
 -- `claim_messages` for such a transaction. `hold_receipts` has been called for all of its neighbours at once.
 create or replace function {schema}.claim_one_part(

@@ -17,7 +17,8 @@ begin
             and q.channel = coalesce(in_channel, q.channel) and q.first between floor and high
     ) or exists(
         select from {schema}.unconfirmed
-        where producer = sender and upper(numbers) > low and numbers && int8range(low, high, '[]'));
+        where producer = sender and is_enlisted = (low >= {first_enlisted})
+            and reach >= {schema}.reach_of(low, transaction_id) and numbers && int8range(low, high, '[]'));
     if pending and is_brief then
         sent := high;
         forgotten := 0;
@@ -123,9 +124,10 @@ begin
     pending := exists(
         select from (
             select first from {schema}.queue where producer = sender and first >= {first_enlisted}
-            union all select lower(unnest(numbers)) from {schema}.unconfirmed where producer = sender) unsettled(number)
+            union all select lower(unnest(numbers)) from {schema}.unconfirmed where producer = sender and is_enlisted
+        ) unsettled(number)
         left join lateral {schema}.enlistment_of(sender, number) e on true
-        where number >= {first_enlisted} and coalesce({schema}.committed_by(e, until), true));
+        where coalesce({schema}.committed_by(e, until), true));
     select v.first, v.last, v.sqlstate, v.message into failed_first, failed_last, failed_state, failed_message
     from {schema}.verdicts v, {schema}.enlistment_of(sender, v.first) e
     where not pending and v.producer = sender and v.last >= {first_enlisted}
