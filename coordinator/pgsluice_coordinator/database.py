@@ -1,7 +1,6 @@
 """A connection for the service's own queries, which survives being closed while it is idle."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 import anyio
@@ -36,15 +35,11 @@ class Database:
     async def fetch(self, sql: str, *values: Any) -> list[Any]:
         return await self.run(lambda connection: self.installation.fetch(connection, sql, *values))
 
-    @asynccontextmanager
-    async def another(self) -> AsyncIterator["Database"]:
-        """A second connection to the same server. Raises Setback."""
+    async def another(self) -> "Database":
+        """A second connection to the same server, which its caller must close. Raises Setback."""
         other = Database(self.installation, self._first)
-        try:
-            await other._connect()
-            yield other
-        finally:
-            await other.close()
+        await other._connect()
+        return other
 
     async def close(self) -> None:
         """The first connection is closed by whoever opened it."""
@@ -55,4 +50,5 @@ class Database:
         self.connection = await self.installation.connect()
         self.connection.silence_seconds = self._first.silence_seconds
         if self.connection.incarnation != self._first.incarnation:
+            await self.connection.close()
             raise Setback(Cause.RESTARTED, "the database has restarted or failed over")

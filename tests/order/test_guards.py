@@ -331,7 +331,7 @@ def test_a_write_stays_queued_behind_an_older_one_whose_table_has_yet_to_be_look
     world.assert_serial()
 
 
-def test_a_batch_checks_the_tables_that_it_may_pass_unless_they_were_looked_up_since_their_writes_came():
+def test_a_batch_checks_the_tables_that_it_may_pass_unless_they_were_looked_up_since_its_writes_came():
     with open_world([insert("accounts", 1), insert("counters", 1)]) as world:
         for n, checked in [(1, 0), (2, 1)]:
             world.send(row("ann", update("accounts", 1, n=n)), bulk("bob", update("counters", 1, n=n)))

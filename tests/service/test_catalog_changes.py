@@ -146,6 +146,27 @@ def test_a_write_does_not_pass_one_whose_table_has_gained_a_trigger(any_stack):
     assert any_stack.sql("table b") == [(2,)]
 
 
+@pytest.mark.parametrize("since", ["its lookup", "another batch's check"])
+def test_a_write_does_not_pass_one_whose_table_has_gained_a_trigger_while_it_waited(any_stack, since):
+    any_stack.sql("""create table a (id int primary key); insert into a values (1); create table other (n int);
+                     create table b (id int primary key, n int); insert into b values (1, 0)""")
+    db = any_stack.producer()
+    with serve_here(any_stack), any_stack.connect() as gate:
+        db.update("b", {"n": 0}, where={"id": 1}).wait(20)
+        gate.execute("select from a for update")
+        db.update("a", {"id": 1}, where={"id": 1})
+        eventually(lambda: any_stack.sql("select 1 from pg_locks where not granted"), "the first write runs")
+        if since == "another batch's check":
+            db.insert("other", {"n": 0}).wait(20)
+        any_stack.sql(trigger("before update", "a", "update b set n = 1; return new"))
+        newer = db.update("b", {"n": 2}, where={"id": 1})
+        with pytest.raises(WaitTimeout):
+            newer.wait(0.3)
+        gate.commit()
+        db.flush(20)
+    assert any_stack.sql("select n from b") == [(2,)]
+
+
 def test_older_writes_commit_while_a_table_is_being_looked_up_and_newer_ones_wait(stack, monkeypatch):
     stack.sql("create table known (n int); create table fresh (n int)")
     db, started, may_finish, run = stack.producer(), threading.Event(), threading.Event(), tables.Lookup.run
@@ -171,8 +192,16 @@ def test_older_writes_commit_while_a_table_is_being_looked_up_and_newer_ones_wai
         db.flush(20)
 
 
-@pytest.mark.parametrize("has_spare_connection", [True, False])
-def test_a_lookup_of_many_tables_uses_a_spare_connection_if_there_is_one(any_stack, monkeypatch, has_spare_connection):
+async def refuse(database):
+    raise Setback(Cause.NO_CONNECTIONS, "the database has no free connection")
+
+
+async def keep_waiting(database):
+    await anyio.sleep_forever()
+
+
+@pytest.mark.parametrize("trouble", [None, refuse, keep_waiting])
+def test_a_lookup_of_many_tables_uses_a_spare_connection_if_there_is_one(any_stack, monkeypatch, trouble):
     monkeypatch.setattr(lookups, "MANY_TABLES", 3)
     monkeypatch.setattr(tables, "CHANNELS_A_LOOKUP", 3)
     used, run = [], tables.Lookup.run
@@ -181,12 +210,11 @@ def test_a_lookup_of_many_tables_uses_a_spare_connection_if_there_is_one(any_sta
         used.append(database.connection)
         await run(lookup, database)
 
-    async def refuse(database):
-        raise Setback(Cause.NO_CONNECTIONS, "the database has no free connection")
-
     monkeypatch.setattr(tables.Lookup, "run", noting)
-    if not has_spare_connection:
-        monkeypatch.setattr(Database, "_connect", refuse)
+    if trouble:
+        monkeypatch.setattr(Database, "another", trouble)
+    else:
+        monkeypatch.setattr(lookups, "CONNECT_SECONDS", 20)
     any_stack.sql(";".join(f"create table t{number} (n int)" for number in range(7)))
     drain_here(any_stack)
     db = any_stack.producer()
@@ -194,11 +222,11 @@ def test_a_lookup_of_many_tables_uses_a_spare_connection_if_there_is_one(any_sta
         db.insert(f"t{number}", {"n": number})
     with serve_here(any_stack):
         db.flush(20)
-        if has_spare_connection:
+        if not trouble:
             eventually(lambda: used[0].closed, "the spare connection is closed")
         db.insert("t6", {"n": 6}).wait(20)
     first, second, own = used
-    assert first is second and (first is not own) == has_spare_connection
+    assert first is second and (first is own) == bool(trouble)
 
 
 def test_looking_a_table_up_reads_no_more_when_there_are_many(stack):

@@ -6,7 +6,7 @@ read marks and the PostgreSQL queue. So such lookups get a spare connection, for
 
 import math
 from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import asynccontextmanager, suppress
 
 import anyio
 
@@ -18,6 +18,8 @@ from pgsluice_writer.errors import Setback
 MANY_TABLES = 100
 # The spare connection is closed when no lookup has come for this long.
 SPARE_SECONDS = 1.0
+# A pooler with no connection to spare makes its client wait. Waiting longer than this would gain nothing.
+CONNECT_SECONDS = 0.25
 
 
 class Lookups:
@@ -62,8 +64,11 @@ class Lookups:
     @asynccontextmanager
     async def _spare_database(self) -> AsyncIterator[Database]:
         """It is the loop's own, if the server has no connection to spare."""
-        async with AsyncExitStack() as stack:
-            database = self._database
-            with suppress(Setback):
-                database = await stack.enter_async_context(self._database.another())
-            yield database
+        spare = None
+        with suppress(Setback), anyio.move_on_after(CONNECT_SECONDS):
+            spare = await self._database.another()
+        try:
+            yield spare or self._database
+        finally:
+            if spare:
+                await spare.close()

@@ -65,7 +65,7 @@ class Channel:
     destinations: Destinations = field(default_factory=dict)
     """It is empty until they have been looked up. Until then nothing is cut."""
     described_after: int = 0
-    """Its writes up to this position were sent before the destinations were looked up."""
+    """All writes up to this position were sent before its destinations were looked up."""
     possible: Effects = field(default_factory=Effects)
     """The most that any of its messages could do."""
     effects: Effects = field(default_factory=Effects)
@@ -231,7 +231,7 @@ class Backlog:
         self.paused_tables: Destinations = {}
         self.last_position = 0
         self.checked_until = 0
-        """Each write up to this position has had its table's description checked, at some time since it was sent."""
+        """Since the write at this position was sent, the tables of all earlier ones that wait have been checked."""
         self._by_table: dict[Hashable, set[Channel]] = defaultdict(set)
         """The channels that may use each table. Those that may use any table are under None."""
 
@@ -290,14 +290,21 @@ class Backlog:
         """The position of the oldest write of which nothing is known yet. Any later one may have to follow it."""
         return min((channel.oldest_position for channel in self.undescribed), default=math.inf)
 
+    @property
+    def known_until(self) -> int:
+        """Every write up to this position has been seen, and its table described."""
+        return int(min(self.last_position, self.horizon - 1))
+
     def bystanders(self, taken: set[Channel], last: int) -> Destinations:
-        """The tables whose descriptions a batch must check beside its own, since it may pass their writes."""
-        others = self.channels.values() if last > self.checked_until else ()
-        unchecked = [
-            each
-            for each in others
-            if each not in taken and each.last_position > max(self.checked_until, each.described_after)
-        ]
+        """The tables whose descriptions a batch must check beside its own, since it may pass their writes.
+
+        Say that a write to `a` waits, `a` gains a trigger that writes `b`, and then a write to `b` is sent. That one
+        must now follow. So each description must have held since the batch's own `last` write was sent.
+        """
+        if last <= self.checked_until:
+            return dict(self.paused_tables)
+        until = self.known_until
+        unchecked = [each for each in self.channels.values() if each not in taken and each.described_after < until]
         return {**self.paused_tables, **{key: table for each in unchecked for key, table in each.destinations.items()}}
 
     def needed_by(self, leads: Iterable[Channel]) -> set[Channel]:

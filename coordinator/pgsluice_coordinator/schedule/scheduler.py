@@ -346,7 +346,7 @@ class Scheduler:
     def _launch(self, leads: list[Channel], taken: Cut, trigger: Trigger, now: float) -> Flight:
         lead = leads[0]
         flight = Flight(self._batch_of(leads, taken, now), leads, taken, trigger, now)
-        flight.checks_until = int(min(self.backlog.last_position, self.backlog.horizon - 1))
+        flight.checks_until = self.backlog.known_until
         flight.place_among(self.flights)
         self.flights.append(flight)
         company = [other for other in self.flying(flight.lane) if not other.is_call]
