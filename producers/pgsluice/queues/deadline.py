@@ -1,13 +1,12 @@
 """Bounds every wait of one attempt on a queue: for a socket, and for a connection that is being opened."""
 
-import _thread
 import math
-import sys
 from collections.abc import Callable
 from time import monotonic
 from typing import Generic, TypeVar
 
 from pgsluice.queues.runtime import Bell, Runtime
+from pgsluice.queues.threads import between_forks, start_thread
 
 T = TypeVar("T")
 
@@ -94,19 +93,9 @@ class _Opening(Generic[T]):
 
     def _run(self, connect: Callable[[], T]) -> None:
         try:
-            self.connection.append(connect())
+            with between_forks():
+                self.connection.append(connect())
         except Exception as error:
             self.error = error
         if self.bell:
             self.bell.ring()
-
-
-def start_thread(work: Callable[[], None]) -> bool:
-    """False in an exit handler or a finaliser, where Python starts no more threads and a program may still write."""
-    if sys.is_finalizing():
-        return False
-    try:
-        _thread.start_new_thread(work, ())  # `threading` would take locks, which a signal could leave held.
-    except RuntimeError:
-        return False
-    return True

@@ -4,8 +4,8 @@ import time
 from collections.abc import Awaitable, Callable
 from os import getpid
 
-from pgsluice.queues.deadline import start_thread
 from pgsluice.queues.runtime import Blocking, run_blocking
+from pgsluice.queues.threads import between_forks, start_thread
 
 IDLE_SECONDS = 2.0
 BLOCKING = Blocking()
@@ -46,7 +46,8 @@ class Helper:
                 continue
             time.sleep(self._pause_seconds)
             if self._is_needed():
-                await self._work()
+                with between_forks():
+                    await self._work()
             worked_at = time.monotonic()
 
     def _is_needed(self) -> bool:

@@ -1,0 +1,94 @@
+"""A child can write, whatever the producer's own threads were doing when it was forked."""
+
+import sys
+import textwrap
+
+import pytest
+
+from support.twins import drain_here
+
+# The step stands for a library that takes a lock. The parent's thread lingers in it, and the parent forks just then.
+FORK_DURING_A_STEP = """
+    import os, threading, time
+    import psycopg, redis
+    from pgsluice import Producer
+    from pgsluice._send.outbox import Outbox
+
+    lock, reached, parent = threading.Lock(), threading.Event(), os.getpid()
+
+    def lock_around(owner, name):
+        step = getattr(owner, name)
+        def locked(*args, **options):
+            assert lock.acquire(timeout=5), "the child was born with the lock held"
+            try:
+                if os.getpid() == parent and not reached.is_set():
+                    reached.set()
+                    time.sleep(0.2)
+                return step(*args, **options)
+            finally:
+                lock.release()
+        setattr(owner, name, locked)
+
+    {first_write}
+    assert reached.wait(30)
+    if child := os.fork():
+        os.waitpid(child, 0)
+    else:
+        Producer().insert("log", {{"n": 2}})
+"""
+CONNECTING = "lock_around(psycopg, 'connect'); lock_around(redis.connection.Connection, '_connect'); "
+FIRST_WRITES = {
+    "connecting in the background": CONNECTING + "Producer().background().insert('log', {'n': 1})",
+    "connecting for a call": CONNECTING + "threading.Thread(target=Producer().insert, args=['log', {'n': 1}]).start()",
+    "sending in the background": "lock_around(Outbox, 'begin'); Producer().background().insert('log', {'n': 1})",
+}
+
+
+@pytest.mark.parametrize("step", FIRST_WRITES)
+def test_a_child_inherits_no_lock_from_the_producers_threads(any_stack, step):
+    any_stack.sql("create table log (n int)")
+    program = textwrap.dedent(FORK_DURING_A_STEP).format(first_write=FIRST_WRITES[step])
+    assert "Traceback" not in any_stack.run(sys.executable, "-c", program).stderr
+    drain_here(any_stack)
+    assert any_stack.sql("select n from log order by n") == [(1,), (2,)]
+
+
+def test_no_work_starts_between_a_forks_wait_and_the_fork(stack):
+    program = """
+        import os, threading
+        began = threading.Event()
+
+        def work():
+            with threads.between_forks():
+                began.set()
+
+        def later_hook():
+            threading.Thread(target=work).start()
+            print(began.wait(0.2), flush=True)
+
+        os.register_at_fork(before=later_hook)  # These run in reverse, so it comes after the producer's.
+        from pgsluice.queues import threads
+        threads.NOTICE_SECONDS = 600
+        if not os.fork():
+            with threads.between_forks():
+                os._exit(0)
+        os.wait()
+        print(began.wait(30))"""
+    assert stack.run(sys.executable, "-c", textwrap.dedent(program)).stdout.split() == ["False", "True"]
+
+
+def test_a_fork_does_not_wait_for_ever_for_a_silent_server(stack):
+    program = """
+        import os, threading
+        from pgsluice.queues import threads
+        threads.NOTICE_SECONDS, began = 0.1, threading.Event()
+
+        def wait_for_ever():
+            with threads.between_forks():
+                began.set()
+                threading.Event().wait()
+
+        threads.start_thread(wait_for_ever)
+        began.wait()
+        print("parent" if os.fork() else "child")"""
+    assert sorted(stack.run(sys.executable, "-c", textwrap.dedent(program)).stdout.split()) == ["child", "parent"]
