@@ -174,19 +174,21 @@ def test_a_size_that_is_always_refused_is_seldom_tried_again():
 
 
 @pytest.mark.parametrize("seed", range(8))
-@pytest.mark.parametrize("statement_seconds", [0.6, 3])
+@pytest.mark.parametrize("statement_seconds", [0.3, 0.45, 0.55, 3])
 def test_a_cost_that_does_not_grow_with_the_batch_is_spread_thin(statement_seconds, seed):
     database = Database(row_seconds=1e-5, connections=1, statement_seconds=statement_seconds)
     (simulation := Simulation(database, seed=seed)).send("row:t", 20_000)
     trace = simulation.run(12 * statement_seconds)
-    assert trace.depth[-1] == 0
+    assert trace.depth[-1] == 0 and len(trace.batches) <= 6
 
 
 def test_a_fixed_cost_that_rises_is_found_again():
     simulation = Simulation(database := Database(row_seconds=1e-5, connections=1, statement_seconds=0.7))
     simulation.run(10, endless(simulation))
     database.statement_seconds, before = 3, len(simulation.trace.batches)
-    assert min(rows for _, rows, _, _ in simulation.run(60, endless(simulation)).batches[before:]) > 2000
+    sizes = [rows for _, rows, _, _ in simulation.run(60, endless(simulation)).batches[before:]]
+    trial, *others = sorted(sizes)
+    assert trial > 1000 and min(others) > 2000
 
 
 def test_one_slow_batch_says_little_about_size():

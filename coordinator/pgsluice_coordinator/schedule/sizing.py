@@ -1,9 +1,13 @@
 """How many rows go in a batch: the parameter limit, and below it whatever takes about half a second.
 
 A batch costs a fixed part, and a part for each row. The fixed part is mostly round trips, but a statement can have
-one too: an update by a column with no index scans its whole table, however few its rows. So a slow batch is followed
-by a smaller one only as an experiment. If that is no quicker, the time is fixed, and batches grow to spread it thin.
-They then run one at a time, since several would only repeat the scan.
+one too: an update by a column with no index scans its whole table, however few its rows. Batches of about one size
+cannot tell the two apart, since a scan's time varies as much as their rows' does. So a slow batch that is not
+understood is followed by a *trial*, of an eighth of its rows. If 256 rows took 0.6 s and 32 take 0.5 s, the time is
+fixed, and batches grow to spread it thin. They then run one at a time, since several would only repeat the scan.
+
+There is a trial if the first batch is slow, whenever the size has halved since the last trial, and now and then for
+as long as the time is believed to be fixed, since a trial too can be unlucky.
 
 Nor is one refusal proof that a batch was too large, since an outage or one slow row looks the same. After the first,
 batches grow back at once. Each time that they are refused again on the way, they stay small for longer.
@@ -27,6 +31,10 @@ TARGET_SECONDS = 0.5
 MAX_BATCH_BYTES = 4 << 20
 # Nothing is known of a new table, whose every row may take seconds. Growth reaches any limit in five batches.
 FIRST_ROWS, GROWTH = 32, 8
+# Quicker batches at least double the next one's size, whatever their time goes on.
+SLOW_SECONDS = TARGET_SECONDS / 2
+# A trial wastes one scan, so this many other batches come between two.
+RETRIAL_COMMITS = 16
 # How much of the past each new batch leaves. Weighing by rows keeps a small batch from undoing a large one.
 MEMORY = 0.5
 # After each refusal in a series, batches stay below that size for so many commits.
@@ -76,10 +84,11 @@ class Cost:
     """The largest batch that has committed."""
     statement_seconds: float = 0.0
     """The time that its statements take whatever their size."""
-    slow_batch: Timing | None = None
-    """If the latest batches have all been slow, the largest since `statement_seconds` was last found."""
-    is_understood: bool = False
-    """False while its first batches have all been slow, and it is not yet known why."""
+    on_trial: Timing | None = None
+    """A slow batch, until a far smaller one has shown how much of its time was fixed."""
+    understood_rows: int = 0
+    """The largest batch since the last trial. It is 0 until a quick batch or a trial has shown what a row costs."""
+    commits_since_trial: int = 0
     refused_rows: int = 0
     """The size of the last batch that was too much."""
     refusals: int = 0
@@ -99,20 +108,36 @@ class Cost:
     def row_seconds(self) -> float:
         return max(self.seconds, 1e-9) / self.rows
 
+    @property
+    def full_seconds(self) -> float:
+        """For a batch's rows. Where the fixed part is long, a longer batch keeps it a small share of the whole."""
+        return TARGET_SECONDS + 2 * self.fixed_seconds + self.statement_seconds
+
+    @property
+    def rows_in_time(self) -> float:
+        return self.full_seconds / self.row_seconds
+
+    @property
+    def needs_trial(self) -> bool:
+        if self.on_trial:
+            return False
+        if self.statement_seconds and self.commits_since_trial >= RETRIAL_COMMITS:
+            return True
+        return not self.understood_rows or self.rows_in_time <= self.understood_rows / 2
+
 
 def size_for(cost: Cost | None, width: int, guess: Guess) -> Size:
     limits: dict[Limit, int] = {"width": batch_limit(width)}
     if cost is None:
         limits["growth"] = guess.rows
         return Size(*_least(limits), guess.row_seconds, fixed_seconds=TARGET_SECONDS if guess == ANY_WORK else 0.0)
-    # Where the fixed part is long, a longer batch keeps it a small share of the whole.
-    seconds = TARGET_SECONDS + 2 * cost.fixed_seconds + cost.statement_seconds
-    by_time = max(1, int(min(seconds / cost.row_seconds, cost.ceiling_rows)))
+    trial_rows = cost.on_trial.rows // GROWTH if cost.on_trial else math.inf
+    by_time = max(1, int(min(cost.rows_in_time, cost.ceiling_rows, trial_rows)))
     grown = max(FIRST_ROWS if cost.refusals else guess.rows, cost.proven_rows * GROWTH)
-    limits |= {"time": by_time, "growth": grown} if cost.is_understood else {"growth": min(by_time, grown)}
+    limits |= {"time": by_time, "growth": grown} if cost.understood_rows else {"growth": min(by_time, grown)}
     if cost.rows_by_locks:
         limits["locks"] = cost.rows_by_locks
-    return Size(*_least(limits), cost.row_seconds, cost.statement_seconds, seconds)
+    return Size(*_least(limits), cost.row_seconds, cost.statement_seconds, cost.full_seconds)
 
 
 def _least(limits: Mapping[Limit, int]) -> tuple[int, Limit]:
@@ -121,27 +146,42 @@ def _least(limits: Mapping[Limit, int]) -> tuple[int, Limit]:
 
 
 def fixed_part(large: Timing, small: Timing) -> float:
-    """The time that two slow batches show not to depend on their size. It is 0 if they show no such thing."""
-    if large.rows < 2 * small.rows:
-        return 0.0
-    row_seconds = max(0.0, large.seconds - small.seconds) / (large.rows - small.rows)
-    seconds = small.seconds - small.rows * row_seconds
-    return seconds if seconds > small.seconds / 2 else 0.0
+    """The time that two batches show not to depend on their size. It is 0 if that is little, or the lesser part."""
+    small_seconds = min(small.seconds, large.seconds)  # Fewer rows only take longer by chance.
+    row_seconds = (large.seconds - small_seconds) / (large.rows - small.rows)
+    seconds = small_seconds - small.rows * row_seconds
+    return seconds if seconds > max(small_seconds / 2, SLOW_SECONDS) else 0.0
 
 
-def _learn(cost: Cost, timing: Timing) -> None:
-    is_slow = timing.seconds > TARGET_SECONDS
-    fixed = fixed_part(cost.slow_batch, timing) if cost.slow_batch else 0.0
-    if cost.slow_batch and cost.statement_seconds and not fixed:
-        fixed = fixed_part(timing, cost.slow_batch)  # As batches grow, each gives a better estimate than the last.
-    if is_slow and fixed:
-        cost.statement_seconds, cost.rows, cost.seconds, cost.slow_batch = fixed, 0, 0, None
-    cost.slow_batch = max(cost.slow_batch or timing, timing) if is_slow else None
+def _end_trial(cost: Cost, large: Timing, small: Timing) -> None:
+    believed, cost.statement_seconds = cost.statement_seconds, fixed_part(large, small)
+    if believed or cost.statement_seconds:
+        # What was known of a row's time rested on another fixed part.
+        cost.rows, cost.seconds, cost.proven_rows = large.rows, large.seconds - cost.statement_seconds, large.rows
+    cost.on_trial, cost.commits_since_trial, cost.understood_rows = None, 0, small.rows
+
+
+def _add_time(cost: Cost, timing: Timing) -> None:
+    is_slow = timing.seconds > SLOW_SECONDS
     cost.statement_seconds = min(cost.statement_seconds, timing.seconds) if is_slow else 0.0
     cost.rows = cost.rows * MEMORY + timing.rows
     cost.seconds = cost.seconds * MEMORY + timing.seconds - cost.statement_seconds
+    cost.commits_since_trial += 1
+
+
+def _learn(cost: Cost, timing: Timing) -> None:
+    # A batch may be too large to be the trial: it was cut earlier, or is one transaction.
+    if cost.on_trial and 2 * timing.rows <= cost.on_trial.rows:
+        _end_trial(cost, cost.on_trial, timing)
+        if not cost.statement_seconds:
+            _add_time(cost, timing)
+    else:
+        _add_time(cost, timing)
+        if timing.seconds > SLOW_SECONDS and timing.rows > 1 and cost.needs_trial:
+            cost.on_trial = timing
+        else:
+            cost.understood_rows = max(cost.understood_rows, timing.rows)
     cost.proven_rows = max(cost.proven_rows, timing.rows)
-    cost.is_understood |= not is_slow or timing.rows == 1 or bool(cost.statement_seconds)
     cost.commits_since_refusal += 1
     if timing.rows >= cost.refused_rows:
         cost.refusals = 0
@@ -210,7 +250,9 @@ class Costs:
         for work, count in rows.items():
             smaller, before = max(1, count // GROWTH), self._known.get(work)
             refusals = before.refusals + bool(before.commits_since_refusal) if before else 1
-            self._known[work] = Cost(smaller, TARGET_SECONDS, 0.0, smaller, refused_rows=count, refusals=refusals)
+            cost = Cost(smaller, TARGET_SECONDS, 0.0, smaller, refused_rows=count, refusals=refusals)
+            cost.on_trial = before.on_trial if before else None  # The refused batch may have been its trial.
+            self._known[work] = cost
 
     def forget(self, rows: Mapping[str, int]) -> None:
         for work in rows:
