@@ -62,6 +62,11 @@ class Setback(Exception):
         """Its tables are to be described again, though their fingerprints may still hold."""
         self.sqlstate: str | None = None
 
+    @property
+    def is_from_description(self) -> bool:
+        """A table's description held the batch, so a new one shows whether the hold has ended."""
+        return self.cause == Cause.HELD and self.table is not None and self.sqlstate is None
+
     def of_one_write(self) -> Self:
         self.may_be_one_write = True
         return self

@@ -141,6 +141,7 @@ class LeaderLoop:
         for flight in self._dispatch.flights:
             pool, turn = self._lanes.pools[flight.lane], self._commit_order.turn_for(flight)
             self._shared.at_work[flight.batch.tag] = pool.give(flight, turn)
+        self._tables.reload_before_retry(self._dispatch.retried)
         self._offer_core()
         in_flight = [channel for flight in scheduler.flights for channel in flight.channels]
         if all(channel.destinations and not channel.paused for channel in in_flight):
@@ -228,7 +229,8 @@ class LeaderLoop:
         if setback.cause == Cause.RESTARTED:
             raise setback
         if setback.must_reload:
-            self._tables.forget(flight.batch.destinations)
+            if not all(channel.pace.awaits_turn for channel in flight.channels):  # Those are reloaded in their turn.
+                self._tables.forget(flight.batch.destinations)
         elif setback.cause == Cause.CATALOG:
             if flight.lead.pace.strikes > MAX_CATALOG_SETBACKS and self._tables.found_no_change:
                 raise Setback(Cause.CATALOG, "its connections disagree about the tables, and are opened again")

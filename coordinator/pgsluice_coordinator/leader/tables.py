@@ -9,6 +9,7 @@ import heapq
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from operator import attrgetter
+from typing import NamedTuple
 
 from pgsluice.wire.names import Name, parse_destination
 from pgsluice_coordinator.database import Database
@@ -43,12 +44,16 @@ class Lookup:
             self.loaded = await database.run(lambda each: load_destinations(each, schema, self.wanted, *self.settings))
 
 
+class _Known(NamedTuple):
+    table: Table
+    after: int
+    """The position of its lookup."""
+
+
 class Tables:
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler, self._backlog = scheduler, scheduler.backlog
-        self._known: dict[Key, Table] = {}
-        self._loaded_after: dict[Key, int] = {}
-        """For each known table, the position of its lookup."""
+        self._known: dict[Key, _Known] = {}
         self._suspects: dict[Key, Table] = {}
         self.found_no_change = False
         """The last batch that found a table changed was not borne out by the leader's own connection."""
@@ -56,15 +61,20 @@ class Tables:
     def forget(self, keys: Iterable[Key] | None = None) -> None:
         """By default all are forgotten."""
         forgotten = {key for key in (list(self._known) if keys is None else keys) if self._known.pop(key, None)}
-        for key in forgotten:
-            del self._loaded_after[key]
         for flight in self._scheduler.flights:
             flight.outdated |= not forgotten.isdisjoint(flight.batch.destinations)
         self.reconsider(forgotten)
 
+    def reload_before_retry(self, channels: Iterable[Channel]) -> None:
+        """What mends a held table, such as a grant on its sequence, need not change its fingerprint."""
+        if held := [channel for channel in channels if channel.pace.setback and channel.pace.setback.must_reload]:
+            self.forget(_keys_of(held))
+
     def suspect(self, tables: Destinations) -> None:
         """A batch has found that one of these has changed."""
-        self._suspects |= {key: table for key, table in tables.items() if self._known.get(key) is table}
+        for key, table in tables.items():
+            if key in self._known and self._known[key].table is table:
+                self._suspects[key] = table
         self.reconsider(set(self._suspects))
 
     def reconsider(self, keys: set[Key] | None = None) -> None:
@@ -79,11 +89,11 @@ class Tables:
         paused = self._paused_names
         if not self._backlog.undescribed or not all(map(self._is_known, paused)):
             return
-        self._backlog.paused_tables = {name: self._known[name] for name in paused}
-        paused_families = frozenset().union(*(self._known[name].families for name in paused))
+        self._backlog.paused_tables = {name: self._known[name].table for name in paused}
+        paused_families = frozenset().union(*(table.families for table in self._backlog.paused_tables.values()))
         for channel in [each for each in self._backlog.undescribed if all(map(self._is_known, keys_of(each.name)))]:
-            self._backlog.describe(channel, {key: self._known[key] for key in keys_of(channel.name)})
-            channel.described_after = min(map(self._loaded_after.__getitem__, channel.destinations))
+            tables = {key: self._known[key].table for key in keys_of(channel.name)}
+            self._backlog.describe(channel, tables, after=min(self._known[key].after for key in tables))
             by_name = channel.name.kind == "call" and any(name.may_be(channel.name.names[0]) for name in paused)
             by_table = not channel.possible.tables.isdisjoint(paused_families)
             channel.paused = self._scheduler.settings.paused_all or by_name or by_table
@@ -104,8 +114,7 @@ class Tables:
         if len(self._known) > MAX_TABLES + 2 * len(self._backlog.channels):
             self.forget(self._known.keys() - _keys_of(self._backlog.channels.values()))
         if lookup.settings == self._scheduler.settings.of_catalog:
-            self._known |= lookup.loaded
-            self._loaded_after |= dict.fromkeys(lookup.loaded, lookup.position)
+            self._known |= {key: _Known(table, lookup.position) for key, table in lookup.loaded.items()}
 
     @property
     def _paused_names(self) -> list[Name]:

@@ -69,11 +69,11 @@ class Leadership:
 class Watch(NamedTuple):
     """How closely the leader wants the queue watched."""
 
-    patience: float = 0.0
+    patience: float
     """For so many seconds, only writes of high priority would be acted on."""
-    look_seconds: float = 0.0
+    look_seconds: float
     """A queue that is cheap to look at is looked at this often even so, to see whether writes still arrive."""
-    is_awaited: bool = True
+    is_awaited: bool
     """Callers seem to be waiting for their writes, and any write would be acted on at once."""
 
 

@@ -19,6 +19,7 @@ from pgsluice_writer.catalog.model import MANY_PARTITIONS, Destinations
 from pgsluice_writer.errors import Cause
 from pgsluice_writer.order.effects import Effects, must_follow, possible_effects, union
 from pgsluice_writer.statement.binding import statement_for
+from pgsluice_writer.statement.held import why_held
 from pgsluice_writer.statement.statement import Statement
 
 # Producers choose the shapes, so their number needs a bound.
@@ -75,14 +76,16 @@ class Channel:
     first_guess: Guess = ANY_WORK
     may_share: bool = False
     """These two hold for all of `shapes`. The second says that they can be in one transaction with other tables'."""
+    has_held_shape: bool = False
+    """One of `shapes` uses a table, a column or a grant that has gone."""
     aliases_needed: frozenset[tuple[Name, str]] = frozenset()
     paused: bool = False
     waits_on: "Channel | None" = None
     """While its pace says that it waits for another channel, this is the one."""
     was_hurried: bool = False
     """Its last batch took one producer's bulk writes out of turn."""
-    has_had_high_priority: bool = False
-    """Since it was last empty. Until then, finding its priority needs no look at each of thousands of streams."""
+    priorities: set[Priority] = field(default_factory=set)
+    """Those that were read since it was last empty. They usually spare finding its priority a look at its streams."""
     work: str = ""
     width: int = 1
     """These two describe the message that was last seen at its head."""
@@ -107,9 +110,10 @@ class Channel:
     def priority(self) -> Priority:
         """The highest among its waiting writes."""
         streams = self.streams.values()
-        if self.has_had_high_priority and any(stream.window.priority == "high" for stream in streams):
+        if "high" in self.priorities and any(stream.window.priority == "high" for stream in streams):
             return "high"
-        return "normal" if any(stream.window.priority == "normal" for stream in streams) else "low"
+        is_low = "low" in self.priorities and not any(stream.window.priority == "normal" for stream in streams)
+        return "low" if is_low else "normal"
 
     @property
     def needs_operator(self) -> bool:
@@ -140,13 +144,17 @@ class Channel:
         self.destinations, self.possible = destinations, union(map(possible_effects, destinations.values()))
         # Even a message that cannot be read keeps its place among the writes to its table.
         self.effects, self._traits = Effects(tables=self.possible.tables), set()
-        self.aliases_needed = frozenset()
+        self.aliases_needed, self.has_held_shape = frozenset(), False
         self._widen(self.shapes)
+        is_mended = destinations and self.shapes and not self.has_held_shape
+        if is_mended and self.pace.setback and self.pace.setback.is_from_description:
+            self.pace.end_hold()
 
     def _widen(self, shapes: set[Shape]) -> None:
         fresh = {statement_for(shape, self.destinations) for shape in shapes} if self.destinations else set()
         self.effects = union({self.effects, *(statement.effects for statement in fresh)})
         self.aliases_needed = self.aliases_needed.union(*(statement.aliases_needed for statement in fresh))
+        self.has_held_shape |= any(map(why_held, fresh))
         self._traits |= {(_first_guess(statement), _may_share(statement)) for statement in fresh}
         self.first_guess = min((guess for guess, _ in self._traits), default=ANY_WORK)
         self.may_share = bool(self._traits) and all(may_share for _, may_share in self._traits)
@@ -207,8 +215,8 @@ class Stream:
     def take_in(self, chunk: Chunk) -> None:
         channel, was_empty = self.channel, not self.window
         self.window.extend(chunk)
-        channel.has_had_high_priority |= self.window.priority == "high"
         contents = {part.message.content for part in chunk.parts}
+        channel.priorities.update(content.options.priority for content in contents)
         channel.note_shapes({shape for content in contents for shape in content.shapes})
         if not self.window.has_unread:
             self.replayed = False
@@ -269,18 +277,19 @@ class Backlog:
             if not self.by_owner[stream.owner]:
                 del self.by_owner[stream.owner]
         if not channel.streams:
-            channel.shapes, channel.has_had_high_priority = set(), False
+            channel.shapes, channel.priorities = set(), set()
             self.describe(channel, {})
             self.undescribed.remove(channel)
             self.resting[channel.name.channel] = self.channels.pop(channel.name.channel)
 
-    def describe(self, channel: Channel, destinations: Destinations) -> None:
-        """Give a channel its tables, or with none, have them looked up again."""
+    def describe(self, channel: Channel, destinations: Destinations, after: int = 0) -> None:
+        """Give a channel its tables as they were `after` a position, or with none, have them looked up again."""
         for table in _tables_in(channel.possible):
             self._by_table[table].discard(channel)
             if not self._by_table[table]:
                 del self._by_table[table]
         channel.describe(destinations)
+        channel.described_after = after
         for table in _tables_in(channel.possible):
             self._by_table[table].add(channel)
         (self.undescribed.discard if destinations else self.undescribed.add)(channel)
@@ -290,21 +299,17 @@ class Backlog:
         """The position of the oldest write of which nothing is known yet. Any later one may have to follow it."""
         return min((channel.oldest_position for channel in self.undescribed), default=math.inf)
 
-    @property
-    def known_until(self) -> int:
-        """Every write up to this position has been seen, and its table described."""
-        return int(min(self.last_position, self.horizon - 1))
-
-    def bystanders(self, taken: set[Channel], last: int) -> Destinations:
+    def bystanders(self, taken: set[Channel], last: int, known_until: int) -> Destinations:
         """The tables whose descriptions a batch must check beside its own, since it may pass their writes.
 
         Say that a write to `a` waits, `a` gains a trigger that writes `b`, and then a write to `b` is sent. That one
-        must now follow. So each description must have held since the batch's own `last` write was sent.
+        must now follow. So each description must have held since the batch's own `last` write was sent. Up to
+        `known_until`, every write has been seen and its table described.
         """
         if last <= self.checked_until:
             return dict(self.paused_tables)
-        until = self.known_until
-        unchecked = [each for each in self.channels.values() if each not in taken and each.described_after < until]
+        outdated = (channel for channel in self.channels.values() if channel.described_after < known_until)
+        unchecked = [channel for channel in outdated if channel not in taken]
         return {**self.paused_tables, **{key: table for each in unchecked for key, table in each.destinations.items()}}
 
     def needed_by(self, leads: Iterable[Channel]) -> set[Channel]:
@@ -348,5 +353,5 @@ def _first_guess(statement: Statement) -> Guess:
 
 
 def _may_share(statement: Statement) -> bool:
-    is_alone = statement.failure or statement.packing[0] == Packing.TRANSACTION_EACH
+    is_alone = why_held(statement) or statement.failure or statement.packing[0] == Packing.TRANSACTION_EACH
     return not is_alone and statement.table.partitions <= MANY_PARTITIONS

@@ -16,6 +16,8 @@ LINGER_SECONDS: dict[Priority, float] = {"high": 0.002, "low": 0.25}
 OVERLAP_SECONDS = 0.1
 # When workers are scarce, a priority is worth this much waiting time, and no more, so none starves.
 HEAD_START_SECONDS: dict[Priority, float] = {"high": 1.0, "normal": 0.5, "low": 0.0}
+# A migration can hold thousands of tables at once. Healthy ones do not wait while each of those has its first try.
+HELD_HANDICAP_SECONDS = 30.0
 FIRST_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS = 0.05, 2.0
 # After batches have collided, their number doubles again this often.
 RECOVERY_SECONDS = 30.0
@@ -51,6 +53,7 @@ class Pace:
     strikes: int = 0
     """How many setbacks it has had in a row."""
     held_until: float = -math.inf
+    """It is infinite once the trouble has lasted, until `retries` gives the channel a turn."""
     suspect_rows: int = 0
     """One of its next so many writes has met trouble. Its batches narrow down on that one."""
     serial: bool = False
@@ -68,6 +71,10 @@ class Pace:
     @property
     def is_retrying(self) -> bool:
         return self.strikes > 0
+
+    @property
+    def awaits_turn(self) -> bool:
+        return self.held_until == math.inf
 
     @property
     def most_rows(self) -> float:
@@ -102,8 +109,10 @@ class Pace:
         self._alone_seconds = min(MAX_ALONE_SECONDS, 4 * self._alone_seconds) if is_back else FIRST_ALONE_SECONDS
         self._alone_until = now + self._alone_seconds
 
-    def rank(self, priority: Priority) -> tuple[int, float]:
+    def rank(self, priority: Priority, has_held_shape: bool) -> tuple[int, float]:
         """Lowest goes first. Size plays no part, so a small table never waits behind a large one."""
+        if has_held_shape and not self.strikes:
+            return self.flying, self.waiting_since + HELD_HANDICAP_SECONDS
         return self.flying, self.waiting_since - HEAD_START_SECONDS[priority]
 
     def most_batches(self, now: float) -> float:
@@ -134,9 +143,14 @@ class Pace:
             self._collided_at, self._after_collision = now, company // 2
 
     def hold(self, setback: Setback, now: float) -> None:
-        backoff = min(MAX_BACKOFF_SECONDS, FIRST_BACKOFF_SECONDS * 2 ** min(self.strikes, 16))
+        backoff = FIRST_BACKOFF_SECONDS * 2 ** min(self.strikes, 16)
         self.setback, self.strikes = setback, self.strikes + 1
-        self.held_until = now + (MAX_BACKOFF_SECONDS if setback.cause == Cause.HELD else backoff)
+        is_lasting = setback.cause == Cause.HELD or backoff >= MAX_BACKOFF_SECONDS
+        self.held_until = math.inf if is_lasting else now + backoff
+
+    def end_hold(self) -> None:
+        """Its trouble is known to be over, so it need not be tried by itself first."""
+        self.setback, self.strikes, self.suspect_rows, self.held_until = None, 0, 0, -math.inf
 
     def count(self, rows: int, now: float) -> None:
         self._rate, self._rate_at = self.rate(now) + rows / RATE_SECONDS, now

@@ -1,16 +1,18 @@
 """Decides, at each turn of the service's loop, how many workers each lane has and what the free ones do."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import count
 
 from pgsluice.wire.names import LANES, Lane
 from pgsluice_coordinator.schedule import sharing
 from pgsluice_coordinator.schedule.backlog import Backlog, Channel, Stream
-from pgsluice_coordinator.schedule.cut import Cut, cut, hurried_until
+from pgsluice_coordinator.schedule.cut import Cut, cut
 from pgsluice_coordinator.schedule.flight import Flight
+from pgsluice_coordinator.schedule.owners import owners_to_try
 from pgsluice_coordinator.schedule.pace import Trigger
+from pgsluice_coordinator.schedule.retries import Retries
 from pgsluice_coordinator.schedule.room import Room
 from pgsluice_coordinator.schedule.scaling import Decision, Load, Scaler
 from pgsluice_coordinator.schedule.sizing import MAX_BATCH_BYTES, Costs, Size
@@ -37,6 +39,8 @@ class Dispatch:
     flights: list[Flight] = field(default_factory=list)
     needed: set[Stream] = field(default_factory=set)
     """The streams that must be read before a batch can be cut."""
+    retried: list[Channel] = field(default_factory=list)
+    """After lasting trouble, these may be served again from the next dispatch on."""
     wake_at: float = math.inf
     waiting_channels: int = 1
     """How many channels are waiting for another channel, plus one."""
@@ -52,6 +56,7 @@ class Scheduler:
         self.scalers = {lane: Scaler() for lane in LANES}
         self.demand = dict.fromkeys(LANES, 0)
         self.flights: list[Flight] = []
+        self._retries = Retries()
         self._tags = tags or map(str, count(1))
         self._recent: dict[Lane, dict[Channel, float]] = {lane: {} for lane in LANES}
         """The last two channels that each lane served."""
@@ -94,9 +99,9 @@ class Scheduler:
         for lane in LANES:
             result.wake_at = min(result.wake_at, self._release_gathering(lane, now))
             room = free[lane]
-            candidates = self._channels(lane) if room else []
+            candidates = self._servable(lane) if room else []
             while room and candidates:
-                candidates.sort(key=lambda channel: channel.pace.rank(channel.priority))
+                candidates.sort(key=lambda channel: channel.pace.rank(channel.priority, channel.has_held_shape))
                 served = []
                 for channel in candidates:
                     before = len(result.needed)
@@ -109,6 +114,10 @@ class Scheduler:
                     elif len(result.needed) > before:
                         room -= 1  # Its worker is kept for it.
                 candidates = served
+        result.retried = self._retries.take_turns(now)
+        for channel in result.retried:
+            channel.pace.held_until = now
+        result.wake_at = min(result.wake_at, now if result.retried else self._retries.next_turn_at)
         return result
 
     def settle(self, flight: Flight, result: Outcome | Setback, now: float) -> None:
@@ -171,6 +180,8 @@ class Scheduler:
         if setback.cause != Cause.PREDECESSOR and not flight.is_narrowed_after(setback):
             for channel in at_fault or [flight.lead]:
                 channel.pace.hold(setback, now)
+                if channel.pace.awaits_turn:
+                    self._retries.add(channel, setback.cause, now)
         if setback.may_be_size and not flight.is_shared:
             self.costs.shrink(flight.rows_by_work)
         elif setback.cause == Cause.CATALOG and not flight.is_shared:
@@ -179,6 +190,7 @@ class Scheduler:
     def _learn_from_commit(self, flight: Flight, outcome: Outcome, had_company: bool, now: float) -> None:
         had_failures = {channel for channel, _ in outcome.failed}
         for channel in flight.channels:
+            self._retries.note_commit(channel)
             channel.pace.strikes, channel.pace.setback = 0, None
             if channel.name.channel in had_failures:
                 channel.pace.go_alone(now)
@@ -207,6 +219,11 @@ class Scheduler:
     def _channels(self, lane: Lane) -> list[Channel]:
         return [channel for channel in self.backlog.channels.values() if channel.lane == lane]
 
+    def _servable(self, lane: Lane) -> list[Channel]:
+        """Thousands of others can wait for hours, so they must cost each dispatch as little as they can."""
+        free = (channel for channel in self.backlog.channels.values() if not channel.pace.awaits_turn)
+        return [channel for channel in free if channel.lane == lane and channel.destinations and not channel.paused]
+
     def _demand_of(self, channel: Channel, now: float) -> float:
         """How many workers it could use."""
         pace = channel.pace
@@ -232,7 +249,7 @@ class Scheduler:
 
     def _serve(self, channel: Channel, filling: set[Channel], result: Dispatch, now: float) -> Flight | None:
         pace = channel.pace
-        if channel.paused or not channel.destinations or self._must_leave_a_worker(channel, now):
+        if self._must_leave_a_worker(channel, now):
             return None
         if (until := max(pace.held_until, pace.blocked_until if pace.waits_for else -math.inf)) > now:
             result.wake_at = min(result.wake_at, until)
@@ -262,15 +279,15 @@ class Scheduler:
         wasted_before, is_urgent = result.wasted, channel.priority == "high"
         if is_urgent:
             self._urgent_at = now
-        for owners in _caller_groups(channel) if channel.name.kind == "call" else [*self._hurried(channel), ()]:
+        for owners in owners_to_try(self.backlog, channel):
             taken = Cut(Room(self.costs, channel.pace.most_rows))
             cut(self.backlog, channel, taken, now, result.horizon - 1, owners)
             if taken.parts:
                 channel.was_hurried = bool(owners)
                 if trigger != "call" and taken.is_full:
-                    return self._launch([channel], taken, "full", now)
+                    return self._launch([channel], taken, "full", result.horizon, now)
                 company = [] if owners or is_urgent else self._add_company(channel, taken, filling, result.horizon, now)
-                return self._launch([channel, *company], taken, trigger, now)
+                return self._launch([channel, *company], taken, trigger, result.horizon, now)
             result.needed.update(taken.unread)
             result.wasted += taken.streams_seen
             older = None if taken.unread else taken.waits_for
@@ -287,35 +304,20 @@ class Scheduler:
     ) -> list[Channel]:
         """Add other destinations' partial batches to the lead's, and return their channels."""
         rules, company = sharing.Sharing(self.backlog, self.costs, now), list[Channel]()
-        others = [each for each in self._channels(lead.lane) if each is not lead and each.may_share]
-        if not (others and rules.admits(lead)):
+        if len(self.backlog.channels) == 1 or not rules.admits(lead):
             return []
-        for other in others:
+        for other in self._servable(lead.lane):
             if (
                 taken.is_full
                 or taken.room.expected_seconds > sharing.MAX_SECONDS
                 or len(company) + 1 >= sharing.MAX_CHANNELS
             ):
                 break
-            if other not in filling and rules.admits(other) and other.last_position < horizon:
+            if other is not lead and other not in filling and rules.admits(other) and other.last_position < horizon:
                 before = len(taken.parts)
                 cut(self.backlog, other, taken, now, horizon - 1)
                 company += [other] if len(taken.parts) > before else []
         return company
-
-    def _hurried(self, channel: Channel) -> list[Collection[str]]:
-        """The producers whose row writes wait for their own bulk writes here, with the shortest wait first.
-
-        They get every other batch at most, so that the oldest writes still move.
-        """
-        if channel.name.kind != "bulk" or len(self.backlog.by_owner) < 2:
-            return []
-        if channel.was_hurried and len(channel.streams) > 1:
-            return []
-        owners = {stream.owner or "" for each in self._channels("row") for stream in each.streams.values()}
-        theirs = [stream for stream in channel.streams.values() if stream.owner in owners]
-        streams = [stream for stream in theirs if stream.front < hurried_until(self.backlog, stream)]
-        return [(stream.owner or "",) for stream in sorted(streams, key=lambda each: each.waiting_rows)]
 
     def _trigger(self, channel: Channel, filling: bool, now: float) -> Trigger | float:
         streams, size = channel.streams.values(), self.size(channel).rows
@@ -343,10 +345,10 @@ class Scheduler:
         others = [at for other, at in self._recent[lane].items() if other is not channel]
         return pace.flying > 0 and now - max(others, default=-math.inf) < COMPANY_SECONDS
 
-    def _launch(self, leads: list[Channel], taken: Cut, trigger: Trigger, now: float) -> Flight:
-        lead = leads[0]
-        flight = Flight(self._batch_of(leads, taken, now), leads, taken, trigger, now)
-        flight.checks_until = self.backlog.known_until
+    def _launch(self, leads: list[Channel], taken: Cut, trigger: Trigger, horizon: float, now: float) -> Flight:
+        lead, known_until = leads[0], int(min(self.backlog.last_position, horizon - 1))
+        flight = Flight(self._batch_of(leads, taken, known_until, now), leads, taken, trigger, now)
+        flight.checks_until = known_until
         flight.place_among(self.flights)
         self.flights.append(flight)
         company = [other for other in self.flying(flight.lane) if not other.is_call]
@@ -368,7 +370,7 @@ class Scheduler:
         self._recent[flight.lane] = dict([*recent.items(), (lead, now)][-2:])
         return flight
 
-    def _batch_of(self, leads: list[Channel], taken: Cut, now: float) -> Batch:
+    def _batch_of(self, leads: list[Channel], taken: Cut, known_until: int, now: float) -> Batch:
         lead = leads[0]
         overdue_seconds = OVERDUE_SECONDS * self.costs.patience(lead.work) + 20 * self.costs.fixed_seconds(lead.work)
         last = max(parts[-1].message.position for parts in taken.by_stream.values())
@@ -379,15 +381,6 @@ class Scheduler:
             by_stream={stream.name: parts for stream, parts in taken.by_stream.items()},
             destinations={key: table for each in taken.by_stream for key, table in each.channel.destinations.items()},
             most_seconds=overdue_seconds if is_divisible(taken.parts) else None,
-            bystanders=self.backlog.bystanders(channels, last),
+            bystanders=self.backlog.bystanders(channels, last, known_until),
             is_shared=is_shared,
         )
-
-
-def _caller_groups(channel: Channel) -> list[Collection[str]]:
-    """Whose calls may share a batch. Calls that need not keep their order get a batch for each producer."""
-    waiting = sorted((each for each in channel.streams.values() if not each.flying), key=lambda each: each.front)
-    callers = [stream.owner or "" for stream in waiting]
-    if callers and must_follow(channel.possible, channel.possible):
-        return [set(callers)]
-    return [(caller,) for caller in callers]
