@@ -1,4 +1,4 @@
-"""A child can write, whatever the producer's own threads were doing when it was forked."""
+"""A child can write, and can be ended, whatever its threads and its parent's are doing at that moment."""
 
 import sys
 import textwrap
@@ -92,3 +92,59 @@ def test_a_fork_does_not_wait_for_ever_for_a_silent_server(stack):
         began.wait()
         print("parent" if os.fork() else "child")"""
     assert sorted(stack.run(sys.executable, "-c", textwrap.dedent(program)).stdout.split()) == ["child", "parent"]
+
+
+IN_A_CHILD = """
+    import multiprocessing, os, signal, threading, time
+    from pgsluice import Producer
+    from pgsluice._send.background import helper, termination
+
+    helper.Helper.wake = lambda self: True  # So the write is still held when the signal comes.
+
+    def work():
+        Producer().background().insert("log", {{"n": 1}})
+{steps}
+
+    child = multiprocessing.get_context("fork").Process(target=work)
+    child.start()
+    child.join(30)
+    print(child.exitcode)
+    child.kill()
+"""
+SIGNALS = {
+    # A signal to another thread leaves the main one asleep, just as one that comes as it goes to sleep does.
+    "the main thread misses it": (
+        """
+        def take_signal():
+            time.sleep(0.1)
+            signal.pthread_kill(threading.get_ident(), signal.SIGTERM)
+        threading.Thread(target=take_signal).start()
+        threading.Event().wait()""",
+        ["-15"],
+    ),
+    "it is for a grandchild": (
+        """
+        if not (grandchild := os.fork()):
+            print(signal.getsignal(signal.SIGTERM) == signal.SIG_DFL, signal.set_wakeup_fd(-1), flush=True)
+            signal.raise_signal(signal.SIGTERM)
+        os.waitpid(grandchild, 0)""",
+        ["True", "-1", "0"],
+    ),
+    "the program has since set its own handler": (
+        """
+        signal.signal(signal.SIGTERM, lambda *_: print("handled", flush=True))
+        signal.raise_signal(signal.SIGTERM)
+        time.sleep(3 * termination.REPEAT_SECONDS)""",
+        ["handled", "0"],
+    ),
+}
+
+
+@pytest.mark.parametrize("case", SIGNALS)
+def test_sigterm_ends_only_the_child_that_it_should_and_loses_no_write(stack, case):
+    steps, printed = SIGNALS[case]
+    stack.sql("create table log (n int)")
+    done = stack.run(sys.executable, "-c", textwrap.dedent(IN_A_CHILD.format(steps=steps)))
+    assert done.stdout.split() == printed and "Traceback" not in done.stderr
+    drain_here(stack)
+    assert stack.sql("select n from log") == [(1,)]

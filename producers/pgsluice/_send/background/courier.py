@@ -14,13 +14,12 @@ stalled, or that cannot be started.
 
 import atexit
 import os
-import signal
 import sys
 import time
-from contextlib import suppress
 from weakref import WeakKeyDictionary
 
 from pgsluice._send.background.helper import BLOCKING, Helper
+from pgsluice._send.background.termination import before_termination
 from pgsluice._send.background.trays import Entry, Load, Tray
 from pgsluice._send.delivery import Delivery, error_for
 from pgsluice._send.drafts import Parcel
@@ -166,23 +165,10 @@ class _Exit:
         if self._prepared_pid != os.getpid() and (utilities := sys.modules.get("multiprocessing.util")):
             # The children of `multiprocessing` end without running `atexit`.
             utilities.Finalize(None, self._run, exitpriority=0)
-            self._expect_termination()
+            if sys.modules["multiprocessing"].parent_process() is not None:  # Other programs keep their signals.
+                before_termination(self._run)
             self._prepared_pid = os.getpid()
         return self._ended_pid != os.getpid()
-
-    def _expect_termination(self) -> None:
-        """A pool ends its workers with SIGTERM, as its `with` block ends. Other programs keep their signals."""
-        is_child = sys.modules["multiprocessing"].parent_process() is not None
-        if is_child and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
-            with suppress(ValueError):  # Only the main thread can handle a signal.
-                signal.signal(signal.SIGTERM, self._run_and_terminate)
-
-    def _run_and_terminate(self, *_: object) -> None:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        try:
-            self._run()
-        finally:
-            signal.raise_signal(signal.SIGTERM)
 
     def _run(self) -> None:
         self._ended_pid = os.getpid()
