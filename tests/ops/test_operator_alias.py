@@ -154,11 +154,10 @@ def test_a_lost_grant_holds_calls_but_any_other_refusal_fails_them(operate, lost
 @pytest.mark.parametrize("lost", ["usage on sequence t_id_seq", "insert (n) on t", "update (n) on t"])
 def test_a_lost_grant_holds_writes_until_the_grant_that_status_gives(operate, lost):
     op = operate("create table t (id serial primary key, n int, never int)")
-    role = f"service_{op.stack.database}"
-    op.sql(f"""create role {role} login; create schema pgsluice authorization {role};
-               grant select, insert (id, n), update (id, n) on t to {role}; grant usage on t_id_seq to {role}""")
+    role, url = op.stack.service_role()
+    op.sql(f"grant select, insert (id, n), update (id, n) on t to {role}; grant usage on t_id_seq to {role}")
     db = op.stack.producer()
-    op.stack.serve("--database-url", op.stack.postgres.url_for(op.stack.database, role))
+    op.stack.serve("--database-url", url)
 
     def write():
         db.insert("t", {"n": 1})

@@ -5,7 +5,8 @@ import pytest
 from pgsluice_coordinator.schedule import retries
 from pgsluice_writer.errors import Cause
 from support import eventually
-from support.twins import drain_here, serve_here
+from support.stack import run_until_empty
+from support.twins import Recorder, drain_here, installation_of, serve_here
 
 TENANTS = [f"t{number}" for number in range(30)]
 
@@ -48,12 +49,17 @@ def test_tables_that_are_mended_share_commits_again_and_keep_their_order(any_sta
     assert len(recorder.batches) < len(TENANTS)
 
 
-def test_held_tables_spoil_no_shared_commit(any_stack, db, monkeypatch):
+def test_tables_whose_grants_are_lost_spoil_no_shared_commit(stack, monkeypatch):
     monkeypatch.setattr(retries, "TURNS_A_ROUND", 0)
-    db.insert("healthy", {"n": 1})
-    recorder = drain_here(any_stack)
-    assert any_stack.sql("select n from healthy") == [(1,)]
-    assert recorder.retries[Cause.HELD] == 2 * len(TENANTS)  # Both writes are tried, and then the first alone.
+    (role, url), db, recorder = stack.service_role(), stack.producer(), Recorder()
+    stack.sql(";".join(f"create table {name} (n int); grant insert on {name} to {role}" for name in TENANTS))
+    send_to_all(db, 0)
+    run_until_empty(installation_of(stack, url))
+    stack.sql(f"revoke insert on {', '.join(TENANTS[:-1])} from {role}")
+    send_to_all(db, 1)
+    run_until_empty(installation_of(stack, url), recorder)
+    assert stack.sql(f"select n from {TENANTS[-1]} order by n") == [(0,), (1,)]
+    assert recorder.retries[Cause.HELD] == len(TENANTS) - 1
 
 
 def test_an_alias_releases_a_table_without_its_turn(any_stack, db, monkeypatch):

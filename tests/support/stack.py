@@ -111,6 +111,12 @@ class Stack:
         [(value,)] = self.sql(query, parameters)
         return value
 
+    def service_role(self):
+        """A new role that owns the service's schema, and has no other grant. Returns its name and its URL."""
+        role = f"service_{self.database}"
+        self.sql(f"create role {role} login; create schema pgsluice authorization {role}")
+        return role, self.postgres.url_for(self.database, role)
+
     def producer(self, url=None, **options):
         from pgsluice import Producer
 

@@ -3,9 +3,11 @@
 -- For each it returns {sent, pending, forgotten, verdict, failed, returned, the token of its producer's last send}.
 -- ARGV, for each span: producer, channel or "" for all, first, last, and 1 if its write asked for values.
 
-local function is_pending(producer_key, channel, done, last)
+local function is_pending(producer_key, channel, last, sent, done, open)
   -- A channel has a `done:` field only while it has writes pending.
   if channel ~= '' then return done and tonumber(done) < last end
+  -- A flush usually covers all that was sent. The count of open channels then answers it, without a look at each.
+  if last >= sent and (tonumber(open) or 0) > 0 then return true end
   local fields = redis.call('HGETALL', producer_key)
   for i = 1, #fields, 2 do
     if string.sub(fields[i], 1, 5) == 'done:' and tonumber(fields[i + 1]) < last then return true end
@@ -27,9 +29,7 @@ local function progress(producer, channel, first, last, returns)
   local producer_key, verdicts_key = PREFIX .. 'producer:' .. producer, PREFIX .. 'verdicts:' .. producer
   local known = redis.call('HMGET', producer_key, 'sent', 'forgotten', 'verdicts', 'done:' .. channel, 'token', 'open')
   local sent, forgotten, token = tonumber(known[1]) or 0, tonumber(known[2]) or 0, known[5] or ''
-  -- A flush usually covers all that was sent. The count of open channels then answers it, without a look at each.
-  local has_open_channel = channel == '' and last >= sent and (tonumber(known[6]) or 0) > 0
-  if has_open_channel or is_pending(producer_key, channel, known[4], last) then
+  if is_pending(producer_key, channel, last, sent, known[4], known[6]) then
     return {sent, 1, forgotten, false, 0, false, token}
   end
 
