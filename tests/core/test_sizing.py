@@ -74,3 +74,11 @@ def test_slow_transactions_that_no_trial_can_split_still_run_side_by_side():
     for _ in range(2):
         costs.learn({"work": 10_000}, 0.4, 0.002)
     assert costs.size("work", 2, PLAIN_SEARCH).limit == "time"
+
+
+@pytest.mark.parametrize("rows", [2, 3, 40])
+def test_one_slow_transaction_does_not_keep_later_ones_from_sharing_a_batch(rows):
+    costs = Costs()
+    for seconds in (0.3, 0.001, 0.001, 0.001, 0.001):
+        costs.learn({"work": rows}, seconds, 0.002)
+    assert next_rows(costs) >= 8 * rows

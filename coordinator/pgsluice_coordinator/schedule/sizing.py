@@ -73,6 +73,10 @@ class Timing(NamedTuple):
     rows: int
     seconds: float
 
+    @property
+    def is_slow(self) -> bool:
+        return self.seconds > SLOW_SECONDS
+
 
 @dataclass
 class Cost:
@@ -158,29 +162,34 @@ def _end_trial(cost: Cost, large: Timing, small: Timing) -> None:
     if believed or cost.statement_seconds:
         # What was known of a row's time rested on another fixed part.
         cost.rows, cost.seconds, cost.proven_rows = large.rows, large.seconds - cost.statement_seconds, large.rows
+    if not cost.statement_seconds:
+        _add_time(cost, small)
     cost.on_trial, cost.commits_since_trial, cost.understood_rows = None, 0, small.rows
 
 
 def _add_time(cost: Cost, timing: Timing) -> None:
-    is_slow = timing.seconds > SLOW_SECONDS
-    cost.statement_seconds = min(cost.statement_seconds, timing.seconds) if is_slow else 0.0
+    cost.statement_seconds = min(cost.statement_seconds, timing.seconds) if timing.is_slow else 0.0
     cost.rows = cost.rows * MEMORY + timing.rows
     cost.seconds = cost.seconds * MEMORY + timing.seconds - cost.statement_seconds
     cost.commits_since_trial += 1
+
+
+def _open_trial_if_needed(cost: Cost, timing: Timing) -> None:
+    if not timing.is_slow:
+        cost.on_trial = None  # There is no long fixed part to find.
+    if timing.is_slow and timing.rows > 1 and cost.needs_trial:
+        cost.on_trial = timing
+    else:
+        cost.understood_rows = max(cost.understood_rows, timing.rows)
 
 
 def _learn(cost: Cost, timing: Timing) -> None:
     # A batch may be too large to be the trial: it was cut earlier, or is one transaction.
     if cost.on_trial and 2 * timing.rows <= cost.on_trial.rows:
         _end_trial(cost, cost.on_trial, timing)
-        if not cost.statement_seconds:
-            _add_time(cost, timing)
     else:
         _add_time(cost, timing)
-        if timing.seconds > SLOW_SECONDS and timing.rows > 1 and cost.needs_trial:
-            cost.on_trial = timing
-        else:
-            cost.understood_rows = max(cost.understood_rows, timing.rows)
+        _open_trial_if_needed(cost, timing)
     cost.proven_rows = max(cost.proven_rows, timing.rows)
     cost.commits_since_refusal += 1
     if timing.rows >= cost.refused_rows:
