@@ -90,11 +90,14 @@ def test_a_fork_does_not_wait_for_ever_for_a_silent_server(stack):
 
         threads.start_thread(wait_for_ever)
         began.wait()
-        print("parent" if os.fork() else "child")"""
-    assert sorted(stack.run(sys.executable, "-c", textwrap.dedent(program)).stdout.split()) == ["child", "parent"]
+        if not os.fork():
+            os._exit(7)
+        print(os.waitstatus_to_exitcode(os.wait()[1]))"""
+    assert stack.run(sys.executable, "-c", textwrap.dedent(program)).stdout.split() == ["7"]
 
 
 IN_A_CHILD = """
+    {prelude}
     import multiprocessing, os, signal, threading, time
     from pgsluice import Producer
     from pgsluice._send.background import helper, termination
@@ -130,13 +133,25 @@ SIGNALS = {
         os.waitpid(grandchild, 0)""",
         ["True", "-1", "0"],
     ),
-    "the program has since set its own handler": (
+    "it is for a grandchild that has just begun": (
         """
-        signal.signal(signal.SIGTERM, lambda *_: print("handled", flush=True))
+        for _ in range(20):
+            grandchild = multiprocessing.get_context("fork").Process(target=time.sleep, args=[10])
+            grandchild.start(), grandchild.terminate(), grandchild.join()
+            assert grandchild.exitcode == -signal.SIGTERM
+        time.sleep(3 * termination.WAKE_AFTER_SECONDS[0])
+        print(signal.pthread_sigmask(signal.SIG_BLOCK, []), flush=True)""",
+        ["set()", "0"],
+    ),
+    "the program handles it for a while": (
+        """
+        ours = signal.signal(signal.SIGTERM, lambda *_: print("handled", flush=True))
         signal.raise_signal(signal.SIGTERM)
-        time.sleep(3 * termination.REPEAT_SECONDS)""",
+        signal.signal(signal.SIGTERM, ours)
+        time.sleep(3 * termination.WAKE_AFTER_SECONDS[0])""",
         ["handled", "0"],
     ),
+    "none comes under gevent": ("        gevent.wait()", ["0"]),
 }
 
 
@@ -144,7 +159,8 @@ SIGNALS = {
 def test_sigterm_ends_only_the_child_that_it_should_and_loses_no_write(stack, case):
     steps, printed = SIGNALS[case]
     stack.sql("create table log (n int)")
-    done = stack.run(sys.executable, "-c", textwrap.dedent(IN_A_CHILD.format(steps=steps)))
+    prelude = "import gevent.monkey; gevent.monkey.patch_all()" if "gevent" in case else ""
+    done = stack.run(sys.executable, "-c", textwrap.dedent(IN_A_CHILD.format(prelude=prelude, steps=steps)))
     assert done.stdout.split() == printed and "Traceback" not in done.stderr
     drain_here(stack)
     assert stack.sql("select n from log") == [(1,)]

@@ -16,6 +16,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import BuiltinFunctionType
 
 # Work that has taken this long is waiting for a server, and holds no lock.
 NOTICE_SECONDS = 2.0
@@ -72,6 +73,11 @@ def start_thread(work: Callable[[], None]) -> bool:
     except RuntimeError:
         return False
     return True
+
+
+def are_threads_real() -> bool:
+    """gevent puts greenlets in their place. One that waits for ever would keep `gevent.wait()` from returning."""
+    return isinstance(_thread.start_new_thread, BuiltinFunctionType)
 
 
 def _forget_the_parents_threads() -> None:

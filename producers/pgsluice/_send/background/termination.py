@@ -2,21 +2,25 @@
 
 A handler alone could hang the pool. Python runs a handler only between two bytecodes of the main thread. If the signal
 comes just as that thread goes to sleep, as a worker does to wait for its next task, the handler never runs, and the
-pool waits for that worker for ever. So a thread hears of the signal too, through Python's wake-up socket. If the
-handler has not begun a moment later, the thread does the sending, and repeats the signal until the main thread wakes.
+pool waits for that worker for ever. So a thread hears of the signal too, through Python's wake-up pipe, and wakes the
+main thread with a second signal. That one is SIGURG, which does nothing else, so a false alarm is harmless.
+
+A child of this process starts with none of that. Python drops a signal that comes in a child's first moments if it has
+a handler, so SIGTERM is blocked until the handler has gone.
 """
 
 import os
 import signal
-import socket
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from pgsluice.queues.threads import start_thread
+from pgsluice.queues.threads import are_threads_real, start_thread
 
-REPEAT_SECONDS = 0.1
-_NO_SOCKET = -1
+# The second signal can be missed in the same way, on a host that is very busy.
+WAKE_AFTER_SECONDS = (0.1, 1.0, 10.0)
+_NO_PIPE = -1
 
 
 def before_termination(finish: Callable[[], None]) -> None:
@@ -29,16 +33,19 @@ def before_termination(finish: Callable[[], None]) -> None:
 class _Termination:
     def __init__(self, finish: Callable[[], None]) -> None:
         self._finish = finish
+        self._blocking_threads: set[int] = set()
+        """Those that have blocked SIGTERM, only because they are forking."""
         signal.signal(signal.SIGTERM, self._finish_and_terminate)
-        self._heard, self._told = socket.socketpair()
-        self._heard.setblocking(True)  # The program may have set a default timeout.
-        self._told.setblocking(False)
-        os.register_at_fork(after_in_child=self._undo)
-        if _replace_wakeup(_NO_SOCKET, self._told.fileno()):  # Otherwise an event loop has it, and will wake.
+        self._heard, self._told = os.pipe()
+        os.set_blocking(self._told, False)
+        os.register_at_fork(before=self._block, after_in_parent=self._unblock, after_in_child=self._undo)
+        can_listen = are_threads_real() and signal.getsignal(signal.SIGURG) in (signal.SIG_DFL, _do_nothing)
+        if can_listen and _replace_wakeup(_NO_PIPE, self._told):  # Otherwise an event loop has it, and will wake.
+            signal.signal(signal.SIGURG, _do_nothing)
             start_thread(self._listen)
 
     @property
-    def _has_yet_to_run(self) -> bool:
+    def _is_the_handler(self) -> bool:
         return signal.getsignal(signal.SIGTERM) == self._finish_and_terminate
 
     def _finish_and_terminate(self, *_: object) -> None:
@@ -49,22 +56,34 @@ class _Termination:
             signal.raise_signal(signal.SIGTERM)
 
     def _listen(self) -> None:
-        while numbers := self._heard.recv(256):
-            if signal.SIGTERM in numbers:
-                time.sleep(REPEAT_SECONDS)
-                if self._has_yet_to_run:
-                    self._finish()  # First, since the handler may begin just now, and then the next signal is fatal.
-                    os.kill(os.getpid(), signal.SIGTERM)
+        while numbers := os.read(self._heard, 256):
+            for seconds in WAKE_AFTER_SECONDS if signal.SIGTERM in numbers else ():
+                time.sleep(seconds)
+                if self._is_the_handler:
+                    os.kill(os.getpid(), signal.SIGURG)
+
+    def _block(self) -> None:
+        if self._is_the_handler and signal.SIGTERM not in signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM]):
+            self._blocking_threads.add(threading.get_ident())
+
+    def _unblock(self) -> None:
+        if threading.get_ident() in self._blocking_threads:
+            self._blocking_threads.remove(threading.get_ident())
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
 
     def _undo(self) -> None:
-        """A child's signals must not reach its parent's thread."""
-        _replace_wakeup(self._told.fileno(), _NO_SOCKET)
-        if self._has_yet_to_run:
+        _replace_wakeup(self._told, _NO_PIPE)
+        if self._is_the_handler:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        self._unblock()
+
+
+def _do_nothing(*_: object) -> None:
+    """A signal interrupts a sleep only if it has a handler."""
 
 
 def _replace_wakeup(expected: int, new: int) -> bool:
-    """False, with nothing changed, if the wake-up socket is not the expected one."""
+    """False, with nothing changed, if the wake-up pipe is not the expected one."""
     if (found := signal.set_wakeup_fd(new)) != expected:
         signal.set_wakeup_fd(found)
     return found == expected
