@@ -5,6 +5,7 @@ import pytest
 from pgsluice import WaitTimeout
 from pgsluice_coordinator.schedule import sizing
 from pgsluice_coordinator.settings import Bounds
+from pgsluice_writer.commit import locks
 from pgsluice_writer.errors import Cause
 from support import eventually
 from support.code import trigger
@@ -105,6 +106,7 @@ def test_a_stamp_does_not_run_backwards_when_another_session_writes_the_row_duri
 ):
     """The batch has begun, and waits for its first row, when the application stamps its last."""
     start_at_full_size(monkeypatch)
+    monkeypatch.setattr(locks, "LOCK_SECONDS", 60)
     time = "extract(epoch from now())" if kind == "a number" else "now()"
     stack.sql(f"alter database {stack.database} set deadlock_timeout = '100s'")
     stack.sql(STAMPED[kind] + f"insert into t select generate_series(1, {rows});")

@@ -8,6 +8,7 @@ from decimal import Decimal
 import pytest
 
 from pgsluice import Add
+from pgsluice_writer.commit import locks
 from support import QUEUES, eventually
 from support.code import function, trigger
 
@@ -212,7 +213,8 @@ def test_followers_are_bounded_and_their_insert_is_then_kept_back(operate):
     assert op.sql("table pgsluice.followers") == op.sql("table pgsluice.awaiting") == []
 
 
-def test_a_retry_waits_for_a_batch_that_may_have_missed_its_row(operate):
+def test_a_retry_waits_for_a_batch_that_may_have_missed_its_row(operate, monkeypatch):
+    monkeypatch.setattr(locks, "LOCK_SECONDS", 60)
     gate = trigger("before update", "orders", "perform pg_advisory_xact_lock(7); return new")
     op = operate(ORDERS + "insert into orders values (2, 0);" + gate)
     db = op.stack.producer()
