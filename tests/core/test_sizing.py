@@ -2,6 +2,7 @@
 
 import random
 import statistics
+from functools import partial
 
 import pytest
 
@@ -26,19 +27,30 @@ def run_batch(costs, seconds_for):
     return rows
 
 
-def batches_for_5000_rows(scan_seconds, variation, seed):
-    costs, chance, done, batches = Costs(), random.Random(seed), 0, 0
-    while done < 5000 and batches < 100:
-        done += run_batch(costs, lambda rows: scan_seconds * chance.uniform(1, variation))
-        batches += 1
-    return batches
+def batches_for_5000_rows(seconds_for):
+    """For each seed. `seconds_for` takes the rows, and a source of chance."""
+    counts = []
+    for seed in SEEDS:
+        costs, done, batches = Costs(), 0, 0
+        seeded = partial(seconds_for, chance=random.Random(seed))
+        while done < 5000 and batches < 100:
+            done += run_batch(costs, seeded)
+            batches += 1
+        counts.append(batches)
+    return counts
 
 
 @pytest.mark.parametrize("scan_seconds", [0.3, 0.45, 0.55, 1, 2])
 def test_a_scan_whose_time_varies_is_still_spread_thin(scan_seconds):
-    assert max(batches_for_5000_rows(scan_seconds, 2, seed) for seed in SEEDS) <= 9
-    wilder = [batches_for_5000_rows(scan_seconds, 3, seed) for seed in SEEDS]
+    assert max(batches_for_5000_rows(lambda rows, chance: scan_seconds * chance.uniform(1, 2))) <= 9
+    wilder = batches_for_5000_rows(lambda rows, chance: scan_seconds * chance.uniform(1, 3))
     assert statistics.median(wilder) <= 5 and max(wilder) < 40
+
+
+def test_a_scan_that_is_quicker_for_a_few_rows_is_still_spread_thin():
+    """For more than a few rows, PostgreSQL may hash the table instead of the rows."""
+    counts = batches_for_5000_rows(lambda rows, chance: 2.3 if rows <= 32 else chance.uniform(3.3, 4.2))
+    assert statistics.median(counts) <= 6 and max(counts) <= 8
 
 
 @pytest.mark.parametrize("row_seconds", [2e-4, 2e-3, 0.01])

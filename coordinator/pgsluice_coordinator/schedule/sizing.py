@@ -9,6 +9,9 @@ fixed, and batches grow to spread it thin. They then run one at a time, since se
 There is a trial if the first batch is slow, whenever the size has halved since the last trial, and now and then for
 as long as the time is believed to be fixed, since a trial too can be unlucky.
 
+A trial's few rows may also get a quicker scan than hundreds do, and the difference would pass for the time of those
+rows. So each time that batches have doubled, the fixed part is worked out again from the larger ones.
+
 Nor is one refusal proof that a batch was too large, since an outage or one slow row looks the same. After the first,
 batches grow back at once. Each time that they are refused again on the way, they stay small for longer.
 """
@@ -90,6 +93,8 @@ class Cost:
     """The time that its statements take whatever their size."""
     on_trial: Timing | None = None
     """A slow batch, until a far smaller one has shown how much of its time was fixed."""
+    compared_with: Timing | None = None
+    """The larger of the two batches from which `statement_seconds` was last worked out."""
     understood_rows: int = 0
     """The largest batch since the last trial. It is 0 until a quick batch or a trial has shown what a row costs."""
     commits_since_trial: int = 0
@@ -157,11 +162,22 @@ def fixed_part(large: Timing, small: Timing) -> float:
     return seconds if seconds > max(small_seconds / 2, SLOW_SECONDS) else 0.0
 
 
+def _believe(cost: Cost, statement_seconds: float, large: Timing) -> None:
+    """What was known of a row's time rested on another fixed part, so it starts again from one batch."""
+    cost.statement_seconds, cost.compared_with = statement_seconds, large
+    cost.rows, cost.seconds, cost.proven_rows = large.rows, large.seconds - statement_seconds, large.rows
+
+
+def _refine_fixed_part(cost: Cost, timing: Timing) -> None:
+    if cost.statement_seconds and (earlier := cost.compared_with) and timing.rows >= 2 * earlier.rows:
+        if (seconds := fixed_part(timing, earlier)) > cost.statement_seconds:
+            _believe(cost, seconds, timing)
+        cost.compared_with = timing
+
+
 def _end_trial(cost: Cost, large: Timing, small: Timing) -> None:
-    believed, cost.statement_seconds = cost.statement_seconds, fixed_part(large, small)
-    if believed or cost.statement_seconds:
-        # What was known of a row's time rested on another fixed part.
-        cost.rows, cost.seconds, cost.proven_rows = large.rows, large.seconds - cost.statement_seconds, large.rows
+    if (seconds := fixed_part(large, small)) or cost.statement_seconds:
+        _believe(cost, seconds, large)
     if not cost.statement_seconds:
         _add_time(cost, small)
     cost.on_trial, cost.commits_since_trial, cost.understood_rows = None, 0, small.rows
@@ -189,6 +205,7 @@ def _learn(cost: Cost, timing: Timing) -> None:
         _end_trial(cost, cost.on_trial, timing)
     else:
         _add_time(cost, timing)
+        _refine_fixed_part(cost, timing)
         _open_trial_if_needed(cost, timing)
     cost.proven_rows = max(cost.proven_rows, timing.rows)
     cost.commits_since_refusal += 1
