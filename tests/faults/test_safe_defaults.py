@@ -114,10 +114,8 @@ def test_not_even_a_superuser_service_lets_producers_reach_the_system(postgres):
 
 def test_writes_to_a_dropped_table_or_without_their_grant_are_held_across_a_restart(postgres):
     with Stack(postgres, f"{LOG}; create table guarded (n int); create table open (n int)") as stack:
-        role = stack.database
-        stack.sql(f"""create role {role} login; create schema pgsluice authorization {role};
-                      grant insert on log, guarded, open to {role}""")
-        stack.env["PGSLUICE_DATABASE_URL"] = postgres.url_for(stack.database, role)
+        role, stack.env["PGSLUICE_DATABASE_URL"] = stack.service_role()
+        stack.sql(f"grant insert on log, guarded, open to {role}")
         producer = stack.producer()
 
         def write_everywhere(n):

@@ -121,16 +121,15 @@ def test_returned_values_stand_ins_and_keys_keep_their_old_names(operate):
 @pytest.mark.parametrize("name", ["used", "app.used"])
 def test_a_lost_grant_holds_calls_but_any_other_refusal_fails_them(operate, lost, name):
     op = operate("create table t (n int); create schema app")
-    role = f"service_{op.stack.database}"
+    role, url = op.stack.service_role()
     body = "begin if n < 0 then raise insufficient_privilege; end if; insert into t values (n); end"
     for signature in ("used(n int)", "used(n int, overload int)", "never(n int)"):
         op.sql(f"""create function app.{signature} returns void language plpgsql as '{body}';
                    revoke execute on function app.{signature} from public""")
-    op.sql(f"""create role {role} login; create schema pgsluice authorization {role};
-               alter role {role} set search_path = app, public; grant usage on schema app to {role};
+    op.sql(f"""alter role {role} set search_path = app, public; grant usage on schema app to {role};
                grant insert on t to {role}; grant execute on function app.used(int), app.used(int, int) to {role}""")
     db = op.stack.producer()
-    op.stack.serve("--database-url", op.stack.postgres.url_for(op.stack.database, role))
+    op.stack.serve("--database-url", url)
     db.call(name, [1]).wait(20)
     op.sql(f"revoke execute on function app.used(int, int) from {role}")
     db.call(name, [-1])

@@ -320,14 +320,14 @@ def test_a_call_is_asked_about_and_is_not_rehearsed(operate):
 
 def test_an_administrator_retries_with_the_services_rights_and_the_writes_settings(operate):
     op = operate(ORDERS + "create table secret (n int)")
-    role = f"service_{op.stack.database}"
-    op.sql(f"""create role {role} login; create schema pgsluice authorization {role}; grant all on orders to {role};
+    role, url = op.stack.service_role()
+    op.sql(f"""grant all on orders to {role};
                alter table orders enable row level security; insert into orders values (1, 0, 'a');
                create policy own on orders using (status = current_setting('app.tenant', true))""")
     db = op.stack.producer().with_settings({"app.tenant": "a"})
     db.insert("secret", {"n": 1})
     db.upsert("orders", {"id": 1, "total": -1, "status": "a"})
-    op.stack.cli("serve", "--until-empty", "--database-url", op.stack.postgres.url_for(op.stack.database, role))
+    op.stack.cli("serve", "--until-empty", "--database-url", url)
     op.sql(REPAIR)
     retry(op, "--overwrite", code=1)
     assert (op.sql("table secret"), orders(op), reasons(op)) == ([], [(1, -1, "a")], ["42501"])

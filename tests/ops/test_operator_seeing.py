@@ -60,9 +60,9 @@ def test_explain_names_the_trigger_index_or_policy_and_what_is_waited_for(operat
 
 
 def with_a_role(op, grants):
-    role = f"service_{op.stack.database}"
-    op.sql(f"create role {role} login; create schema pgsluice authorization {role}; grant {grants} to {role}")
-    op.stack.cli("serve", "--until-empty", "--database-url", op.stack.postgres.url_for(op.stack.database, role))
+    role, url = op.stack.service_role()
+    op.sql(f"grant {grants} to {role}")
+    op.stack.cli("serve", "--until-empty", "--database-url", url)
 
 
 def findings(op, *args, code):
