@@ -39,20 +39,20 @@ def single(statement: Statement, nulls: Positions = (), returning: tuple[str, ..
 def unnest(statement: Statement, report_misses: bool) -> bytes:
     """For many writes, with an array for each column. `report_misses` returns the numbers of those with no row."""
     parameters = [f"${number}" for number in range(1, len(statement.columns) + 1)]
-    if statement.finds_one_row and not statement.inserts:
+    if (statement.finds_one_row and not statement.inserts) or statement.reads_whole_table:
         # A subquery hides the arrays' length. Knowing it, the planner would often scan a whole table for each
-        # batch, where it takes a third of the time to look the sorted keys up.
+        # batch, where it takes a third of the time to look the sorted keys up. Where it has to scan, it would hash
+        # the table's rows and not ours, which spills to disk and takes three times as long.
         parameters = [f"(select {parameter})" for parameter in parameters]
     selected = list(map(_elements, parameters, statement.columns))
     if statement.inserts:
         return _insert(statement, f"select {', '.join(selected)}").encode()
     names = [f"c{at}" for at in range(len(selected))]
-    values, numbers = (
-        dict(enumerate(f"u.{name}" for name in names)),
-        f"pg_catalog.generate_subscripts({parameters[0]}, 1)",
-    )
+    values = dict(enumerate(f"u.{name}" for name in names))
+    numbers = f"pg_catalog.generate_subscripts({parameters[0]}, 1)"
     if report_misses:
-        selected, names = [*selected, numbers], [*names, "n"]
+        # The planner takes a bare `generate_subscripts` for 1,000 rows, whatever it knows of the arrays.
+        selected, names = [*selected, f"pg_catalog.unnest(array(select {numbers}))"], [*names, "n"]
     sql = _update_or_delete(statement, values, f"(select {', '.join(selected)}) u({', '.join(names)})")
     if report_misses:
         sql = f"with hit as ({sql} returning u.n) select {numbers} except select n from hit"
