@@ -92,6 +92,8 @@ class Batch:
     """Other tables that have writes waiting. It may pass those only if their descriptions, too, still hold."""
     is_shared: bool = False
     """It holds several destinations' partial batches, which could as well commit apart."""
+    is_unhurried: bool = False
+    """Its writes were gathered for their full time, so none would notice a few milliseconds more."""
 
     @property
     def is_divisible(self) -> bool:

@@ -121,6 +121,7 @@ class LeaderLoop:
     async def _step(self) -> float:
         """Returns when the next is due, unless something happens sooner."""
         intake, scheduler = self._intake, self._scheduler
+        self._database.rests = scheduler.is_unhurried(time.monotonic())
         self._offer_core()
         self._check_server()
         await self._settle()

@@ -383,4 +383,5 @@ class Scheduler:
             most_seconds=overdue_seconds if is_divisible(taken.parts) else None,
             bystanders=self.backlog.bystanders(channels, last, known_until),
             is_shared=is_shared,
+            is_unhurried=self.is_unhurried(now),
         )

@@ -15,7 +15,8 @@ from pgsluice_writer.catalog.model import EXECUTE, MANY_PARTITIONS, FunctionName
 from pgsluice_writer.commit import locks
 from pgsluice_writer.commit.execute import Execution, Tally
 from pgsluice_writer.commit.following import Following
-from pgsluice_writer.commit.session import DEALLOCATE, Session
+from pgsluice_writer.commit.resting import Resting
+from pgsluice_writer.commit.session import DEALLOCATE, Runner, Session
 from pgsluice_writer.commit.settings import FIND_RESERVED_PREFIXES, RESERVED_PREFIXES_SECONDS, prefixes_in
 from pgsluice_writer.commit.supply import TICK, Demand, Supply
 from pgsluice_writer.connection import INCARNATION
@@ -72,6 +73,7 @@ class Transactions:
         self.unfinished_code: Closure | None = None
         """The code of writes that had a transaction each, if no barrier has followed them yet."""
         self._describer = Describer(session.connection.info.parameter_status("server_encoding") == "UTF8")
+        self._resting = Resting(session)
         self._began_at = self._clock_passes_at = 0.0
         self._bystanders = list(batch.bystanders.values())
         self._unsent_opening: list[Command] = []
@@ -99,16 +101,21 @@ class Transactions:
             self._unsent_opening = [*self._opening(), *then]
 
     async def execute(
-        self, steps: Sequence[Step], before: Sequence[Command] = (), after: Sequence[Command] = ()
+        self,
+        steps: Sequence[Step],
+        before: Sequence[Command] = (),
+        after: Sequence[Command] = (),
+        runner: Runner | None = None,
     ) -> None:
-        async with self._execution([*before, *self._when_held_long()] if steps else before, after) as execution:
+        before = [*before, *self._when_held_long()] if steps else before
+        async with self._execution(runner or self.session, before, after) as execution:
             await execution.add_planned(self.session, steps)
 
     async def execute_in_order(
         self, units: Sequence[Unit], before: Sequence[Command], after: Sequence[Command]
     ) -> None:
         """In the reference form, so that a failure names its unit by index."""
-        async with self._execution([*before, *self._when_held_long()], after) as execution:
+        async with self._execution(self.session, [*before, *self._when_held_long()], after) as execution:
             await execution.add_in_order(enumerate(units))
 
     async def commit(
@@ -200,12 +207,12 @@ class Transactions:
 
     @contextmanager
     def timing_work(self) -> Iterator[None]:
-        started, trips = time.monotonic(), self.session.trips
+        started, trips = self._resting.working_time(), self.session.trips
         try:
             with self._judging_errors():
                 yield
         finally:
-            spent = time.monotonic() - started
+            spent = self._resting.working_time() - started
             travel = min((self.session.trips - trips) * self.session.trip_seconds, spent * MAX_FIXED_SHARE)
             self.outcome.work_seconds += spent - travel
             self.outcome.fixed_seconds += travel
@@ -280,15 +287,21 @@ class Transactions:
             await self.execute(steps, before)
             await self._end(ending)
             return
+        runner = self._resting if self.batch.is_unhurried else session
+        if before and self.batch.is_unhurried:
+            await self.execute([], before, runner=runner)  # The claim is a third of the server's work.
+            before = []
         work_before = outcome.work_seconds
-        await self.execute(steps, before, ending)
+        await self.execute(steps, before, ending, runner)
         commit_seconds = min(session.commit_seconds, (outcome.work_seconds - work_before) * MAX_FIXED_SHARE)
         outcome.work_seconds -= commit_seconds
         outcome.fixed_seconds += commit_seconds
 
     @asynccontextmanager
-    async def _execution(self, before: Sequence[Command], after: Sequence[Command]) -> AsyncIterator[Execution]:
-        execution = Execution(self.session, self.binder, is_shared=True, notes_misses=self.following.notes_misses)
+    async def _execution(
+        self, runner: Runner, before: Sequence[Command], after: Sequence[Command]
+    ) -> AsyncIterator[Execution]:
+        execution = Execution(runner, self.binder, is_shared=True, notes_misses=self.following.notes_misses)
         opening, self._unsent_opening = self._unsent_opening, []
         with self.timing_work():
             if opening:
