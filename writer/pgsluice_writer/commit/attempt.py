@@ -12,7 +12,6 @@ Between such writes, a long run of ordinary ones still takes the shared way.
 from collections import Counter
 from collections.abc import Sequence
 from itertools import groupby
-from operator import attrgetter
 from typing import Protocol
 
 import anyio
@@ -63,7 +62,7 @@ async def commit_batch(transactions: Transactions, turn: Turn) -> Outcome:
     """Raises Setback if the batch must go back to the queue. Some of it may have committed even so."""
     destinations = transactions.batch.destinations
     parts = [part for part in transactions.batch.parts if part.start < part.stop]
-    contents = set(map(attrgetter("message.content"), parts))
+    contents = {part.message.content for part in parts}
     shapes = {shape for content in contents for shape in content.shapes}
     statements = {shape: statement_for(shape, destinations) for shape in shapes}
     every_statement = set(statements.values())

@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import lru_cache
-from operator import attrgetter
 from typing import Any
 
 from pgsluice.wire.message import Result
@@ -33,8 +32,13 @@ def channel_id(channel: str) -> str:
 
 def progress_of(parts: Sequence[Part]) -> dict[tuple[str, str], tuple[int, int]]:
     """The first and last sequence number, by producer and channel."""
-    keys = list(map(attrgetter("message.producer", "message.channel"), parts))
-    lasts, firsts = dict(zip(keys, parts, strict=True)), dict(zip(reversed(keys), reversed(parts), strict=True))
+    firsts: dict[tuple[str, str], Part] = {}
+    lasts: dict[tuple[str, str], Part] = {}
+    for part in parts:
+        key = part.message.producer, part.message.channel
+        if key not in lasts:
+            firsts[key] = part
+        lasts[key] = part
     return {key: (firsts[key].numbers[0], last.numbers[1]) for key, last in lasts.items()}
 
 
