@@ -120,7 +120,7 @@ def test_nothing_starves_behind_large_or_urgent_tables(seed):
     for number in range(12):
         simulation.send(f"row:large{number}", 100_000, "high")
     trace = simulation.run(40, steady(simulation, "row:small", lambda now: 2, priority="low"))
-    assert trace.waits["row:small"] < 3
+    assert trace.waits["row:small"] < 5  # A round of all the tables takes some 2 s.
     assert {name for name, *_ in trace.batches[-40:]} == {"small", *(f"large{number}" for number in range(12))}
 
 
@@ -174,7 +174,7 @@ def test_a_size_that_is_always_refused_is_seldom_tried_again():
 
 
 @pytest.mark.parametrize("seed", range(8))
-@pytest.mark.parametrize("statement_seconds", [0.3, 0.45, 0.55, 3])
+@pytest.mark.parametrize("statement_seconds", [0.12, 0.22, 0.3, 0.45, 0.55, 3])
 def test_a_cost_that_does_not_grow_with_the_batch_is_spread_thin(statement_seconds, seed):
     database = Database(row_seconds=1e-5, connections=1, statement_seconds=statement_seconds)
     (simulation := Simulation(database, seed=seed)).send("row:t", 20_000)

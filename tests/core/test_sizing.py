@@ -48,9 +48,18 @@ def test_a_scan_whose_time_varies_is_still_spread_thin(scan_seconds):
 
 
 def test_a_scan_that_is_quicker_for_a_few_rows_is_still_spread_thin():
-    """For more than a few rows, PostgreSQL may hash the table instead of the rows."""
+    """A few rows may go singly, and each then scans only its own partition."""
     counts = batches_for_5000_rows(lambda rows, chance: 2.3 if rows <= 32 else chance.uniform(3.3, 4.2))
     assert statistics.median(counts) <= 6 and max(counts) <= 8
+
+
+def test_a_fixed_part_that_a_trial_made_seem_short_is_checked_before_batches_run_side_by_side():
+    """Side by side they would each take far longer, which would pass for the time of their rows."""
+    costs, limits = Costs(), []
+    for _ in range(4):
+        limits.append(costs.size("work", 2, PLAIN_SEARCH).limit)
+        run_batch(costs, lambda rows: 0.23 if rows <= 32 else 0.41)
+    assert set(limits) == {"growth"} and costs.most_batches("work") == 1
 
 
 @pytest.mark.parametrize("row_seconds", [2e-4, 2e-3, 0.01])

@@ -5,11 +5,19 @@ import pytest
 from support import Stack, eventually
 from support.twins import drain_here
 
+PLAIN = "create table t (id int, v int);"
+PARTITIONED = """create table t (id int, v int) partition by range (id); create table t0 partition of t default;
+    create table t1 partition of t for values from (0) to (1000);"""
 
-@pytest.mark.parametrize("verb", ["update", "delete"])
-def test_a_table_with_no_index_is_never_spilled_to_disk(postgres, verb):
+
+@pytest.mark.parametrize(
+    ("verb", "ddl"),
+    [("update", PLAIN), ("delete", PLAIN), ("update", PARTITIONED), ("update", PLAIN + "create index on t (v, id);")],
+    ids=["update", "delete", "partitions", "useless index"],
+)
+def test_a_table_that_must_be_scanned_is_never_spilled_to_disk(postgres, verb, ddl):
     """Its rows do not fit in `work_mem`, and the writes do. So it is the writes that must be hashed."""
-    with Stack(postgres, "create table t as select generate_series(1, 1000000) id, 0 v; analyze t") as stack:
+    with Stack(postgres, ddl + "insert into t select generate_series(1, 300000), 0; analyze t") as stack:
         db = stack.producer()
         if verb == "update":
             db.update_many("t", [{"id": n, "v": 1} for n in range(1, 3001)], key="id")
@@ -19,7 +27,7 @@ def test_a_table_with_no_index_is_never_spilled_to_disk(postgres, verb):
         counts = "select tup_updated + tup_deleted >= 3000, temp_files from pg_stat_database where datname = %s"
         eventually(lambda: stack.sql(counts, [stack.database])[0][0], "the statistics are in")
         assert stack.sql(counts, [stack.database]) == [(True, 0)]
-        assert stack.value("select count(*) from t where v = 0") == 997_000
+        assert stack.value("select count(*) from t where v = 0") == 297_000
 
 
 def test_merged_increments_look_their_keys_up(stack):
@@ -31,3 +39,14 @@ def test_merged_increments_look_their_keys_up(stack):
     drain_here(stack)
     counts = "select seq_tup_read from pg_stat_user_tables where relname = 't' and n_tup_upd = 20"
     assert eventually(lambda: stack.sql(counts), "the statistics are in") == [(0,)]
+
+
+def test_one_scan_replaces_many_lookups_that_would_each_read_much_of_the_table(stack):
+    stack.sql("create table t as select n / 500 tenant, n code, 0 v from generate_series(1, 100000) n")
+    stack.sql("create index on t (tenant); analyze t")
+    rows = [{"tenant": n // 500, "code": n, "v": 1} for n in range(1, 2001)]
+    stack.producer().update_many("t", rows, key=("tenant", "code"))
+    drain_here(stack)
+    counts = "select idx_scan from pg_stat_user_tables where relname = 't' and n_tup_upd = 2000"
+    [(lookups,)] = eventually(lambda: stack.sql(counts), "the statistics are in")
+    assert lookups < 200

@@ -9,8 +9,9 @@ fixed, and batches grow to spread it thin. They then run one at a time, since se
 There is a trial if the first batch is slow, whenever the size has halved since the last trial, and now and then for
 as long as the time is believed to be fixed, since a trial too can be unlucky.
 
-A trial's few rows may also get a quicker scan than hundreds do, and the difference would pass for the time of those
-rows. So each time that batches have doubled, the fixed part is worked out again from the larger ones.
+A trial's few rows may also scan less than hundreds do, as when each reads only its own partition. The difference would
+pass for the time of the rows. So each time that batches have doubled, the fixed part is worked out again from the
+larger ones. Those run alone, since batches side by side slow each other down, which would look the same.
 
 Nor is one refusal proof that a batch was too large, since an outage or one slow row looks the same. After the first,
 batches grow back at once. Each time that they are refused again on the way, they stay small for longer.
@@ -34,8 +35,10 @@ TARGET_SECONDS = 0.5
 MAX_BATCH_BYTES = 4 << 20
 # Nothing is known of a new table, whose every row may take seconds. Growth reaches any limit in five batches.
 FIRST_ROWS, GROWTH = 32, 8
-# Quicker batches at least double the next one's size, whatever their time goes on.
-SLOW_SECONDS = TARGET_SECONDS / 2
+# After a quicker batch the next one grows in full, whatever the time goes on.
+SLOW_SECONDS = TARGET_SECONDS / GROWTH
+# With a fixed part this long, batches side by side would mostly repeat each other's work.
+LONG_FIXED_SECONDS = TARGET_SECONDS / 2
 # A trial wastes one scan, so this many other batches come between two.
 RETRIAL_COMMITS = 16
 # How much of the past each new batch leaves. Weighing by rows keeps a small batch from undoing a large one.
@@ -123,6 +126,10 @@ class Cost:
         return TARGET_SECONDS + 2 * self.fixed_seconds + self.statement_seconds
 
     @property
+    def has_long_fixed_part(self) -> bool:
+        return self.statement_seconds > LONG_FIXED_SECONDS
+
+    @property
     def rows_in_time(self) -> float:
         return self.full_seconds / self.row_seconds
 
@@ -143,7 +150,9 @@ def size_for(cost: Cost | None, width: int, guess: Guess) -> Size:
     trial_rows = cost.on_trial.rows // GROWTH if cost.on_trial else math.inf
     by_time = max(1, int(min(cost.rows_in_time, cost.ceiling_rows, trial_rows)))
     grown = max(FIRST_ROWS if cost.refusals else guess.rows, cost.proven_rows * GROWTH)
-    limits |= {"time": by_time, "growth": grown} if cost.understood_rows else {"growth": min(by_time, grown)}
+    # Before a fixed part has been checked at about this size, it may be far longer than a trial made it seem.
+    is_known = cost.understood_rows and not (cost.statement_seconds and by_time >= 2 * cost.proven_rows)
+    limits |= {"time": by_time, "growth": grown} if is_known else {"growth": min(by_time, grown)}
     if cost.rows_by_locks:
         limits["locks"] = cost.rows_by_locks
     return Size(*_least(limits), cost.row_seconds, cost.statement_seconds, cost.full_seconds)
@@ -159,7 +168,7 @@ def fixed_part(large: Timing, small: Timing) -> float:
     small_seconds = min(small.seconds, large.seconds)  # Fewer rows only take longer by chance.
     row_seconds = (large.seconds - small_seconds) / (large.rows - small.rows)
     seconds = small_seconds - small.rows * row_seconds
-    return seconds if seconds > max(small_seconds / 2, SLOW_SECONDS) else 0.0
+    return seconds if seconds > max(small_seconds, SLOW_SECONDS) / 2 else 0.0
 
 
 def _believe(cost: Cost, statement_seconds: float, large: Timing) -> None:
@@ -230,7 +239,7 @@ class Costs:
         """How many of its batches are worth running at once, and the server has locks for."""
         if (cost := self._known.get(work)) is None:
             return math.inf
-        if cost.statement_seconds:
+        if cost.has_long_fixed_part:
             return 1
         return max(1, round(DESTINATION_LOCK_SHARE / cost.lock_share)) if cost.lock_share else math.inf
 
@@ -243,7 +252,7 @@ class Costs:
     def patience(self, work: str) -> int:
         """How many times longer than usual a batch may run. If the last was given up, it may hold one slow row."""
         cost = self._known.get(work)
-        return 4 if cost and (cost.refusals or cost.statement_seconds) else 1
+        return 4 if cost and (cost.refusals or cost.has_long_fixed_part) else 1
 
     def learn(self, rows: Mapping[str, int], work_seconds: float, fixed_seconds: float) -> None:
         """A mixed batch's time is shared out as it was expected to be."""

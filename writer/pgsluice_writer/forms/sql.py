@@ -10,6 +10,10 @@ from pgsluice_writer.catalog.model import Column
 from pgsluice_writer.forms.returned import for_receipt_sql, returning_sql
 from pgsluice_writer.statement.statement import Positions, Statement
 
+# From 200 rows on, the planner no longer takes them to be distinct. It then hashes the table's rows and not ours, which
+# spills to disk and takes three to five times as long.
+MAX_HINTED_ROWS = 199
+
 
 @lru_cache(maxsize=8192)
 def single(statement: Statement, nulls: Positions = (), returning: tuple[str, ...] = ()) -> bytes:
@@ -39,21 +43,20 @@ def single(statement: Statement, nulls: Positions = (), returning: tuple[str, ..
 def unnest(statement: Statement, report_misses: bool) -> bytes:
     """For many writes, with an array for each column. `report_misses` returns the numbers of those with no row."""
     parameters = [f"${number}" for number in range(1, len(statement.columns) + 1)]
-    if (statement.finds_one_row and not statement.inserts) or statement.reads_whole_table:
-        # A subquery hides the arrays' length. Knowing it, the planner would often scan a whole table for each
-        # batch, where it takes a third of the time to look the sorted keys up. Where it has to scan, it would hash
-        # the table's rows and not ours, which spills to disk and takes three times as long.
-        parameters = [f"(select {parameter})" for parameter in parameters]
-    selected = list(map(_elements, parameters, statement.columns))
     if statement.inserts:
-        return _insert(statement, f"select {', '.join(selected)}").encode()
-    names = [f"c{at}" for at in range(len(selected))]
-    values = dict(enumerate(f"u.{name}" for name in names))
-    numbers = f"pg_catalog.generate_subscripts({parameters[0]}, 1)"
+        return _insert(statement, f"select {', '.join(map(_elements, parameters, statement.columns))}").encode()
+    # A subquery hides the arrays' length, and the planner then expects 10 rows. Knowing it, the planner would often
+    # scan a whole table for each batch, where it takes a third of the time to look the sorted keys up.
+    hidden = [f"(select {parameter})" for parameter in parameters]
+    selected = {f"c{at}": _elements(hidden[at], column) for at, column in enumerate(statement.columns)}
+    values = {at: f"u.{name}" for at, name in enumerate(selected)}
+    numbers = f"pg_catalog.generate_subscripts({hidden[0]}, 1)"
     if report_misses:
-        # The planner takes a bare `generate_subscripts` for 1,000 rows, whatever it knows of the arrays.
-        selected, names = [*selected, f"pg_catalog.unnest(array(select {numbers}))"], [*names, "n"]
-    sql = _update_or_delete(statement, values, f"(select {', '.join(selected)}) u({', '.join(names)})")
+        selected["n"] = f"pg_catalog.unnest(array(select {numbers}))"  # Bare, it would be taken for 1,000 rows.
+    if not statement.finds_one_row:
+        # Here one scan may well beat the lookups, so an unused column tells the planner of more rows.
+        selected["hint"] = f"pg_catalog.generate_series(1, least(pg_catalog.cardinality($1), {MAX_HINTED_ROWS}))"
+    sql = _update_or_delete(statement, values, f"(select {', '.join(selected.values())}) u({', '.join(selected)})")
     if report_misses:
         sql = f"with hit as ({sql} returning u.n) select {numbers} except select n from hit"
     return sql.encode()

@@ -192,12 +192,6 @@ class Statement:
         return any(index.is_plain and set(self._key_columns).issuperset(index.columns) for index in self.table.unique)
 
     @cached_property
-    def reads_whole_table(self) -> bool:
-        """Neither an index nor a partition's bounds can help it to find its rows."""
-        has_index = any(self.columns[at].indexed for at in self.matched)
-        return not (self.inserts or has_index or self.picks_partition or self.table.is_indirect)
-
-    @cached_property
     def removes_keys(self) -> bool:
         """Whether it may take away a key that other rows refer to."""
         if self.verb == "delete" or self.table.is_indirect:
