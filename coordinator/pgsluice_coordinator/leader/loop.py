@@ -152,10 +152,7 @@ class LeaderLoop:
         return min(self._dispatch.wake_at, self._survey_due)
 
     def _offer_core(self) -> None:
-        """Linux may leave a process that wakes on our core waiting for over a millisecond, even if another is idle.
-
-        On a host that we share with the database or the application, that shows in the application's slowest percent.
-        """
+        """To any process that is waiting for it. `commit.resting` says why."""
         if self._scheduler.is_unhurried(time.monotonic()):
             os.sched_yield()
 
