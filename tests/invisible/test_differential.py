@@ -17,7 +17,7 @@ from pgsluice import WriteFailed
 from pgsluice._send import drafts
 from pgsluice_coordinator.schedule import sizing
 from pgsluice_coordinator.settings import Bounds
-from pgsluice_writer.commit import execute, isolate
+from pgsluice_writer.commit import execute, stretches
 from pgsluice_writer.order import plan
 from support import QUEUES, QUEUES_BY_LENGTH
 from support.alone import Alone
@@ -67,7 +67,7 @@ def open_search(postgres, queue, monkeypatch, prepare):
     monkeypatch.setattr(execute, "MIN_UNNEST_ROWS", 2)
     monkeypatch.setattr(execute, "MIN_COPY_ROWS", 3)
     monkeypatch.setattr(drafts, "MIN_COLUMN_ROWS", 2)
-    monkeypatch.setattr(isolate, "MAX_REFERENCE_STRETCH", 12)
+    monkeypatch.setattr(stretches, "MAX_SHORT_WRITES", 12)
 
     with Twins(postgres, queue, prepare) as twins:
 

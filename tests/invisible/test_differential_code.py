@@ -20,7 +20,7 @@ from pgsluice_coordinator.schedule import sizing
 from pgsluice_coordinator.settings import Bounds
 from pgsluice_writer.catalog.closure import Closure, Packing
 from pgsluice_writer.catalog.walk import Walk
-from pgsluice_writer.commit import attempt, execute, isolate, supply
+from pgsluice_writer.commit import attempt, execute, stretches, supply
 from pgsluice_writer.commit.transaction import Transactions
 from support import QUEUES
 from support.code_twins import CodeTwins
@@ -52,7 +52,7 @@ def cases(monkeypatch):
     monkeypatch.setattr(execute, "MIN_UNNEST_ROWS", 2)
     monkeypatch.setattr(execute, "MIN_COPY_ROWS", 3)
     monkeypatch.setattr(drafts, "MIN_COLUMN_ROWS", 2)
-    monkeypatch.setattr(isolate, "MAX_REFERENCE_STRETCH", 12)
+    monkeypatch.setattr(stretches, "MAX_SHORT_WRITES", 12)
     monkeypatch.setattr(attempt, "MIN_SHARED_WRITES", 3)
 
     def draw(seed, numbers, sizes=(1000, 1000, 4, 12), pattern=""):

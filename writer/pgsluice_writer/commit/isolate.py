@@ -3,8 +3,8 @@
 It runs on the batch's turn, in the order accepted. A *stretch* of writes runs in the reference form under a
 savepoint. If one fails, the server's error names it. The stretch is rolled back, the writes before that one are
 applied again, and the failure is recorded. That costs two round trips for each bad write, where bisection would cost
-a dozen. While no write fails the stretches double, and long ones use the fast forms again. After a few
-failures in a row, `probe` looks for more.
+a dozen. While no write fails the stretches double, and long ones use the fast forms again: `stretches` has the rules.
+After a few failures in a row, `probe` looks for more.
 
 A write that fails here still had company in its transaction, and its deferred constraints were checked early. If
 either could be the cause, it gets a transaction of its own, and only that decides.
@@ -18,9 +18,11 @@ from pgsluice_writer.commit.each import commit_each
 from pgsluice_writer.commit.execute import report_bug
 from pgsluice_writer.commit.kept import Signature
 from pgsluice_writer.commit.probe import follows_failures, probe_failures
+from pgsluice_writer.commit.stretches import Stretches
 from pgsluice_writer.commit.transaction import IMMEDIATE, RELEASE, SAVE, UNDO, Transactions
-from pgsluice_writer.decode.runs import Run, Unit, joined, statements_that_ran
+from pgsluice_writer.decode.runs import Run, Unit, joined, statements_of, statements_that_ran
 from pgsluice_writer.errors import INTERNAL_ERROR, Cause, Failed, Failure, Setback
+from pgsluice_writer.forms.command import Command
 from pgsluice_writer.forms.json_values import with_json
 from pgsluice_writer.ledger.failures import FailedWrite
 from pgsluice_writer.order.effects import Touched
@@ -31,8 +33,6 @@ MAX_SAVEPOINTS = 56
 # These bound how long one transaction holds its locks, and how long recording failures holds the event loop.
 MAX_SECONDS = 0.5
 MAX_FAILURES = 2000
-# A longer stretch than the last is tried in the fast forms, which cannot say which write failed.
-MIN_STRETCH, FIRST_STRETCH, MAX_REFERENCE_STRETCH = 8, 32, 256
 
 
 async def isolate_failures(transactions: Transactions, units: list[Unit]) -> None:
@@ -55,7 +55,8 @@ def plan_or_keep_order(runs: list[Run], earlier: Sequence[Touched] = ()) -> Plan
 class _Isolation:
     def __init__(self, transactions: Transactions, units: list[Unit], taken: set[str]) -> None:
         self._transactions, self._units, self._taken = transactions, units, taken
-        self._next, self._stretch_length = 0, FIRST_STRETCH
+        statements = statements_of(run for unit in units for run in unit.runs)
+        self._next, self._stretches = 0, Stretches(any(each.search and each.shares_statements for each in statements))
         self._general: dict[Signature, Failure] = {}
         """Failures that every write with that signature would have."""
         self._suspects_flood = False
@@ -93,30 +94,41 @@ class _Isolation:
         return False
 
     async def _try(self, stretch: list[Unit]) -> bool:
-        transactions, is_short = self._transactions, len(stretch) <= MAX_REFERENCE_STRETCH
+        transactions, is_short = self._transactions, self._stretches.is_short(len(stretch))
         # A failed write notes the version of its row, which must be before any later write changes that.
         before = [*transactions.keep_failures(self._failures), SAVE] if self._must_probe else [SAVE]
         self._must_probe = False
         try:
             if is_short:
-                await transactions.execute_in_order(stretch, before, [RELEASE])
+                await self._run_in_order(stretch, before)
             else:
                 await transactions.execute(_planned(stretch), before, [RELEASE])
         except Failed as failed:
             if is_short:
                 return await self._set_aside(stretch, failed)
             await transactions.run_own([UNDO, RELEASE])
-            self._stretch_length = max(MAX_REFERENCE_STRETCH, len(stretch) // 4)
+            self._stretches.note_failure_among(len(stretch))
             return False
         self._keep(stretch)
-        self._stretch_length = max(self._stretch_length, len(stretch) * 2)
+        self._stretches.note_success(len(stretch))
         return False
+
+    async def _run_in_order(self, stretch: list[Unit], before: list[Command]) -> None:
+        outcome, writes_run = self._transactions.outcome, len(stretch)
+        seconds_before = outcome.work_seconds
+        try:
+            await self._transactions.execute_in_order(stretch, before, [RELEASE])
+        except Failed as failed:
+            writes_run = (failed.write or 0) + 1
+            raise
+        finally:
+            self._stretches.note_reference_time(writes_run, outcome.work_seconds - seconds_before)
 
     async def _set_aside(self, stretch: list[Unit], failed: Failed) -> bool:
         assert failed.write is not None
         good, unit, failure = stretch[: failed.write], stretch[failed.write], failed.failure
         await self._apply_again(good)
-        self._stretch_length = min(MAX_REFERENCE_STRETCH, max(MIN_STRETCH, self._stretch_length // 2 + len(good)))
+        self._stretches.note_failure_after(len(good))
         if not failure.is_general and _might_pass_alone(unit, failure, has_company=bool(self._applied)):
             return True
         if failure.is_general and (signature := self._signature(unit)):
@@ -152,7 +164,7 @@ class _Isolation:
 
     def _next_stretch(self) -> list[Unit]:
         stretch, digests = [], set()
-        for unit in self._units[self._next : self._next + self._stretch_length]:
+        for unit in self._units[self._next : self._next + self._stretches.next_writes]:
             if unit.digest in digests or self._is_settled(unit):
                 break
             stretch.append(unit)
