@@ -62,6 +62,16 @@ def test_a_fixed_part_that_a_trial_made_seem_short_is_checked_before_batches_run
     assert set(limits) == {"growth"} and costs.most_batches("work") == 1
 
 
+def test_batches_with_a_short_fixed_part_run_side_by_side_even_if_something_else_keeps_them_small():
+    costs, limits = Costs(), []
+    for _ in range(50):
+        size = costs.size("work", 2, PLAIN_SEARCH)
+        rows = min(size.rows, 2000)
+        costs.learn({"work": rows}, 0.1 + rows * 1e-4, 0.002)
+        limits.append(size.limit)
+    assert set(limits[4:]) == {"time"} and costs.most_batches("work") > 1
+
+
 @pytest.mark.parametrize("row_seconds", [2e-4, 2e-3, 0.01])
 def test_slow_rows_whose_time_varies_do_not_pass_for_a_scan(row_seconds):
     for seed in SEEDS:

@@ -47,7 +47,7 @@ def test_no_row_is_locked_during_a_rest(any_stack, unhurried, rows_free_in_rests
     assert any_stack.value("select sum(n) from t") == 30
 
 
-def test_writes_that_somebody_may_be_waiting_for_do_not_rest(any_stack, rows_free_in_rests):
+def test_commits_do_not_rest_without_a_steady_load(any_stack, rows_free_in_rests):
     any_stack.sql(TABLE)
     with serve_here(any_stack):
         for _ in range(3):

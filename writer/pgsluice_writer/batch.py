@@ -93,7 +93,7 @@ class Batch:
     is_shared: bool = False
     """It holds several destinations' partial batches, which could as well commit apart."""
     is_unhurried: bool = False
-    """Its writes were gathered for their full time, so none would notice a few milliseconds more."""
+    """The load is steady, so writes are being gathered for far longer than the rests of `commit.resting` take."""
 
     @property
     def is_divisible(self) -> bool:

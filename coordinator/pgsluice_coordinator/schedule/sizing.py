@@ -4,14 +4,14 @@ A batch costs a fixed part, and a part for each row. The fixed part is mostly ro
 one too: an update by a column with no index scans its whole table, however few its rows. Batches of about one size
 cannot tell the two apart, since a scan's time varies as much as their rows' does. So a slow batch that is not
 understood is followed by a *trial*, of an eighth of its rows. If 256 rows took 0.6 s and 32 take 0.5 s, the time is
-fixed, and batches grow to spread it thin. They then run one at a time, since several would only repeat the scan.
+fixed, and batches grow to spread it thin. If it is long, they run one at a time: several would only repeat the scan.
 
 There is a trial if the first batch is slow, whenever the size has halved since the last trial, and now and then for
-as long as the time is believed to be fixed, since a trial too can be unlucky.
+as long as a long time is believed to be fixed, since a trial too can be unlucky.
 
 A trial's few rows may also scan less than hundreds do, as when each reads only its own partition. The difference would
 pass for the time of the rows. So each time that batches have doubled, the fixed part is worked out again from the
-larger ones. Those run alone, since batches side by side slow each other down, which would look the same.
+larger ones. The batch after each new figure runs alone, since batches side by side slow each other down.
 
 Nor is one refusal proof that a batch was too large, since an outage or one slow row looks the same. After the first,
 batches grow back at once. Each time that they are refused again on the way, they stay small for longer.
@@ -35,7 +35,7 @@ TARGET_SECONDS = 0.5
 MAX_BATCH_BYTES = 4 << 20
 # Nothing is known of a new table, whose every row may take seconds. Growth reaches any limit in five batches.
 FIRST_ROWS, GROWTH = 32, 8
-# After a quicker batch the next one grows in full, whatever the time goes on.
+# A batch that is quicker than this is followed by one of the full growth, whatever its time goes on.
 SLOW_SECONDS = TARGET_SECONDS / GROWTH
 # With a fixed part this long, batches side by side would mostly repeat each other's work.
 LONG_FIXED_SECONDS = TARGET_SECONDS / 2
@@ -94,6 +94,8 @@ class Cost:
     """The largest batch that has committed."""
     statement_seconds: float = 0.0
     """The time that its statements take whatever their size."""
+    has_new_fixed_part: bool = False
+    """No batch has run since `statement_seconds` was worked out, so the true figure may be far longer."""
     on_trial: Timing | None = None
     """A slow batch, until a far smaller one has shown how much of its time was fixed."""
     compared_with: Timing | None = None
@@ -137,7 +139,7 @@ class Cost:
     def needs_trial(self) -> bool:
         if self.on_trial:
             return False
-        if self.statement_seconds and self.commits_since_trial >= RETRIAL_COMMITS:
+        if self.has_long_fixed_part and self.commits_since_trial >= RETRIAL_COMMITS:
             return True
         return not self.understood_rows or self.rows_in_time <= self.understood_rows / 2
 
@@ -150,8 +152,7 @@ def size_for(cost: Cost | None, width: int, guess: Guess) -> Size:
     trial_rows = cost.on_trial.rows // GROWTH if cost.on_trial else math.inf
     by_time = max(1, int(min(cost.rows_in_time, cost.ceiling_rows, trial_rows)))
     grown = max(FIRST_ROWS if cost.refusals else guess.rows, cost.proven_rows * GROWTH)
-    # Before a fixed part has been checked at about this size, it may be far longer than a trial made it seem.
-    is_known = cost.understood_rows and not (cost.statement_seconds and by_time >= 2 * cost.proven_rows)
+    is_known = cost.understood_rows and not cost.has_new_fixed_part
     limits |= {"time": by_time, "growth": grown} if is_known else {"growth": min(by_time, grown)}
     if cost.rows_by_locks:
         limits["locks"] = cost.rows_by_locks
@@ -174,6 +175,7 @@ def fixed_part(large: Timing, small: Timing) -> float:
 def _believe(cost: Cost, statement_seconds: float, large: Timing) -> None:
     """What was known of a row's time rested on another fixed part, so it starts again from one batch."""
     cost.statement_seconds, cost.compared_with = statement_seconds, large
+    cost.has_new_fixed_part = statement_seconds > 0
     cost.rows, cost.seconds, cost.proven_rows = large.rows, large.seconds - statement_seconds, large.rows
 
 
@@ -209,6 +211,7 @@ def _open_trial_if_needed(cost: Cost, timing: Timing) -> None:
 
 
 def _learn(cost: Cost, timing: Timing) -> None:
+    cost.has_new_fixed_part = False
     # A batch may be too large to be the trial: it was cut earlier, or is one transaction.
     if cost.on_trial and 2 * timing.rows <= cost.on_trial.rows:
         _end_trial(cost, cost.on_trial, timing)

@@ -1,11 +1,11 @@
-"""Leaves gaps in the work of a commit that nobody is waiting for.
+"""Leaves gaps in the work of a commit under a steady load, whose writes have already waited for 150 ms.
 
 The service may share a host with the database or the application. Linux runs processes that wake each other on one
 core, and a third that wakes there can wait for both, even while another core is idle. Preparing a small commit takes
 the service about a millisecond, and running it takes the database another. Back to back, they would double the time of
 the application's slowest percent of transactions. With a rest between them, a transaction waits for one at most.
 
-A rest never comes while the commit holds a lock on one of the application's rows.
+A commit rests only while it holds no lock on the application's rows.
 """
 
 import time

@@ -10,8 +10,9 @@ from pgsluice_writer.catalog.model import Column
 from pgsluice_writer.forms.returned import for_receipt_sql, returning_sql
 from pgsluice_writer.statement.statement import Positions, Statement
 
-# From 200 rows on, the planner no longer takes them to be distinct. It then hashes the table's rows and not ours, which
-# spills to disk and takes three to five times as long.
+# If the planner expects 200 writes or more, it assumes that their keys repeat. A scan then hashes the table's rows
+# instead of the writes, which spills to disk and takes three to five times as long. The price of this cap is that an
+# index on part of the key is sometimes used for a large batch, where one scan would have been quicker.
 MAX_HINTED_ROWS = 199
 
 
