@@ -10,6 +10,7 @@ from pgsluice.wire.names import Name
 from pgsluice_coordinator.schedule import cut, reads
 from pgsluice_coordinator.schedule.gathering import LOOK_SECONDS, MAX_SECONDS, STEADY_LOOK_SECONDS
 from pgsluice_coordinator.settings import Bounds, Settings
+from pgsluice_writer.catalog.model import Table
 from pgsluice_writer.errors import Cause, Setback
 from support.simulation import TICK, Database, Simulation
 
@@ -351,3 +352,17 @@ def test_looking_at_what_is_blocked_does_not_crowd_out_the_rest(blocked, monkeyp
     trace = simulation.run(4, steady(simulation, "row:free", lambda now: 10))
     assert {name for name, *_ in trace.batches} == {"free"} and trace.waits["row:free"] < 0.5
     assert len(looked_at) < 250_000  # Every round looking at all of them would be eight million.
+
+
+def test_tables_that_can_only_wait_for_a_lookup_are_not_weighed_at_each_dispatch(monkeypatch):
+    """With thousands of tables there are hundreds of dispatches before the last is looked up."""
+    simulation, weighed = Simulation(Database()), []
+    scheduler = simulation.scheduler
+    for number in range(100):
+        simulation.send(f"row:t{number}", 1)
+    for channel in list(scheduler.backlog.channels.values())[1:]:
+        scheduler.backlog.describe(channel, {name: Table(name) for name in channel.name.names})
+    size = scheduler.size
+    monkeypatch.setattr(scheduler, "size", lambda channel: weighed.append(channel) or size(channel))
+    assert not scheduler.dispatch({"row": 8, "bulk": 4}, set(), 1.0).flights and not weighed
+    assert simulation.run(1).depth[-1] == 0

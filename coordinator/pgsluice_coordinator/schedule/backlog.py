@@ -107,6 +107,10 @@ class Channel:
         return max(stream.window.last for stream in self.streams.values())
 
     @property
+    def has_read_writes(self) -> bool:
+        return any(stream.window for stream in self.streams.values())
+
+    @property
     def priority(self) -> Priority:
         """The highest among its waiting writes."""
         streams = self.streams.values()
@@ -196,7 +200,7 @@ class Stream:
     @property
     def oldest_position(self) -> float:
         """That of its first message which has not been committed."""
-        return min([self.front, *(position for position, _ in self.flying)])
+        return min(self.front, *(position for position, _ in self.flying)) if self.flying else self.front
 
     @property
     def effects(self) -> Effects:

@@ -99,7 +99,7 @@ class Scheduler:
         for lane in LANES:
             result.wake_at = min(result.wake_at, self._release_gathering(lane, now))
             room = free[lane]
-            candidates = self._servable(lane) if room else []
+            candidates = self._worth_a_look(lane, result.horizon) if room else []
             while room and candidates:
                 candidates.sort(key=lambda channel: channel.pace.rank(channel.priority, channel.has_held_shape))
                 served = []
@@ -223,6 +223,13 @@ class Scheduler:
         """Thousands of others can wait for hours, so they must cost each dispatch as little as they can."""
         free = (channel for channel in self.backlog.channels.values() if not channel.pace.awaits_turn)
         return [channel for channel in free if channel.lane == lane and channel.destinations and not channel.paused]
+
+    def _worth_a_look(self, lane: Lane, horizon: float) -> list[Channel]:
+        """While thousands of tables are being looked up, most of the others can only wait for that to end."""
+        servable = self._servable(lane)
+        if horizon == math.inf:
+            return servable
+        return [channel for channel in servable if channel.has_read_writes or channel.last_position < horizon]
 
     def _demand_of(self, channel: Channel, now: float) -> float:
         """How many workers it could use."""
