@@ -24,6 +24,15 @@ groups:
           summary: "{{ $labels.instance }} cannot use its database or its queue. Its /readyz says why."
           runbook_url: docs/runbook.md#the-database-is-down
 
+      - alert: PgsluiceCannotConnect
+        # Its open connections still work, so it is ready, but it could not replace one.
+        expr: pgsluice_database_readable == 0 and pgsluice_ready == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot open a connection to its database. Its password may have expired."
+          runbook_url: docs/runbook.md#the-database-is-down
+
       - alert: PgsluiceBacklogOld
         expr: |
           max by (job, lane, destination) (

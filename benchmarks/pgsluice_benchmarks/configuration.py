@@ -14,7 +14,7 @@ from pgsluice_coordinator.installation import Installation
 from pgsluice_coordinator.settings import Bounds, Settings
 from pgsluice_writer.connection import Connection
 from pgsluice_writer.errors import Setback
-from pgsluice_writer.ledger.schema import installed_version, migrate
+from pgsluice_writer.ledger.schema import create_if_missing, installed_version
 
 Result = TypeVar("Result")
 
@@ -22,7 +22,7 @@ Result = TypeVar("Result")
 def install(scratch: Scratch, workers: int | None = None) -> None:
     """Create the scratch installation's tables. `workers` fixes the size of the row lane's pool."""
     url, name = scratch.address.database_url, scratch.address.name
-    _call(url, lambda connection: migrate(connection, name))
+    _call(url, lambda connection: create_if_missing(connection, name))
     if workers:
         _change_row_bounds(url, name, lambda _: Bounds(workers, workers), None)
 

@@ -15,10 +15,12 @@ log = logging.getLogger("pgsluice")
 
 # A run that should end by itself gives up on a server that it has never reached.
 FIRST_CONTACT_SECONDS = 10.0
+# A process cannot reread its environment. So when its password is refused for this long it exits, to be started anew.
+REFUSED_SECONDS = 10.0
 
 
 class Unreachable(Exception):
-    """With `until_empty`, a server could not be reached even once."""
+    """A server refuses the password or, with `until_empty`, could not be reached even once."""
 
 
 class Health:
@@ -27,6 +29,7 @@ class Health:
     def __init__(self, observer: Observer, gives_up: bool) -> None:
         self._observer, self._gives_up, self._started_at = observer, gives_up, time.monotonic()
         self._reasons: dict[str, str] = {}
+        self._refused_since: dict[str, float] = {}
         self.has_worked: set[str] = set()
 
     @property
@@ -42,16 +45,22 @@ class Health:
             and time.monotonic() - self._started_at > FIRST_CONTACT_SECONDS
         ):
             raise Unreachable(setback.reason)
+        if setback.cause != Cause.SIGN_IN:
+            self._refused_since.pop(part, None)
+        elif time.monotonic() - self._refused_since.setdefault(part, time.monotonic()) > REFUSED_SECONDS:
+            raise Unreachable(f"{setback.reason}: start the service again with a password that is valid")
         if setback.reason not in self._reasons.values():
             log.warning("writes wait: %s", setback.reason)
         self._reasons[part] = setback.reason
 
     def clear(self, part: str) -> None:
         self.has_worked.add(part)
+        self._refused_since.pop(part, None)
         if self._reasons.pop(part, None) and not self._reasons:
             log.info("working again")
 
     def forget(self, part: str) -> None:
+        self._refused_since.pop(part, None)
         self._reasons.pop(part, None)
 
 

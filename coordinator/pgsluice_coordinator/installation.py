@@ -1,8 +1,10 @@
 """Which database, queue and name a command works on."""
 
+import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from itertools import cycle
 from typing import Any, Self
 
 from psycopg.pq import TransactionStatus
@@ -19,6 +21,8 @@ from pgsluice_writer.ledger.schema import own_sql
 # Tables of format 1 have no column for it, and only batches from Redis left marks in them.
 _USES_REDIS = """select coalesce(to_jsonb(installation) ->> 'queue' = 'redis', exists(select from {schema}.marks))
                  from {schema}.installation"""
+# One of the service's own connections is taken for dead after this much silence, and is opened again.
+SILENCE_SECONDS = 15.0
 
 
 class Frequent(str):
@@ -49,6 +53,19 @@ class Installation:
         return connection_options(self.database_url)
 
     @property
+    def addresses(self) -> frozenset[str]:
+        """Where libpq looks for the database, as it was told: neither the user nor the password is part of that."""
+        options = self.options
+        hosts, numbers, ports, service = (
+            options.get(name) or os.environ.get(f"PG{name.upper()}", "")
+            for name in ("host", "hostaddr", "port", "service")
+        )
+        places = (numbers or hosts or service).split(",")
+        return frozenset(
+            f"{place}:{port or 5432}" for place, port in zip(places, cycle(ports.split(",")), strict=False)
+        )
+
+    @property
     def ledger(self) -> Ledger:
         return Ledger(self.name, queue_in_database=self.redis is None)
 
@@ -57,8 +74,9 @@ class Installation:
         return await connect(self.options | overrides)
 
     @asynccontextmanager
-    async def connection(self) -> AsyncIterator[Connection]:
+    async def connection(self, silence_seconds: float | None = None) -> AsyncIterator[Connection]:
         async with closing(await self.connect()) as connection:
+            connection.silence_seconds = silence_seconds
             yield connection
 
     async def fetch(self, connection: Connection, sql: str, *values: Any, **named: Any) -> list[Any]:

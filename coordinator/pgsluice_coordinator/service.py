@@ -10,10 +10,10 @@ import psycopg
 from pgsluice import __version__
 from pgsluice_coordinator.database import Database
 from pgsluice_coordinator.election.heartbeat import Heartbeat
-from pgsluice_coordinator.election.lease import BEAT_SECONDS, LEASE_SECONDS, Lease, running_processes
+from pgsluice_coordinator.election.lease import BEAT_SECONDS, Lease, running_processes
 from pgsluice_coordinator.election.watchdog import tag_prefix
 from pgsluice_coordinator.health import Health, answered_within, first_error
-from pgsluice_coordinator.installation import Installation
+from pgsluice_coordinator.installation import SILENCE_SECONDS, Installation
 from pgsluice_coordinator.leader.housekeeping import keep_purging, keep_vacuuming
 from pgsluice_coordinator.leader.loop import LeaderLoop
 from pgsluice_coordinator.queues import Leadership, Source
@@ -21,12 +21,10 @@ from pgsluice_coordinator.queues.choose import opened_source
 from pgsluice_coordinator.report import Observer, Report
 from pgsluice_coordinator.shared import Shared
 from pgsluice_writer.errors import Setback
-from pgsluice_writer.ledger.schema import install_functions
+from pgsluice_writer.ledger.schema import LEASE_SECONDS, install_functions
 
 # Within the 30 s that Kubernetes allows by default. What is still running then is rolled back, and stays queued.
 STOP_SECONDS = 20.0
-# The leader's connection is taken for dead after this much silence.
-SILENCE_SECONDS = 15.0
 FIRST_RETRY_SECONDS, MAX_RETRY_SECONDS = 0.05, 1.0
 
 _NOTE_QUEUE = """update {schema}.installation set queue = %s from set_config('synchronous_commit', 'local', true)
@@ -109,8 +107,7 @@ class Service:
 
     async def _lead(self) -> None:
         installation = self._installation
-        async with installation.connection() as connection:
-            connection.silence_seconds = SILENCE_SECONDS
+        async with installation.connection(SILENCE_SECONDS) as connection:
             await install_functions(connection, installation.name)
             async with opened_source(installation, database := Database(installation, connection)) as source:
                 await source.attach(self._shared.leadership, self._adopt)

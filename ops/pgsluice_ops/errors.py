@@ -36,7 +36,8 @@ def explained() -> Iterator[None]:
         raise CommandError(str(error), ExitCode.SERVER) from None
     except Setback as error:
         variable = "PGSLUICE_QUEUE_URL" if error.cause == Cause.QUEUE else "PGSLUICE_DATABASE_URL"
-        message = f"{error.reason.rstrip('.')}; check that server, and {variable}"
+        check = "the password" if error.cause == Cause.SIGN_IN else f"that server, and {variable}"
+        message = f"{error.reason.rstrip('.')}; check {check}"
         raise CommandError(message, ExitCode.SERVER) from None
     except psycopg.Error as error:
         fix = "use the service's role" if error.sqlstate == "42501" else "see the server's log"

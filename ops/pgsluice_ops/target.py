@@ -17,7 +17,7 @@ from pgsluice_writer.catalog.load import load_for_tool
 from pgsluice_writer.catalog.model import Key, Table
 from pgsluice_writer.connection import Connection
 from pgsluice_writer.errors import Cause, Setback
-from pgsluice_writer.ledger.schema import VERSION, installed_version, migrate
+from pgsluice_writer.ledger.schema import VERSION, create_if_missing, installed_version, is_current
 
 __all__ = ["ANSWER_SECONDS", "Connection", "Target", "answering"]
 
@@ -41,15 +41,18 @@ class Target(Installation):
         async with closing(await self._connect_even_if_read_only()) as connection:
             async with answering("the database", Cause.CONNECTION):
                 version = await installed_version(connection, self.name)
-            if version > VERSION:
-                raise InvalidSetting(f"the schema {self.name} is from a newer pgsluice: upgrade this one")
+            is_current(version, self.name)
             yield connection, version > 0
 
     @asynccontextmanager
     async def changing(self) -> AsyncIterator[Connection]:
         """Creates the installation's tables, if no service has."""
         async with self.connection() as connection:
-            await migrate(connection, self.name)
+            if not is_current(version := await create_if_missing(connection, self.name), self.name):
+                raise InvalidSetting(
+                    f"the schema {self.name} still has format {version}, and only a service that leads migrates it: "
+                    "upgrade `pgsluice serve` first, or run this command with the release that the service has"
+                )
             yield connection
 
     async def settings(self, connection: Connection) -> Settings:
@@ -60,9 +63,9 @@ class Target(Installation):
     async def tables_as_the_service(self, connection: Connection, keys: Collection[Key]) -> dict[Key, Table]:
         """With its aliases, and under its role and search path."""
         settings = await self.settings(connection)
-        is_current = await installed_version(connection, self.name) == VERSION
+        is_migrated = await installed_version(connection, self.name) == VERSION
         [(session,)] = (
-            await self.fetch(connection, "select session from {schema}.installation") if is_current else [({},)]
+            await self.fetch(connection, "select session from {schema}.installation") if is_migrated else [({},)]
         )
         return await load_for_tool(connection, keys, settings.reaches, settings.aliases, session)
 

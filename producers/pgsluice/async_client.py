@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Coroutine, Sequence
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Any, Self
 
-from pgsluice._send.background.writer import BaseBackground, BaseBackgroundReceipt
+from pgsluice._send.background.writer import BaseBackground, BaseBackgroundReceipt, WhenFull
 from pgsluice._send.context import Context
 from pgsluice._send.encode import Layout
 from pgsluice._send.enlisted import Enlisted
@@ -93,9 +93,9 @@ class AsyncProducer(AsyncWriter):
         """As `Producer.using`."""
         return AsyncWriter(Enlisted(self._sender, connection), self._context)
 
-    def background(self) -> "AsyncProducer":
+    def background(self, *, when_full: WhenFull = "wait") -> "AsyncProducer":
         """As `Producer.background`. It is not awaited, but its calls are."""
-        return _AsyncBackground(self._sender, self._context)
+        return _AsyncBackground(self._sender, self._context, when_full)
 
     def receipt(self, token: str) -> AsyncReceipt:
         """As `Producer.receipt`. It is not awaited."""

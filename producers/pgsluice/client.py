@@ -4,7 +4,7 @@ from collections.abc import AsyncIterable, Coroutine, Iterable, Iterator, Sequen
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Self
 
-from pgsluice._send.background.writer import BaseBackground, BaseBackgroundReceipt
+from pgsluice._send.background.writer import BaseBackground, BaseBackgroundReceipt, WhenFull
 from pgsluice._send.context import Context
 from pgsluice._send.encode import Layout, Rows, RowSplitter
 from pgsluice._send.enlisted import Enlisted
@@ -93,9 +93,12 @@ class Producer(Writer):
         """Append on the caller's connection, so that writes commit or vanish with its transaction."""
         return Writer(Enlisted(self._sender, connection), self._context)
 
-    def background(self) -> "Producer":
-        """A writer whose calls return at once. Its writes are held in memory, and sent in order within moments."""
-        return _Background(self._sender, self._context)
+    def background(self, *, when_full: WhenFull = "wait") -> "Producer":
+        """A writer whose calls return at once. Its writes are held in memory, and sent in order within moments.
+
+        With `when_full="drop"`, a write that finds no room, in memory or in the queue, is dropped and logged.
+        """
+        return _Background(self._sender, self._context, when_full)
 
     def receipt(self, token: str) -> Receipt:
         """The receipt that has this token, whichever process sent its writes."""

@@ -7,8 +7,9 @@ from typing import Any
 
 import msgspec
 
+from pgsluice._send.background.writer import WhenFull, drops_when_full
 from pgsluice._send.context import Context
-from pgsluice._send.drafts import Parcel, number
+from pgsluice._send.drafts import Parcel, accept, number
 from pgsluice._send.outcomes import error_for
 from pgsluice.async_client import AsyncProducer, AsyncWriter
 from pgsluice.client import Producer, Writer
@@ -71,7 +72,7 @@ class _Local:
                 failures, returned = await self._applier.apply(message)
                 self._failures += [Result(*part.numbers, each.sqlstate, each.message) for part, each, _ in failures]
                 self._returned |= {values.number: values.data for values in returned}
-        parcel.accept("test", first, first)
+        accept([parcel], parcel.drafts, "test", first, None)
 
     async def wait(self, spans: list[Span], timeout: float | None) -> list[Progress]:
         return list(map(self._progress, spans))
@@ -110,7 +111,8 @@ class RecordingProducer(Producer):
     def using(self, connection: object) -> Writer:
         return self
 
-    def background(self) -> Producer:
+    def background(self, *, when_full: WhenFull = "wait") -> Producer:
+        drops_when_full(when_full)
         return self
 
 
@@ -134,7 +136,8 @@ class AsyncRecordingProducer(AsyncProducer):
     def using(self, connection: object) -> AsyncWriter:
         return self
 
-    def background(self) -> AsyncProducer:
+    def background(self, *, when_full: WhenFull = "wait") -> AsyncProducer:
+        drops_when_full(when_full)
         return self
 
 

@@ -2,18 +2,20 @@
 
 import asyncio
 import logging
+import re
 import sys
 import textwrap
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 
-from pgsluice import AsyncProducer, InvalidWrite, QueueUnavailable, WaitTimeout, WriteFailed
+from pgsluice import AsyncProducer, InvalidSetting, InvalidWrite, QueueFull, QueueUnavailable, WaitTimeout, WriteFailed
 from pgsluice._send.background import courier, helper, lingering
 from pgsluice.testing import RecordingProducer
 from support import QUEUES_BY_LENGTH
-from support.twins import drain_here, serve_here
+from support.twins import configure, drain_here, serve_here
 from support.waiting import eventually
 
 LOG = "create table log (who text, n int check (n >= 0), at bigint generated always as identity)"
@@ -214,6 +216,28 @@ PROGRAMS = {
         quick = Producer().background()
         def write(n): quick.insert("log", {"n": n})
         with multiprocessing.get_context("fork").Pool(2) as pool: pool.map(write, range(900))""",
+    "a job runner's children, which import pgsluice and end with os._exit": """
+        import os
+        for first in (0, 300, 600):
+            if child := os.fork():
+                assert os.waitpid(child, 0)[1] == 3 << 8
+                continue
+            from pgsluice import Producer
+            quick = Producer().background()
+            for n in range(first, first + 300): quick.insert("log", {"n": n})
+            os._exit(3)""",
+    "socketserver": """
+        import socket, socketserver
+        from pgsluice import Producer
+        quick = Producer().background()
+        class Handler(socketserver.StreamRequestHandler):
+            def handle(self):
+                for n in self.rfile.read().split(): quick.insert("log", {"n": int(n)})
+        quick.insert("log", {"n": 0})
+        with socketserver.ForkingTCPServer(("127.0.0.1", 0), Handler) as server:
+            with socket.create_connection(server.server_address) as client:
+                client.sendall(" ".join(map(str, range(1, 900))).encode())
+            server.handle_request()""",
     "gevent": """
         from gevent import monkey; monkey.patch_all()
         import gevent, os
@@ -242,6 +266,99 @@ def test_a_program_that_ends_in_an_outage_says_what_it_lost(stack):
     stack.redis.crash()
     done = run_program(stack, "import pgsluice; pgsluice.Producer(timeout=0.2).background().insert('log', {'n': 1})")
     assert "1 background writes could not be sent" in done.stderr
+
+
+@pytest.mark.parametrize("ending", ["", "os._exit(0)", "[atexit.register(each.close) for each in producers]"])
+@pytest.mark.parametrize("scheme", ["redis", "postgresql"])
+def test_an_exit_does_not_wait_out_the_timeout_of_a_queue_that_is_silent(stack, scheme, ending):
+    done = run_program(
+        stack,
+        f"""
+        import atexit, os, socket, pgsluice
+        silent = socket.create_server(("127.0.0.1", 0))
+        url = f"{scheme}://127.0.0.1:{{silent.getsockname()[1]}}/0"
+        producers = [pgsluice.Producer(url, timeout=86400) for _ in range(3)]
+        for each in producers: each.background().insert("log", {{"n": 1}})
+        {ending}""",
+    )
+    assert done.stderr.count("1 background writes could not be sent") == 3
+
+
+def fill_up(stack, table):
+    """Leave the table no room in the queue, where other tables still have some."""
+    configure(stack, queue_bytes=1 << 20)
+    drain_here(stack)
+    with stack.producer(timeout=0) as filler, pytest.raises(QueueFull):
+        while True:
+            filler.insert(table, {"who": "x" * 50_000})
+
+
+def logged_as_unsent(caplog):
+    counts = re.findall(r"([\d,]+) background writes could not be sent", caplog.text)
+    return sum(int(count.replace(",", "")) for count in counts)
+
+
+@pytest.mark.parametrize("ending", ["close", "flush"])
+def test_a_full_table_costs_only_its_own_writes(any_stack, caplog, ending):
+    any_stack.sql(f"{LOG}; create table stuck (who text)")
+    fill_up(any_stack, "stuck")
+    db, refused = any_stack.producer(timeout=0.3), []
+    for n in range(1200):
+        db.background().insert("log", {"n": n})
+        if n % 400 == 0:
+            refused.append(db.background().insert("stuck", {"who": "y" * 60_000}))
+    with pytest.raises(QueueFull, match="no room for stuck") if ending == "flush" else nullcontext():
+        getattr(db, ending)()
+    drain_here(any_stack)
+    for receipt in refused:
+        with pytest.raises(QueueFull):
+            receipt.wait()
+    assert logged(any_stack) == list(range(1200)) and logged_as_unsent(caplog) == 3
+    assert any_stack.value("select count(*) from stuck where who like 'y%'") == 0
+
+
+def test_a_writer_that_drops_passes_a_full_table_with_no_call_waiting(any_stack, caplog):
+    any_stack.sql(f"{LOG}; create table stuck (who text)")
+    fill_up(any_stack, "stuck")
+    db = any_stack.producer(timeout=86400)
+    quick, large = db.background(when_full="drop"), {"who": "y" * 60_000}
+    with quick.transaction() as transaction:
+        transaction.insert("stuck", large)
+    receipts = [transaction.receipt, quick.insert("stuck", large)]
+    kept = [quick.insert("log", {"n": 1}), db.insert("log", {"n": 2})]
+    eventually(lambda: logged_as_unsent(caplog) == 2, "the drops are counted")
+    drain_here(any_stack)
+    for wait in [*(receipt.wait for receipt in receipts), db.flush]:
+        with pytest.raises(QueueFull, match="no room for stuck"):
+            wait(30)
+    assert [receipt.wait(30) for receipt in kept] == [None, None] and logged(any_stack) == [1, 2]
+
+
+def test_a_writer_that_drops_holds_what_it_may_in_an_outage_and_counts_the_rest(stack, monkeypatch, caplog):
+    async def write():
+        async with AsyncProducer(stack.queue_url, timeout=86400) as db:
+            quick = db.background(when_full="drop")
+            receipts = [await quick.insert("log", {"n": n}) for n in range(30_000)]
+            receipts.append(await quick.insert_many("log", [{"n": 1}] * 500))
+            stack.redis.start()
+            for wait in (receipts[-1].wait, receipts[-2].wait, db.flush):
+                with pytest.raises(QueueFull, match="told to drop"):
+                    await wait(30)
+
+    monkeypatch.setattr(courier, "MAX_HELD_WRITES", 10_000)
+    stack.sql(LOG)
+    stack.redis.crash()
+    asyncio.run(write())
+    drain_here(stack)
+    held = logged(stack)
+    assert held == list(range(len(held))) and len(held) >= 10_000
+    assert logged_as_unsent(caplog) == 30_500 - len(held) and len(caplog.records) < 100
+
+
+def test_when_full_is_checked_even_by_a_recording_producer(stack):
+    for db in (stack.producer(), RecordingProducer()):
+        with pytest.raises(InvalidSetting, match='"wait" or "drop"'):
+            db.background(when_full="ignore")
 
 
 def test_a_recording_producer_records_background_writes_at_once():

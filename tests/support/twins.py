@@ -15,7 +15,7 @@ from pgsluice_coordinator.installation import Installation
 from pgsluice_coordinator.report import Observer
 from pgsluice_coordinator.schedule import sizing
 from pgsluice_coordinator.service import Service
-from pgsluice_writer.ledger.schema import migrate
+from pgsluice_writer.ledger.schema import create_if_missing
 from support.alone import Alone
 from support.stack import Stack, run_until_empty
 
@@ -62,7 +62,7 @@ def start_at_full_size(monkeypatch, size_for=sizing.size_for):
 def configure(stack, **settings):
     async def run():
         async with await installation_of(stack).connect() as connection:
-            await migrate(connection, "pgsluice")
+            await create_if_missing(connection, "pgsluice")
             await change_settings(connection, "pgsluice", lambda now: replace(now, **settings), "test")
 
     anyio.run(run)

@@ -3,16 +3,20 @@
 import re
 import sys
 import time
+from contextlib import suppress
 from typing import Any, TypeVar
 
+import anyio
 import psycopg
 from psycopg.abc import PQGen
+from psycopg.pq import TransactionStatus
 
 from pgsluice.queues.postgres.connection import gave_up_on_standby, is_own_backend
 from pgsluice_writer.errors import Cause, Setback
 
 T = TypeVar("T")
 
+CANCEL_SECONDS = 1.0
 INCARNATION = "extract(epoch from pg_postmaster_start_time())::text"
 """It changes whenever the database could have gone back in time: at a restart, a failover or a restore."""
 
@@ -34,6 +38,15 @@ class Connection(psycopg.AsyncConnection[Any]):
     async def wait(self, gen: PQGen[T], interval: float = 0.1, timeout: float | None = None) -> T:
         watched = gen if self.silence_seconds is None else _until_silent(gen, self.silence_seconds)
         return await super().wait(watched, interval, timeout)
+
+    async def close(self) -> None:
+        """A backend that waits for a lock does not notice that its client has gone, so its statement is cancelled."""
+        try:
+            if not self.closed and self.pgconn.transaction_status == TransactionStatus.ACTIVE:
+                with anyio.move_on_after(CANCEL_SECONDS, shield=True), suppress(psycopg.Error):
+                    await self.cancel_safe(timeout=CANCEL_SECONDS)
+        finally:
+            await super().close()
 
     def check_durable(self) -> None:
         """Call it after a COMMIT that anything will rely on."""
@@ -95,4 +108,6 @@ def lost_connection(error: Exception) -> Setback:
     # libpq gives no SQLSTATE for a refused connection.
     if re.search("too many (clients|connections)|connection slots are reserved|no more connections", text):
         return Setback(Cause.NO_CONNECTIONS, "the database has no free connection")
+    if re.search("authentication failed|no password supplied", text):
+        return Setback(Cause.SIGN_IN, text)
     return Setback(Cause.READ_ONLY if "read-only" in text else Cause.CONNECTION, text)

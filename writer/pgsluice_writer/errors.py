@@ -19,6 +19,8 @@ class Failure(msgspec.Struct, frozen=True):
     hint: str | None = None
     is_general: bool = False
     """It follows from the statement and its types, so every write of that statement would get it."""
+    is_outage: bool = False
+    """Its SQLSTATE is usually a write's fault, but here the server has run out of transaction or multixact ids."""
 
 
 class Failed(Exception):
@@ -37,6 +39,7 @@ class Cause(StrEnum):
     RESTARTED = "restarted"
     QUEUE = "queue"
     NO_CONNECTIONS = "no_connections"
+    SIGN_IN = "sign_in"
     READ_ONLY = "read_only"
     LOCKED = "locked"
     CONFLICT = "conflict"
@@ -113,6 +116,8 @@ _OF_OWN_STATEMENTS = {
 def setback_for(failed: Failed) -> Setback | None:
     """None if the error is a write's own failure, provided that it recurs when the write runs alone."""
     code, is_of_a_write = failed.failure.sqlstate, failed.write is not None
+    if failed.failure.is_outage:
+        return Setback(Cause.RESOURCES, f"the database needs a VACUUM against wraparound (SQLSTATE {code})")
     if is_of_a_write and code == INTERNAL_ERROR:
         return None  # Many extensions give bad input no code of its own.
     if found := _BY_CODE.get(code) or _BY_CLASS.get(code[:2]):

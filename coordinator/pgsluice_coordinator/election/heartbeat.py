@@ -1,4 +1,4 @@
-"""Twice a second: renews or seeks the lease, publishes the report, and fetches the settings."""
+"""Twice a second: renews or seeks the lease, publishes the report, and fetches the settings. A new leader migrates."""
 
 import logging
 import time
@@ -9,15 +9,16 @@ import anyio
 import psycopg
 
 from pgsluice_coordinator.database import Database
-from pgsluice_coordinator.election.lease import BEAT_SECONDS, LEASE_SECONDS, Beat, Lease
+from pgsluice_coordinator.election.lease import BEAT_SECONDS, Beat, Lease
 from pgsluice_coordinator.election.watchdog import Watchdog
-from pgsluice_coordinator.health import Health, answered_within
+from pgsluice_coordinator.health import Health, answered_within, first_error
+from pgsluice_coordinator.installation import SILENCE_SECONDS
 from pgsluice_coordinator.queues.postgres.high_water import check_high_water
 from pgsluice_coordinator.report import Report
 from pgsluice_coordinator.shared import Shared
 from pgsluice_writer.connection import Connection
 from pgsluice_writer.errors import Setback
-from pgsluice_writer.ledger.schema import migrate
+from pgsluice_writer.ledger.schema import LEASE_SECONDS, VERSION, create_if_missing, is_current, migrate
 
 log = logging.getLogger("pgsluice")
 
@@ -50,13 +51,10 @@ class Heartbeat:
         installation = self._shared.installation
         while True:
             try:
-                async with installation.connection() as connection:
-                    await migrate(connection, installation.name)
+                async with installation.connection(SILENCE_SECONDS) as connection:
+                    is_current(await create_if_missing(connection, installation.name), installation.name)
                     await installation.check_queue(connection)
-                    while True:
-                        with answered_within(ANSWER_SECONDS):
-                            await self._beat(connection)
-                        await anyio.sleep(BEAT_SECONDS)
+                    await self._keep_beating(connection)
             except (Setback, psycopg.Error) as error:
                 self._health.note("database", error)
                 self.beat_at, self.report = time.monotonic(), self._current_report()
@@ -73,15 +71,41 @@ class Heartbeat:
                         await self._watchdog.patrol(connection, {})
                     await self._lease.release(connection)
 
-    async def _beat(self, connection: Connection) -> None:
+    async def _keep_beating(self, connection: Connection) -> None:
+        while True:
+            with answered_within(ANSWER_SECONDS):
+                self.beat_at, self.report = time.monotonic(), self._current_report()
+                beat = await self._lease.beat(connection, self.report)
+                await self._follow(connection, beat)
+            if beat.leads and beat.format < VERSION:
+                await self._migrate(beat.format)
+            else:
+                await anyio.sleep(BEAT_SECONDS)
+
+    async def _migrate(self, current: int) -> None:
+        """It may take minutes, or wait that long for the application's locks, so it shows that the process lives."""
+
+        async def keep_showing_life() -> None:
+            while True:
+                self.beat_at = time.monotonic()
+                await anyio.sleep(BEAT_SECONDS)
+
+        installation = self._shared.installation
+        log.info("migrating the tables from format %d to %d, which older releases cannot use", current, VERSION)
+        with first_error():
+            async with installation.connection() as connection, anyio.create_task_group() as group:
+                group.start_soon(keep_showing_life)
+                await migrate(connection, installation.name, self._lease.id)
+                group.cancel_scope.cancel()
+
+    async def _follow(self, connection: Connection, beat: Beat) -> None:
         shared, is_first = self._shared, not self.has_reached_database
-        self.beat_at, self.report = time.monotonic(), self._current_report()
-        beat = await self._lease.beat(connection, self.report)
+        is_migrated = is_current(beat.format, shared.installation.name)
         self._health.clear("database")
         if [beat.incarnation] != shared.leadership.incarnations[-1:]:
             shared.leadership.incarnations.append(beat.incarnation)
             self._on_change()
-        if shared.installation.redis is None:
+        if is_migrated and shared.installation.redis is None:
             await self._follow_high_water(connection, beat)
         if beat.settings_version != shared.settings_version:
             shared.settings_version, shared.settings = beat.settings_version, beat.settings
@@ -92,12 +116,12 @@ class Heartbeat:
             self._step_down()
             return
         shared.leadership.renewed_at = time.monotonic()
-        if not self.elected.is_set():
-            log.info("leading")
         # Looking costs the database more than a commit does, and there is nothing to see unless something is waiting.
         if shared.at_work or not self.report.lanes or any(channel.held for channel in self.report.channels.values()):
             await self._watchdog.patrol(connection, shared.at_work)
-        self.elected.set()
+        if is_migrated and not self.elected.is_set():
+            log.info("leading")
+            self.elected.set()
 
     async def _follow_high_water(self, connection: Connection, beat: Beat) -> None:
         mark = self._shared.leadership.high_water

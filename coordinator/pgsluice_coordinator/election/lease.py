@@ -13,10 +13,9 @@ from pgsluice_coordinator.installation import Frequent, Installation
 from pgsluice_coordinator.report import Report
 from pgsluice_coordinator.settings import Settings
 from pgsluice_writer.connection import INCARNATION, Connection
+from pgsluice_writer.ledger.schema import LEASE_SECONDS
 
 BEAT_SECONDS = 0.5
-# Long enough for a leader that is busy with one huge message, and short enough for a takeover within 15 s.
-LEASE_SECONDS = 10.0
 # A leader whose session has ended gets this long to reconnect.
 GRACE_SECONDS = 1.5
 
@@ -35,8 +34,9 @@ _BEAT = Frequent(f"""
             backend = case when {_MAY_TAKE} then pg_backend_pid() else backend end
         where {_MAY_TAKE} or renewed_at > clock_timestamp() returning holder)
     select exists(select from held where holder = %(id)s), {INCARNATION},
-        (select applied_position from {{schema}}.installation), current.*, set_config('synchronous_commit', 'off', true)
-    from (select) one left join ({CURRENT}) current on true""")
+        installation.version, coalesce(to_jsonb(installation) -> 'applied_position', '0')::int8, current.*,
+        set_config('synchronous_commit', 'off', true)
+    from {{schema}}.installation left join ({CURRENT}) current on true""")
 _PROCESSES = f"""
     select id, host, pid, extract(epoch from now() - started_at)::float8, extract(epoch from now() - seen_at)::float8,
         coalesce(id = holder and not ({_FREE}), false), report::text
@@ -57,6 +57,8 @@ class Process(NamedTuple):
 class Beat(NamedTuple):
     leads: bool
     incarnation: str
+    format: int
+    """That of the service's tables. It may be an older one, which lacks some of today's columns."""
     applied_position: int
     settings_version: int
     settings: Settings
@@ -72,8 +74,8 @@ class Lease:
         published = json.dumps(msgspec.to_builtins(report))
         values = {"id": self.id, "host": socket.gethostname(), "pid": os.getpid(), "report": published}
         [row] = await self._installation.fetch(connection, _BEAT, **values)
-        leads, incarnation, applied_position, version, settings, _ = row
-        return Beat(leads, incarnation, applied_position, version or 0, decode_settings(settings))
+        leads, incarnation, format, applied_position, version, settings, _ = row
+        return Beat(leads, incarnation, format, applied_position, version or 0, decode_settings(settings))
 
     async def release(self, connection: Connection) -> None:
         sql = """with gone as (delete from {schema}.processes where id = %s)

@@ -81,7 +81,7 @@ async def keep_purging(installation: Installation) -> None:
     await anyio.sleep(FIRST_PURGE_SECONDS)
     while True:
         try:
-            async with installation.connection() as connection:
+            async with installation.connection(PURGE_SECONDS) as connection:
                 for loss in await recorded_losses(Database(installation, connection)):
                     log_loss(loss)
                 await purge(installation, connection)
@@ -118,7 +118,7 @@ async def keep_vacuuming(installation: Installation, batches_committed: Callable
         started = anyio.current_time()
         if (committed := batches_committed()) != vacuumed_after:
             with contextlib.suppress(Setback, psycopg.Error):  # Autovacuum still does it, only later.
-                async with installation.connection() as connection:
+                async with installation.connection(PURGE_SECONDS) as connection:
                     await connection.execute(own_sql(_VACUUM, installation.name))
             vacuumed_after = committed
         seconds = anyio.current_time() - started

@@ -1,6 +1,7 @@
 """Keeps the backlog in step with the queue."""
 
 import time
+from collections import defaultdict
 from collections.abc import Collection
 
 from pgsluice_coordinator.queues import Source, Survey
@@ -8,6 +9,7 @@ from pgsluice_coordinator.schedule.backlog import Channel, Read, Stream, StreamS
 from pgsluice_coordinator.schedule.reads import plan_reads, wants_more
 from pgsluice_coordinator.schedule.scheduler import Scheduler
 from pgsluice_coordinator.schedule.window import Chunk
+from pgsluice_writer.batch import News
 
 
 class Intake:
@@ -77,12 +79,14 @@ class Intake:
     async def _without_applied(self, chunks: dict[Stream, Chunk]) -> dict[Stream, Chunk]:
         """A batch may have committed, and not lived to tell the queue."""
         parts, results = await self._source.recall([part for chunk in chunks.values() for part in chunk.parts])
-        start = 0
+        start, news = 0, defaultdict[str, list[News]](list)
+        for each in results:
+            news[each[0]].append(each)
         for stream, chunk in chunks.items():
             own, start = parts[start : start + len(chunk.parts)], start + len(chunk.parts)
             chunks[stream] = chunk._replace(parts=own)
             producers = {part.message.producer for part in own if part.start} if results else set()
-            stream.results += [each for each in results if each[0] in producers]
+            stream.results += [each for producer in producers for each in news[producer]]
         return chunks
 
     async def _find_earlier_writes(self, calls: dict[Stream, Chunk]) -> None:

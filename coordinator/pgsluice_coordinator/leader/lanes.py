@@ -29,6 +29,7 @@ class Lanes:
         return {lane: pool.idle for lane, pool in self.pools.items()}
 
     def resize(self, now: float) -> None:
+        """Raises Setback."""
         if now - self._resized_at < CALM_RESIZE_SECONDS and all(self.idle.values()):
             return
         self._resized_at = now
@@ -55,6 +56,8 @@ class Lanes:
     def _note_cannot_connect(self, lane: Lane, other: Lane, setback: Setback, now: float) -> None:
         connected, scalers = self.pools[lane].connected, self._scheduler.scalers
         self._observer.retry(setback.cause)
+        if setback.cause == Cause.SIGN_IN and not connected:
+            raise setback  # The lane cannot work, and waiting will not mend that.
         if setback.cause == Cause.NO_CONNECTIONS:
             scalers[lane].refused(connected, now)
             if not connected:  # The other lane makes room for this one's first.

@@ -191,6 +191,7 @@ class Stream:
     earlier_channels: frozenset[str] = frozenset()
     """For a stream of calls, the channels in whose shared streams its producer may have earlier writes."""
     read_at: float = 0.0
+    tried_in_vain_at: float = -math.inf
 
     @property
     def front(self) -> float:

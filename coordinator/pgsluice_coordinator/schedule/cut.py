@@ -29,6 +29,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import partial
 
+from pgsluice.wire.names import Kind
 from pgsluice_coordinator.schedule.backlog import Backlog, Channel, Stream
 from pgsluice_coordinator.schedule.room import Room
 from pgsluice_writer.batch import Part
@@ -91,12 +92,12 @@ def _streams_for_calls(backlog: Backlog, callers: Collection[str]) -> set[Stream
     return own.union(filter(None, shared), _streams_of(related))
 
 
-def _rows_behind_own_bulk(streams: Collection[Stream]) -> set[Stream]:
-    """The row streams whose next write must follow an unfinished bulk write of its own producer's."""
+def _rows_behind_own(kind: Kind, streams: Collection[Stream]) -> set[Stream]:
+    """The row streams whose next write must follow an unfinished bulk write, or call, of its own producer's."""
     rows = [stream for stream in streams if stream.channel.lane == "row"]
     loads: dict[str | None, list[tuple[float, Effects]]] = {stream.owner: [] for stream in rows}
     for stream in streams:
-        if stream.owner in loads and stream.channel.name.kind == "bulk":
+        if stream.owner in loads and stream.channel.name.kind == kind:
             loads[stream.owner].append((stream.oldest_position, stream.effects))
     return {
         stream
@@ -166,7 +167,7 @@ class _Walk:
 
     def run(self, streams: Collection[Stream]) -> None:
         self._cut.streams_seen += len(streams)
-        self._behind_bulk = _rows_behind_own_bulk(streams) if self._kind == "bulk" else set()
+        self._behind_bulk = set() if self._kind == "row" else _rows_behind_own(self._kind, streams)
         heap = [(front, stream.name, stream) for stream in streams if (front := self._front(stream)) < math.inf]
         heapq.heapify(heap)
         leading = {stream for _, _, stream in heap if stream.channel is self._lead and self._is_for_this_lane(stream)}
@@ -195,7 +196,7 @@ class _Walk:
         kind = stream.channel.name.kind
         if self._owners and stream.owner not in self._owners:
             return False
-        # The bulk lane takes along only the row writes that are waiting for it anyway.
+        # A batch of bulk writes or calls takes along only the row writes that are waiting for it anyway.
         return kind == self._kind or stream in self._behind_bulk
 
     def _is_open(self, stream: Stream) -> bool:

@@ -10,7 +10,7 @@ from pgsluice_coordinator.schedule import sharing
 from pgsluice_coordinator.schedule.backlog import Backlog, Channel, Stream
 from pgsluice_coordinator.schedule.cut import Cut, cut
 from pgsluice_coordinator.schedule.flight import Flight
-from pgsluice_coordinator.schedule.owners import owners_to_try
+from pgsluice_coordinator.schedule.owners import note_tried_in_vain, owners_to_try
 from pgsluice_coordinator.schedule.pace import Trigger
 from pgsluice_coordinator.schedule.retries import Retries
 from pgsluice_coordinator.schedule.room import Room
@@ -302,6 +302,7 @@ class Scheduler:
             channel.waits_on = older[0] if older else None
             if taken.unread:
                 return None
+            note_tried_in_vain(channel, owners, now)
         wasted = result.wasted - wasted_before
         channel.pace.blocked_until = now + min(MAX_BLOCKED_SECONDS, wasted * result.waiting_channels * LOOK_SECONDS)
         return None

@@ -5,15 +5,18 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from pgsluice.wire.names import Name, parse_destination
+from pgsluice_coordinator.aliases_needed import aliases_needed
+from pgsluice_coordinator.database import Database
 from pgsluice_coordinator.history import change_settings
 from pgsluice_coordinator.settings import Settings
 from pgsluice_ops.config.change import announce
+from pgsluice_ops.config.lost_aliases import aliases_lost, confirm_loss_of
 from pgsluice_ops.config.presets import alias_words
 from pgsluice_ops.errors import CommandError
 from pgsluice_ops.target import Connection, Target
 from pgsluice_ops.terminal import warn
 from pgsluice_ops.text import pairs_of
-from pgsluice_writer.catalog.aliases import Alias
+from pgsluice_writer.catalog.aliases import Alias, names_of_table
 from pgsluice_writer.catalog.load import load_tables
 from pgsluice_writer.statement.binding import failure_of_column, suggest
 
@@ -25,7 +28,7 @@ def parse_alias(table: str | None, columns: Sequence[str], drops: Sequence[str])
     return Alias(new_name, pairs_of(columns, "--column OLD=NEW"), tuple(sorted(set(drops))))
 
 
-async def change_alias(target: Target, name: Name, given: Alias, remove: bool, reason: str | None) -> None:
+async def change_alias(target: Target, name: Name, given: Alias, remove: bool, yes: bool, reason: str | None) -> None:
     if given == Alias() and not remove:
         raise CommandError("say what changes: --column OLD=NEW, --drop COLUMN or --table NEW")
 
@@ -39,6 +42,8 @@ async def change_alias(target: Target, name: Name, given: Alias, remove: bool, r
         settings = await target.settings(connection)
         if remove and str(name) not in settings.aliases:
             raise CommandError(f"{name} has no alias: `pgsluice config show` lists them")
+        if remove and not yes and await _has_been_needed(target, connection, name, settings):
+            confirm_loss_of(aliases_lost(settings, change(settings)))
         if not remove:
             (proposed := change(settings)).check()
             await _check_names(target, connection, name, given, proposed)
@@ -58,6 +63,15 @@ def _without(before: Alias, removed: Alias) -> Alias:
     columns = {old: new for old, new in before.columns.items() if old not in removed.columns}
     dropped = tuple(column for column in before.dropped if column not in removed.dropped)
     return Alias(None if removed.table else before.table, columns, dropped)
+
+
+async def _has_been_needed(target: Target, connection: Connection, name: Name, settings: Settings) -> bool:
+    """Whether a write has used one of the table's aliases, or the migration is done, so that a queued one may."""
+    names, alias = names_of_table(name, settings.aliases), settings.aliases[str(name)]
+    if any(table.may_be(each) for table, *_ in await aliases_needed(Database(target, connection)) for each in names):
+        return True
+    table = (await load_tables(connection, [name], {}))[name]
+    return not table.exists or not table.columns.keys() >= {*alias.columns, *alias.dropped}
 
 
 async def _check_names(target: Target, connection: Connection, name: Name, given: Alias, proposed: Settings) -> None:

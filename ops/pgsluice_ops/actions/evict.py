@@ -77,13 +77,13 @@ def _plan(states: list[StreamState], own: list[StreamState], tables: Destination
         each: union(possible_effects(tables[key]) for key in keys_of(StreamName.parse(each.name))) for each in states
     }
     oldest = min((each.head for each in own), default=math.inf)
-    later, dependent = [each for each in states if each.last > oldest and each not in own], list[StreamState]()
+    later, dependent = {each for each in states if each.last > oldest}.difference(own), set[StreamState]()
     evicted = frozenset().union(*(effects[each].tables for each in own))
-    while fresh := [each for each in later if each not in dependent and _uses(effects[each], evicted)]:
-        dependent += fresh
+    while fresh := {each for each in later - dependent if _uses(effects[each], evicted)}:
+        dependent |= fresh
         evicted = evicted.union(*(effects[each].tables for each in fresh))
     return Eviction(
-        own, dependent, [each for each in later if each not in dependent and effects[each].unbounded], tables
+        own, sorted(dependent), sorted(each for each in later - dependent if effects[each].unbounded), tables
     )
 
 

@@ -31,7 +31,7 @@ async def evict_backlog(
         async with planned_eviction(target, connection, name) as (eviction, source):
             what = "the oldest write" if first_only else counted(sum(each.rows for each in eviction.own), "row")
             left = eviction.unknown + (eviction.dependent if alone or first_only else [])
-            eviction = eviction._replace(dependent=[each for each in eviction.dependent if each not in left])
+            eviction = eviction._replace(dependent=[]) if alone or first_only else eviction
             along = f", with {_depths(eviction.dependent)}, which may depend on them" if eviction.dependent else ""
             if left:
                 warn(f"{_depths(left)} will run without the evicted writes, and may fail or miss rows for want of them")

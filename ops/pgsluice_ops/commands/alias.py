@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from pgsluice_ops.commands.options import Reason, on_target
+from pgsluice_ops.commands.options import Reason, Yes, on_target
 
 if TYPE_CHECKING:
     from pgsluice_ops.target import Target
@@ -22,6 +22,7 @@ async def alias(
     ] = None,
     new_name: Annotated[str | None, typer.Option("--table", metavar="NEW", help="The table's new name.")] = None,
     remove: Annotated[bool, typer.Option("--remove", help="Remove the aliases given, or all of the table's.")] = False,
+    yes: Yes = False,
     reason: Reason = None,
 ) -> None:
     """Let queued and later writes go on through a rename, or without a dropped column.
@@ -32,5 +33,5 @@ async def alias(
     from pgsluice_ops.actions.alias import change_alias, parse_alias
 
     await change_alias(
-        target, parse_destination(table), parse_alias(new_name, columns or [], drops or []), remove, reason
+        target, parse_destination(table), parse_alias(new_name, columns or [], drops or []), remove, yes, reason
     )

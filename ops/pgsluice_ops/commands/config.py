@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from pgsluice_ops.commands.options import AsJson, Reason, on_target
+from pgsluice_ops.commands.options import AsJson, Reason, Yes, on_target
 from pgsluice_ops.terminal import say, say_json, warn
 from pgsluice_ops.text import moment
 
@@ -63,14 +63,15 @@ async def rollback(
     version: Annotated[
         int | None, typer.Argument(min=0, metavar="VERSION", help="From `config history`; 0 is the defaults.")
     ] = None,
+    yes: Yes = False,
     reason: Reason = None,
 ) -> None:
-    """Undo the last change, or return to a version. Pauses stay as they are."""
+    """Undo the last change, or return to a version. Pauses stay as they are, and it asks before an alias goes."""
     from pgsluice_ops.config.change import announce
     from pgsluice_ops.config.trail import roll_back
 
     async with target.changing() as connection:
-        restored, change = await roll_back(target, connection, version, reason)
+        restored, change = await roll_back(target, connection, version, yes, reason)
         say(f"Returning to the settings of version {restored}.")
         await announce(target, connection, *change)
 
@@ -98,9 +99,10 @@ async def export(
 async def import_file(
     target: "Target",
     path: Annotated[Path, typer.Argument(metavar="PATH", help="TOML, as `config export` prints it.")],
+    yes: Yes = False,
     reason: Reason = None,
 ) -> None:
-    """Replace the settings with a file's. Pauses stay as they are."""
+    """Replace the settings with a file's. Pauses stay as they are, and it asks before an alias goes."""
     from pgsluice_ops.config.change import apply
     from pgsluice_ops.config.file import read_file
     from pgsluice_ops.config.presets import CUSTOM, with_pauses_of
@@ -108,4 +110,4 @@ async def import_file(
     settings, named = read_file(path)
     if named not in (None, CUSTOM, settings.preset):
         warn(f"the file's values are not those of the preset {named}, and they win: remove them to get the preset")
-    await apply(target, lambda present: with_pauses_of(settings, present), f"config import {path.name!a}", reason)
+    await apply(target, lambda present: with_pauses_of(settings, present), f"config import {path.name!a}", reason, yes)

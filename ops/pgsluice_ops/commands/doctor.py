@@ -11,7 +11,7 @@ from pgsluice_ops.terminal import say_json, show, styled, table
 if TYPE_CHECKING:
     from pgsluice_ops.target import Target
 
-_COLOURS = {"ok": "green", "warning": "yellow", "problem": "red"}
+_COLOURS = {"ok": "green", "note": "cyan", "warning": "yellow", "problem": "red"}
 
 
 @on_target
@@ -28,5 +28,5 @@ async def doctor(
         say_json(findings)
     else:
         show(table(["", "", "~"], [(styled(f.level, _COLOURS[f.level]), f.check, f.text) for f in findings]))
-    if any(finding.level == "problem" or (strict and finding.level != "ok") for finding in findings):
+    if any(finding.level == "problem" or (strict and finding.level == "warning") for finding in findings):
         raise typer.Exit(ExitCode.INCOMPLETE)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from pgsluice_coordinator.history import change_settings, current_settings
 from pgsluice_coordinator.settings import Settings
+from pgsluice_ops.config.lost_aliases import aliases_lost, confirm_loss_of
 from pgsluice_ops.config.presets import differences
 from pgsluice_ops.headroom import headroom
 from pgsluice_ops.target import Connection, Target
@@ -15,8 +16,12 @@ async def read_settings(target: Target) -> tuple[int, Settings]:
         return await current_settings(connection, target.name) if installed else (0, Settings())
 
 
-async def apply(target: Target, change: Callable[[Settings], Settings], action: str, reason: str | None) -> None:
+async def apply(
+    target: Target, change: Callable[[Settings], Settings], action: str, reason: str | None, yes: bool = False
+) -> None:
     async with target.changing() as connection:
+        if not yes:
+            confirm_loss_of(aliases_lost(present := await target.settings(connection), change(present)))
         await announce(target, connection, *await change_settings(connection, target.name, change, action, reason))
 
 

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from datetime import datetime
+from functools import partial
 
 import msgspec
 
 from pgsluice.errors import InvalidSetting
 from pgsluice_coordinator.history import change_settings, decode_settings
 from pgsluice_coordinator.settings import Settings
+from pgsluice_ops.config.lost_aliases import aliases_lost, confirm_loss_of
 from pgsluice_ops.config.presets import differences, with_pauses_of
 from pgsluice_ops.target import Connection, Target
 
@@ -41,19 +43,22 @@ async def read_trail(target: Target, connection: Connection) -> list[Record]:
 
 
 async def roll_back(
-    target: Target, connection: Connection, version: int | None, reason: str | None
+    target: Target, connection: Connection, version: int | None, yes: bool, reason: str | None
 ) -> tuple[int, tuple[int, Settings, Settings]]:
     """Returns the version that was restored, and what `change_settings` does."""
-    async with connection.transaction():
-        # Taken before the trail is read, so that a change made meanwhile is the one undone.
-        await target.fetch(connection, "lock table {schema}.history in exclusive mode")
+    while True:
         records = await read_trail(target, connection)
-        action = UNDO if version is None else f"{UNDO} {version}"
-        version = version_before(records) if version is None else version
-        old = settings_at(records, version)
-        return version, await change_settings(
-            connection, target.name, lambda now: with_pauses_of(old, now), action, reason
-        )
+        restored = version_before(records) if version is None else version
+        old = settings_at(records, restored)
+        if not yes and records:
+            confirm_loss_of(aliases_lost(settings_at(records, records[-1].version), old))
+        async with connection.transaction():
+            # The lock is not held during the question. If anything was changed meanwhile, that is the one to undo.
+            await target.fetch(connection, "lock table {schema}.history in exclusive mode")
+            if await read_trail(target, connection) == records:
+                action = UNDO if version is None else f"{UNDO} {version}"
+                change = partial(with_pauses_of, old)
+                return restored, await change_settings(connection, target.name, change, action, reason)
 
 
 def version_before(records: Sequence[Record]) -> int:

@@ -12,7 +12,8 @@ from pgsluice_ops.text import without_passwords
 
 class Finding(msgspec.Struct):
     check: str
-    level: Literal["ok", "warning", "problem"]
+    level: Literal["ok", "note", "warning", "problem"]
+    """A note says what could not be checked."""
     text: str
     """Unless all is well, it ends with the fix."""
 

@@ -6,7 +6,7 @@ from pgsluice.queues.deadline import Deadline
 from pgsluice.queues.redis.address import RedisAddress
 from pgsluice.queues.redis.connection import RedisConnection, RedisFailure
 from pgsluice.queues.redis.dangers import Danger, dangers, too_old
-from pgsluice.queues.redis.primary import Info
+from pgsluice.queues.redis.replicas import Info
 from pgsluice.queues.runtime import Asyncio
 from pgsluice_ops.doctor.finding import Finding
 from pgsluice_ops.target import answering
@@ -23,22 +23,25 @@ async def check_redis(address: RedisAddress, name: str) -> list[Finding]:
         async with answering(f"Redis at {address}", Cause.QUEUE):
             await redis.open(deadline)
             fsync = await redis.setting(deadline, "appendfsync")
+            skips_syncs = await redis.setting(deadline, "no-appendfsync-on-rewrite") == "yes"
             [run_with_file] = await redis.execute(deadline, ("HGET", redis.prefix + "queue", "durable_run"))
     except RedisFailure as error:
         raise Setback(Cause.QUEUE, f"Redis failed: {error}") from None
     finally:
         redis.close()
     had_file = run_with_file == redis.info.get("run_id", "").encode()
-    return list(judge_redis(address, redis.info, fsync, had_file))
+    return list(judge_redis(address, redis.info, fsync, skips_syncs, had_file))
 
 
-def judge_redis(address: RedisAddress, info: Info, fsync: str | None, had_file: bool) -> Iterator[Finding]:
+def judge_redis(
+    address: RedisAddress, info: Info, fsync: str | None, skips_syncs: bool, had_file: bool
+) -> Iterator[Finding]:
     if problem := too_old(info):
         yield Finding("redis", "problem", problem)
         return
     yield Finding("redis", "ok", f"Redis {info['redis_version']} at {address}")
     found = {danger.kind: danger for danger in dangers(info, fsync, had_file)}
-    yield _danger("persistence", address, found.get("durability")) or _persistence(info, fsync)
+    yield _danger("persistence", address, found.get("durability")) or _persistence(info, fsync, skips_syncs)
     yield _danger("eviction", address, found.get("eviction")) or _eviction(info)
     if not int(info.get("maxmemory", 0)):
         text = (
@@ -51,14 +54,19 @@ def judge_redis(address: RedisAddress, info: Info, fsync: str | None, had_file: 
         yield Finding("replicas", "problem", text)
 
 
-def _persistence(info: Info, fsync: str | None) -> Finding:
+def _persistence(info: Info, fsync: str | None, skips_syncs: bool) -> Finding:
     if info.get("aof_last_write_status", "ok") != "ok":
         return Finding("persistence", "problem", "Redis cannot write its append-only file: free space on its disk")
-    if fsync == "always":
-        return Finding("persistence", "ok", "every write is synced to the append-only file")
-    state = f"is {fsync}" if fsync else "cannot be read"
-    text = f"appendfsync {state}, so a power cut may lose accepted writes: set `appendfsync always`"
-    return Finding("persistence", "warning", text)
+    if fsync is None:
+        text = "this user may not read `appendfsync`: to check it, run this once with an administrator's queue URL"
+        return Finding("persistence", "note", text)
+    if fsync != "always":
+        text = f"appendfsync is {fsync}, so even a killed Redis may lose accepted writes: set `appendfsync always`"
+        return Finding("persistence", "warning", text)
+    if skips_syncs:
+        text = "nothing is synced while Redis saves or rewrites its file: set `no-appendfsync-on-rewrite no`"
+        return Finding("persistence", "warning", text)
+    return Finding("persistence", "ok", "every write is synced to the append-only file")
 
 
 def _eviction(info: Info) -> Finding:

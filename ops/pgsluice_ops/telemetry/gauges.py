@@ -35,6 +35,8 @@ class Gauges(Collector):
         self._held, self._failed = BoundedLabel(MAX_HELD_DESTINATIONS), BoundedLabel(MAX_FAILED_DESTINATIONS)
         self._lock, self._fresh_until = threading.Lock(), 0.0
         self._status: Status | None = None
+        self._last_read: Status | None = None
+        """The last look that reached the database. An alert on losses or failures must not end for want of a look."""
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         """Runs in a thread of the HTTP server."""
@@ -44,8 +46,11 @@ class Gauges(Collector):
             # A standby knows few destinations by name, and would repeat the leader's backlog as "(other)".
             speaks = status.room and (self._service.report.leader or not status.running)
             backlog = list(self._of_backlog(status)) if speaks else []
-            failed = list(self._of_failed(status))
-        yield from _of_installation(status)
+            is_read = status.failed is not None and status.losses is not None
+            self._last_read = records = status if is_read else self._last_read or status
+            failed = list(self._of_failed(records))
+        yield _single("database_readable", "0 if the figures from the database are the last that were read.", is_read)
+        yield from _of_installation(status, records)
         yield from failed
         yield from backlog
 
@@ -99,15 +104,17 @@ class Gauges(Collector):
         return label
 
 
-def _of_installation(status: Status) -> Iterator[GaugeMetricFamily]:
-    """What could not be read is left out, rather than shown as zero."""
+def _of_installation(status: Status, records: Status) -> Iterator[GaugeMetricFamily]:
+    """What could never be read is left out, rather than shown as zero."""
     if room := status.room:
         yield _single("queue_used_bytes", "The bytes that queued writes take.", room.used_bytes)
         yield _single("queue_limit_bytes", "The bytes that they may take.", room.limit_bytes)
-    if status.losses is not None:
-        yield _single("queue_losses", "Losses, of the queue or the database, not yet acknowledged.", len(status.losses))
-    if status.failed is not None:
-        yield _single("failed_writes", "Writes in the failed table.", status.failed)
+    if records.losses is not None:
+        yield _single(
+            "queue_losses", "Losses, of the queue or the database, not yet acknowledged.", len(records.losses)
+        )
+    if records.failed is not None:
+        yield _single("failed_writes", "Writes in the failed table.", records.failed)
     limits = {(name,): lane.max for name, lane in status.lanes.items() if lane.max is not None}
     yield _labelled("workers_max", "The lane's upper bound.", ["lane"], limits)
 

@@ -29,6 +29,8 @@ class Delivery:
                 failure = await self._line.use(deadline, partial(self._deliver, parcel, deadline))
             except QueueUnavailable as error:
                 failure = error
+            if isinstance(failure, QueueFull) and not parcel.is_over and parcel.drop_for_want_of_room(failure):
+                continue
             if parcel.is_over or isinstance(failure, Unusable) or not await allowed.pause_to_resend():
                 return failure
 

@@ -51,7 +51,18 @@ class Place(msgspec.Struct, eq=False, gc=False):
 class Draft:
     """One message's writes, before they have sequence numbers."""
 
-    __slots__ = ("atomic", "context", "key", "packed", "place", "priority", "runs", "size")
+    __slots__ = (
+        "atomic",
+        "context",
+        "dropped_for",
+        "key",
+        "may_be_dropped",
+        "packed",
+        "place",
+        "priority",
+        "runs",
+        "size",
+    )
 
     def __init__(
         self, channel: str, priority: Priority, key: str | None, context: Context = NO_CONTEXT, atomic: bool = False
@@ -66,6 +77,9 @@ class Draft:
         self.context, self.size = context, context.size
         self.packed: bytes | None = None
         """The columns of a chunk. Its one run then has no rows of its own, and counts these as coming before it."""
+        self.may_be_dropped = False
+        self.dropped_for: SluiceError | None = None
+        """These two are for background writes: if its destination is full, the rest of its parcel goes without it."""
 
     @classmethod
     def of_chunk(cls, layout: Layout, chunk: Chunk, priority: Priority, context: Context) -> "Draft":
@@ -107,6 +121,7 @@ class Parcel:
         "accepted",
         "drafts",
         "enlisted_as",
+        "full_channel",
         "given_up_for",
         "in_doubt",
         "insistent",
@@ -130,6 +145,8 @@ class Parcel:
         """Other callers send it along only until this time."""
         self.withdrawn = False
         self.refusal: SluiceError | None = None
+        self.full_channel: str | None = None
+        """The last of its channels that the queue had no room for."""
         self.enlisted_as: tuple[str, int] | None = None
         """Its producer and first number, if it travels in the application's own transaction."""
         self.tray: int | None = None
@@ -148,14 +165,23 @@ class Parcel:
     def is_wanted(self, now: float) -> bool:
         return self.wanted_until > now and not self.withdrawn
 
-    def accept(self, producer: str, first: int, floor: int, transaction_id: int | None = None) -> int:
-        """Returns the number that follows its last."""
-        now = time.time()
-        for draft in self.drafts:
-            draft.place.origin = Origin(producer, first, now, transaction_id, floor)
-            first += draft.rows
-        self.accepted = True
-        return first
+    def drop_for_want_of_room(self, refusal: SluiceError) -> bool:
+        """Leave out of later sends those drafts for the full channel that may be dropped. False if none may."""
+        unwanted = [draft for draft in self.drafts if draft.may_be_dropped and draft.place.channel == self.full_channel]
+        fresh = [draft for draft in unwanted if not draft.dropped_for]
+        for draft in fresh:
+            draft.dropped_for = refusal
+        return bool(fresh)
+
+
+def accept(parcels: list[Parcel], drafts: list[Draft], producer: str, first: int, transaction_id: int | None) -> None:
+    """`drafts` are the parcels', less any that were dropped. It does no harm to be interrupted, or to do it twice."""
+    now, floor = time.time(), first
+    for draft in drafts:
+        draft.place.origin = Origin(producer, first, now, transaction_id, floor)
+        first += draft.rows
+    for parcel in parcels:
+        parcel.accepted = True
 
 
 def rows_for_a_send(rows: int, size: int) -> int:

@@ -9,7 +9,7 @@ import secrets
 from typing import Any
 
 from pgsluice._send.background.lingering import Gathering
-from pgsluice._send.drafts import Parcel, number
+from pgsluice._send.drafts import Parcel, accept, number
 from pgsluice._send.sender import Sender
 from pgsluice._send.timeout import Timeout
 from pgsluice.errors import InvalidSetting, SluiceError
@@ -60,7 +60,7 @@ class Enlisted:
         while isinstance(outcome := await self._attempt(producer, messages, allowed), str):
             if not await allowed.pause_to_resend():
                 raise no_room_for(outcome).error
-        parcel.accept(producer, first, first, outcome)
+        accept([parcel], parcel.drafts, producer, first, outcome)
 
     async def _attempt(self, producer: str, messages: list[Envelope], allowed: Timeout) -> int | str:
         """Returns the id of the transaction that holds the messages, or the channel that has no room."""

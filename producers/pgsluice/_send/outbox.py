@@ -36,7 +36,7 @@ from collections.abc import Callable
 import msgspec
 from msgspec.structs import replace
 
-from pgsluice._send.drafts import SEND_BYTES, SEND_MESSAGES, Parcel, number
+from pgsluice._send.drafts import SEND_BYTES, SEND_MESSAGES, Draft, Parcel, accept, number
 from pgsluice._send.outcomes import is_expired
 from pgsluice.wire.sends import Accepted, Answer, Diverged, Forgotten, Refused, Send, Span, new_send_token
 
@@ -44,6 +44,7 @@ from pgsluice.wire.sends import Accepted, Answer, Diverged, Forgotten, Refused, 
 class Sending(msgspec.Struct, frozen=True):
     send: Send
     parcels: list[Parcel]
+    drafts: list[Draft]
     unanswered: int = 1
     """How many attempts have begun, and are not known to have changed nothing."""
 
@@ -138,11 +139,14 @@ class Outbox:
             identity = replace(identity, abandoned=(*identity.abandoned, sending.send.token))
         if not (parcels := self._next_parcels(own, now)):
             return State()  # Another caller has just settled them all, so this state is out of date.
-        drafts = parcels[0].drafts if len(parcels) == 1 else [draft for each in parcels for draft in each.drafts]
+        if not (drafts := [draft for each in parcels for draft in each.drafts if not draft.dropped_for]):
+            for parcel in parcels:
+                parcel.withdrawn = True  # All of its drafts have been dropped.
+            return State()
         messages = number(drafts, identity.numbered + 1)
         idle = state.identity is not None and is_expired(identity.accepted_at)
         send = Send(identity.producer, new_send_token(), identity.accepted, idle, messages, may_restart=True)
-        return State(replace(identity, numbered=send.last), state.former, Sending(send, parcels))
+        return State(replace(identity, numbered=send.last), state.former, Sending(send, parcels, drafts))
 
     def _next_parcels(self, own: Parcel, now: float) -> list[Parcel]:
         if len(self._waiting) == 1 and own in self._waiting and not own.is_over:
@@ -187,7 +191,7 @@ class Outbox:
         """The parcels at fault wait for their callers to try again. The others can go at once, without them."""
         for parcel in parcels:
             if refused.channel is None or any(draft.place.channel == refused.channel for draft in parcel.drafts):
-                parcel.refusal = refused.error
+                parcel.full_channel, parcel.refusal = refused.channel, refused.error
                 self._waiting.pop(parcel, None)
 
     def _latest(self) -> State:
@@ -202,9 +206,8 @@ class Outbox:
 
     def _tell(self, sending: Sending) -> None:
         """It does no harm to be interrupted here, or to do this twice."""
-        first = floor = sending.send.messages[0].first
+        accept(sending.parcels, sending.drafts, sending.send.producer, sending.send.messages[0].first, None)
         for parcel in sending.parcels:
-            first = parcel.accept(sending.send.producer, first, floor)
             self._waiting.pop(parcel, None)
 
     def _change(self, change: Callable[[State], State]) -> None:

@@ -50,7 +50,7 @@ def problem_with(span: Span, progress: Progress) -> SluiceError | None:
     if result is not None:
         return error_for(result)
     if span.first <= progress.forgotten:
-        return OutcomeUnknown("this producer has too many failures to tell them apart: see `pgsluice failed list`")
+        return OutcomeUnknown("too many writes have failed to tell them all apart: see `pgsluice failed list`")
     return None
 
 
@@ -59,7 +59,7 @@ def error_for(result: Result) -> SluiceError:
         return Expired(result.last)
     if result.sqlstate == LOST:
         return OutcomeUnknown(
-            "the queue was emptied, restored or failed over after it accepted this write, "
+            "the queue was emptied, trimmed, restored or failed over after it accepted this write, "
             "which is lost unless it had already committed"
         )
     return write_failed(result.sqlstate, result.message)

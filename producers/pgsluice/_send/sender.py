@@ -100,7 +100,7 @@ class Sender:
             await process.courier.finish(self.runtime, wait)
             timeout = timeout and round(wait.seconds_left, 3)
         # It is raised at once, since the queue that would not take those writes may not answer about the others.
-        if check and (unsent := process.courier.unreported_failure()):
+        if check and (unsent := process.courier.unsent.unreported_failure()):
             raise unsent
         await process.waiter.flush(timeout, check)
 

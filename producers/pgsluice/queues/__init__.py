@@ -28,6 +28,10 @@ class Unusable(QueueUnavailable):
     """Trying again cannot help until someone changes a setting."""
 
 
+class SignInRefused(Unusable):
+    """The server does not take this user and password."""
+
+
 def is_postgres(url: str) -> bool:
     return url.lower().startswith(("postgresql://", "postgres://"))
 

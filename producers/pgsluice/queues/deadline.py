@@ -60,7 +60,8 @@ class Opener(Generic[T]):
     short timeouts neither pile up connections, nor keep a slow handshake from ever finishing.
     """
 
-    def __init__(self, connect: Callable[[], T]) -> None:
+    def __init__(self, connect: Callable[[float], T]) -> None:
+        """`connect` is told for how many seconds a server may stay silent."""
         self._connect = connect
         self._opening: _Opening[T] | None = None
 
@@ -68,7 +69,7 @@ class Opener(Generic[T]):
         """Raises TimedOut, or whatever `connect` raises."""
         opening = self._opening
         if opening is None or opening.error:
-            opening = _Opening(self._connect)
+            opening = _Opening(self._connect, deadline)
             self._opening = opening
         opening.bell = bell = deadline.runtime.bell()
         while not (opening.connection or opening.error):
@@ -84,17 +85,17 @@ class Opener(Generic[T]):
 
 
 class _Opening(Generic[T]):
-    def __init__(self, connect: Callable[[], T]) -> None:
+    def __init__(self, connect: Callable[[float], T], deadline: Deadline) -> None:
         self.connection: list[T] = []
         self.error: Exception | None = None
         self.bell: Bell | None = None
-        if not start_thread(lambda: self._run(connect)):
-            self._run(connect)
+        if not start_thread(lambda: self._run(connect, SILENCE_SECONDS)):
+            self._run(connect, max(deadline.seconds_for_a_reply, PULSE_SECONDS))
 
-    def _run(self, connect: Callable[[], T]) -> None:
+    def _run(self, connect: Callable[[float], T], silence_seconds: float) -> None:
         try:
             with between_forks():
-                self.connection.append(connect())
+                self.connection.append(connect(silence_seconds))
         except Exception as error:
             self.error = error
         if self.bell:

@@ -9,6 +9,7 @@ table is tiny. So those statements are planned afresh every few seconds, and aft
 """
 
 import math
+import secrets
 from collections.abc import Sequence
 from itertools import count
 
@@ -33,10 +34,11 @@ class KeptStatements:
         self._count = 0
         """How many the server may have. Those that have expired stay there until all are dropped."""
         self._tables: dict[Key, Table] = {}
-        self._numbers = count()
+        self._prefix, self._numbers = b"pgsluice_" + secrets.token_hex(8).encode(), count()
 
     def new_name(self) -> bytes:
-        return b"pgsluice_%d" % next(self._numbers)
+        """Behind a pooler, the backend may still have another session's, from a run that failed."""
+        return b"%b_%d" % (self._prefix, next(self._numbers))
 
     def add(self, signature: Signature, name: bytes, is_search: bool) -> None:
         self.names[signature] = name
@@ -44,9 +46,9 @@ class KeptStatements:
         if is_search:
             self._searches.append(signature)
 
-    def clear(self) -> None:
-        """Call it when the server is told to drop them all."""
-        self.names, self._searches, self._count = {}, [], 0
+    def clear(self, is_certain: bool = True) -> None:
+        """Call it when the server is told to drop them all. If it may not have, it is told again at the next BEGIN."""
+        self.names, self._searches, self._count = {}, [], 0 if is_certain else MAX_KEPT + 1
 
     def note_work(self, seconds: float) -> None:
         if seconds > SLOW_SECONDS:

@@ -81,10 +81,10 @@ class Session:
 
     async def run(self, commands: Iterable[Command], replies: list[Reply], by_name: bool = False) -> None:
         """As `Runner.run`, in one round trip. `by_name` suits commands that alternate among a few statements."""
-        if by_name:
-            self.kept.clear()
         exchange = _Exchange(self, replies, by_name)
         await self._round_trip([(exchange, commands)])
+        if by_name:
+            self.kept.clear(is_certain=not exchange.failed)
         if exchange.error:
             raise exchange.error
 
@@ -140,8 +140,6 @@ class Session:
         self.trip_seconds = min(self.trip_seconds, time.monotonic() - started)
 
     async def _send(self, exchange: "_Exchange", commands: Iterable[Command], is_next_to_answer: bool) -> None:
-        if exchange.by_name:
-            exchange.send(DEALLOCATE)  # Behind a pooler, this backend may have the names from a run that failed.
         try:
             for count, command in enumerate(commands, 1):
                 exchange.send(command)
@@ -154,6 +152,7 @@ class Session:
         except Failed as failed:
             exchange.unsent = failed
         if exchange.by_name:
+            # It must come last. PgBouncer forgets every name when the reply passes, even those sent after it.
             exchange.send(DEALLOCATE)
 
     async def _result(self) -> PGresult | None:
@@ -265,13 +264,15 @@ def failure_of(result: PGresult, is_parsing: bool) -> Failure:
         raise Setback(Cause.RESOURCES, f"the transaction timed out (SQLSTATE {sqlstate})").of_size()
     if sqlstate is None or field(DiagnosticField.SEVERITY_NONLOCALIZED) != "ERROR":
         raise Setback(Cause.CONNECTION, f"the database closed the connection (SQLSTATE {sqlstate or 'none'})")
-    lacks_grant = field(DiagnosticField.SOURCE_FUNCTION) == "aclcheck_error" and context is None
+    source = field(DiagnosticField.SOURCE_FUNCTION)
+    lacks_grant = source == "aclcheck_error" and context is None
     return Failure(
         sqlstate,
         field(DiagnosticField.MESSAGE_PRIMARY) or "",
         field(DiagnosticField.MESSAGE_DETAIL),
         field(DiagnosticField.MESSAGE_HINT),
         is_general=is_parsing or lacks_grant,
+        is_outage=source in ("GetNewMultiXactId", "GetNewTransactionId"),
     )
 
 

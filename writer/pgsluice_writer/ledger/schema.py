@@ -2,6 +2,10 @@
 
 A change to the tables is a new format, with a file that never changes once it is released. The functions are
 replaced whenever a leader finds others than its own, so fixing one needs no new format.
+
+A service of the last release cannot work on migrated tables, and nothing migrates them back. So only the process that
+holds the lease migrates. The tables `lease`, `processes` and `history` keep their columns from format to format, which
+lets a newer process stand by, and take the lease, on tables that it has not migrated yet.
 """
 
 import hashlib
@@ -21,12 +25,23 @@ from pgsluice_writer.ledger.followers import MAX_FOLLOWER_BYTES, MAX_FOLLOWERS
 from pgsluice_writer.resources import read_text
 
 VERSION = 2
+# Long enough for a leader that is busy with one huge message, and short enough for a takeover within 15 s.
+LEASE_SECONDS = 10.0
 # In the order in which they are run, since a function in SQL can only name one that exists.
 _FUNCTION_FILES = ("catalog", "uses", "claims", "retrying", "followers", "placing", "producing", "receipts")
 
 # CREATE SCHEMA IF NOT EXISTS needs CREATE on the database even when a DBA has made the schema.
 _CREATE_SCHEMA = f"""do $$ begin if to_regnamespace('{{schema}}') is null then create schema {{schema}}; end if; end $$;
 comment on schema {{schema}} is '{SCHEMA_NOTE}';
+"""
+# The lock also keeps anyone from taking the lease until the migration has ended.
+_KEEP_LEADERS_OUT = f"""do $$ begin
+    perform from {{schema}}.lease for update;
+    if exists(select from {{schema}}.lease
+            where holder <> '{{holder}}' and renewed_at > now() - interval '{LEASE_SECONDS} s') then
+        raise 'a pgsluice service leads, and could not work on migrated tables: stop it first';
+    end if;
+end $$;
 """
 
 # For functions that read tables whose rows come and go. Statistics count live rows, and only those of the last ANALYZE.
@@ -41,11 +56,16 @@ def own_sql(sql: str, name: str) -> str:
     return sql.replace("{schema}", quote_identifier(name)).replace("{name}", name)
 
 
-def migration_sql(name: str, current: int = 0) -> str:
-    """What takes the tables from format `current` to this release's. Run it in one transaction."""
+def migration_sql(name: str, current: int = 0, holder: str = "") -> str:
+    """What takes the tables from format `current` to this release's. Run it in one transaction.
+
+    It fails while a process leads, other than `holder`.
+    """
     steps = [read_text(__package__, f"version_{version}.sql") for version in range(current + 1, VERSION + 1)]
     if current == 0:
         steps.insert(0, _CREATE_SCHEMA)
+    elif current < VERSION:
+        steps.insert(0, _KEEP_LEADERS_OUT.replace("{holder}", holder))
     steps += [_functions_sql(), f"update {{schema}}.installation set version = {VERSION};\n"]
     return own_sql("\n".join(steps), name)
 
@@ -82,14 +102,21 @@ async def installed_version(connection: AsyncConnection[Any], name: str) -> int:
     return int(version)
 
 
-async def migrate(connection: AsyncConnection[Any], name: str) -> None:
-    """Safe when several processes start together."""
-    if _is_current(await installed_version(connection, name), name):
-        return
+async def create_if_missing(connection: AsyncConnection[Any], name: str) -> int:
+    """Returns the format that the tables have. Safe when several processes start together."""
+    if not (version := await installed_version(connection, name)):
+        async with _changing(connection, name):
+            if not (version := await installed_version(connection, name)):
+                await _check_is_empty(connection, name)
+                await connection.execute(migration_sql(name).encode())
+    return version or VERSION
+
+
+async def migrate(connection: AsyncConnection[Any], name: str, holder: str) -> None:
+    """For the holder of the lease."""
     async with _changing(connection, name):
-        if not _is_current(current := await installed_version(connection, name), name):
-            await _check_schema(connection, name, current)
-            await connection.execute(migration_sql(name, current).encode())
+        if not is_current(current := await installed_version(connection, name), name):
+            await connection.execute(migration_sql(name, current, holder).encode())
 
 
 async def install_functions(connection: AsyncConnection[Any], name: str) -> None:
@@ -97,7 +124,7 @@ async def install_functions(connection: AsyncConnection[Any], name: str) -> None
     query = own_sql("select from {schema}.installation where functions = %s", name)
     if not (await connection.execute(query, [_functions()[1]])).rowcount:
         async with _changing(connection, name):
-            if _is_current(await installed_version(connection, name), name):
+            if is_current(await installed_version(connection, name), name):
                 await connection.execute(own_sql(_functions_sql(), name).encode())
 
 
@@ -115,13 +142,14 @@ async def _changing(connection: AsyncConnection[Any], name: str) -> AsyncIterato
         ) from None
 
 
-def _is_current(version: int, name: str) -> bool:
+def is_current(version: int, name: str) -> bool:
+    """Raises InvalidSetting if the tables are newer than this release."""
     if version > VERSION:
         raise InvalidSetting(f"the schema {name} has format {version}, from a newer pgsluice: upgrade this one")
     return version == VERSION
 
 
-async def _check_schema(connection: AsyncConnection[Any], name: str, current: int) -> None:
+async def _check_is_empty(connection: AsyncConnection[Any], name: str) -> None:
     query = "select from pg_class join pg_namespace n on n.oid = relnamespace where nspname = %s limit 1"
-    if current == 0 and (await connection.execute(query, [name])).rowcount:
+    if (await connection.execute(query, [name])).rowcount:
         raise InvalidSetting(f"the schema {name} already holds other tables: choose another PGSLUICE_NAME")

@@ -17,7 +17,7 @@ from enum import IntEnum
 
 import anyio
 
-from pgsluice_coordinator.installation import Installation
+from pgsluice_coordinator.installation import SILENCE_SECONDS, Installation
 from pgsluice_writer.connection import Connection
 
 # A crowd is over when none has been seen for this long.
@@ -57,6 +57,7 @@ class Listener:
     async def connection(self) -> Connection:
         if self._connection is None:
             self._connection, self._wanted = await self._installation.connect(), None
+            self._connection.silence_seconds = SILENCE_SECONDS
             await self._installation.fetch(self._connection, "listen {schema}")
         return self._connection
 

@@ -18,7 +18,7 @@ from pgsluice.errors import InvalidSetting
 from pgsluice.queues.postgres.options import connection_options
 from pgsluice.queues.redis.link import DEFAULT_QUEUE_BYTES
 from pgsluice_coordinator.database import Database
-from pgsluice_coordinator.installation import Frequent
+from pgsluice_coordinator.installation import SILENCE_SECONDS, Frequent, closing
 from pgsluice_coordinator.losses import Loss
 from pgsluice_coordinator.queues import Leadership, Overview, Settled, Survey, Watch
 from pgsluice_coordinator.queues.postgres.high_water import check_high_water, publish_high_water
@@ -50,7 +50,7 @@ _NAMED = f"""
     lateral (select * from {{schema}}.queue where {_IN_STREAM} and position > 0 order by position limit 1) head,
     lateral (select * from {{schema}}.queue where {_IN_STREAM} and position <= %s
         order by position desc limit 1) tail"""
-_PLACE = Frequent("select * from {schema}.place_messages(%s, %s, %s, %s)")
+_PLACE = Frequent("select * from {schema}.place_messages(%s, %s, %s, %s, %s::int8[])")
 _OVERVIEW = f"select channel, {_STATE} from {{schema}}.queue group by 1"
 _OLDEST = """
     select channel, coalesce(position, 0), producer, first, rows, body, extract(epoch from accepted_at)::float8,
@@ -186,25 +186,27 @@ class PostgresSource:
         await self._listener.close()
 
     async def _place(self, position: int) -> list[StreamState]:
-        rows = await self._fetch(
-            _PLACE, position, PLACE_MESSAGES, Int8Multirange(self._unseen.ids), self._unseen.bulk_floor()
-        )
-        if not rows:
+        unseen = self._unseen
+        where = Int8Multirange(unseen.ids), unseen.bulk_floor(), unseen.awaited_xids
+        if not (rows := await self._fetch(_PLACE, position, PLACE_MESSAGES, *where)):
             return []
-        *_, newest, _, _, _, ids, highest_id, own_xid, oldest_xid, looked_at = rows.pop()
+        *_, newest, _, _, _, ids, highest_id, own_xid, open_xids, looked_at = rows.pop()
+        if ids is None:
+            unseen.unpark(open_xids)
+            return await self._place(position)
         by_stream: dict[str, list[Any]] = {}
         for row in sorted(rows, key=itemgetter(3)):
             by_stream.setdefault(row[0], []).append(row)
         streams = [_placed_stream(each, newest, looked_at) for each in by_stream.values()]
         count = max(stream.last for stream in streams) - position
-        self._unseen.note(ids, highest_id, own_xid, oldest_xid, found_all=count < PLACE_MESSAGES)
+        self._unseen.note(ids, highest_id, own_xid, open_xids, found_all=count < PLACE_MESSAGES)
         self._unseen.note_streams({stream.name: stream.last for stream in streams})
         parts = [part for stream in streams if stream.fresh for part in stream.fresh.parts]
         self._listener.note_placed(count, sum(part.message.content.options.priority == "high" for part in parts))
         return streams
 
     async def _confirm_orphans(self, connection: Connection) -> None:
-        """This waits for as long as the standby is away, and so does not use the leader's own connection."""
+        """This cannot finish while the standby is away, and so does not use the leader's own connection."""
         seen_before_barrier = list(self._orphans)
         await self._installation.fetch(connection, "select {schema}.barrier()")
         connection.check_durable()
@@ -224,7 +226,8 @@ class PostgresSource:
         installation = self._installation
         if installation.queue_url == installation.database_url:
             return
-        async with await connect(connection_options(installation.queue_url)) as other:
+        async with closing(await connect(connection_options(installation.queue_url))) as other:
+            other.silence_seconds = SILENCE_SECONDS
             found = await installation.fetch(other, "select to_regclass('{schema}.installation') is not null")
             if found != [(True,)] or await installation.fetch(other, identity) != await self._fetch(identity):
                 raise InvalidSetting("a PostgreSQL queue must be in the database that it writes: use one URL for both")

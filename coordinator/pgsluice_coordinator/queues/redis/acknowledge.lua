@@ -1,14 +1,35 @@
 #!lua flags=allow-oom
 -- After a commit: drops what was applied, and tells receipts. It works on a full Redis, to empty it.
--- Returns nil, having changed nothing, if a stream no longer starts with the entries that were applied.
+-- It changes nothing, and returns "erased", if a stream may lack entries that the service has not applied. Nor does
+-- it, and it returns nil, if a stream no longer starts with the entries that were applied.
 -- Otherwise returns the streams that end in entries which no survey will show.
+-- ARGV: what entries.acknowledgement packs, the lifetime of a producer, the last commits, the lifetime of returned
+-- values, and the most bytes for those, and again for verdicts.
 local streams, marks, verdicts, returned = unpack(cmsgpack.unpack(ARGV[1]))
-local lifetime, MAX_VERDICTS, MAX_COMMITTED = ARGV[2], 10000, 100
+local lifetime, most_bytes, MAX_COMMITTED = ARGV[2], tonumber(ARGV[5]), 100
+
+local states, found = {}, {}
+local function is_intact(name)
+  if states[name] then return true end
+  states[name] = load_stream(name)
+  if states[name][ROWS] == 0 then return true end
+  found[name] = inspect_stream(name)
+  return not may_be_erased(states[name], found[name])
+end
+
+for _, ack in ipairs(streams) do
+  if not is_intact(ack[1]) then return 'erased' end
+end
+-- A mark vouches for all of its producer's earlier writes in the channel, which may be in either of two streams.
+for _, mark in ipairs(marks) do
+  if not (is_intact(mark[2]) and is_intact(mark[2] .. '@' .. mark[1])) then return 'erased' end
+end
 
 for _, ack in ipairs(streams) do
   local key, first_id, last_id, producer, first = PREFIX .. 'stream:' .. ack[1], unpack(ack, 2, 5)
-  local head = redis.call('XRANGE', key, '-', '+', 'COUNT', 1)[1]
-  local last = head and (last_id == head[1] and head or redis.call('XRANGE', key, last_id, last_id)[1])
+  found[ack[1]] = found[ack[1]] or inspect_stream(ack[1])
+  local head, tail = found[ack[1]].head, found[ack[1]].tail
+  local last = head and (last_id == tail[1] and tail or redis.call('XRANGE', key, last_id, last_id)[1])
   if not last or head[1] ~= first_id then return nil end
   -- An id can be given out again after a failover, so the entry must be the same message too.
   if producer ~= '' then
@@ -19,26 +40,16 @@ end
 
 -- Redis does not undo a script that fails halfway, so the order matters. Verdicts and values go before marks, so that
 -- a failed write never looks committed. Entries go last, so that whatever was not done is done when they are read again.
+local producers_judged = 0
 for producer, list in pairs(verdicts) do
-  local producer_key, key = PREFIX .. 'producer:' .. producer, PREFIX .. 'verdicts:' .. producer
-  local known = redis.call('HMGET', producer_key, 'sent', 'verdicts', 'forgotten')
-  if known[1] then
-    local forgotten = tonumber(known[3]) or 0
-    if known[2] and redis.call('EXISTS', key) == 0 then forgotten = tonumber(known[1]) end -- Evicted.
-    for _, verdict in ipairs(list) do redis.call('ZADD', key, int(verdict[2]), cmsgpack.pack(verdict)) end
-    local excess = redis.call('ZCARD', key) - MAX_VERDICTS
-    if excess > 0 then
-      forgotten = math.max(forgotten, redis.call('ZRANGE', key, excess - 1, excess - 1, 'WITHSCORES')[2])
-      redis.call('ZREMRANGEBYRANK', key, 0, excess - 1)
-    end
-    redis.call('HSET', producer_key, 'verdicts', 1, 'forgotten', int(forgotten))
-    if redis.call('TTL', producer_key) > 0 then redis.call('EXPIRE', key, lifetime) end
-  end
+  keep_verdicts(producer, list, lifetime)
+  producers_judged = producers_judged + 1
 end
+if producers_judged > 0 then bound_verdicts(most_bytes, producers_judged) end
 
 if #returned > 0 then
   local values_key, times_key, time = PREFIX .. 'returned', PREFIX .. 'returned_at', now()
-  local seconds, most_bytes, ENTRY_BYTES = tonumber(ARGV[4]), tonumber(ARGV[5]), 320
+  local seconds, ENTRY_BYTES = tonumber(ARGV[4]), 320
   local bytes = tonumber(redis.call('HGET', values_key, 'bytes')) or 0
   for _, each in ipairs(returned) do
     redis.call('ZADD', times_key, int(time), each[1])
@@ -60,18 +71,9 @@ end
 for _, mark in ipairs(marks) do
   local producer, channel, applied = unpack(mark)
   local producer_key = PREFIX .. 'producer:' .. producer
-  local known = redis.call('HMGET', producer_key, channel, 'done:' .. channel, 'open_calls')
+  local known = redis.call('HMGET', producer_key, channel, 'done:' .. channel)
   if known[1] and applied >= tonumber(known[1]) then
-    redis.call('HDEL', producer_key, channel, 'done:' .. channel)
-    if string.sub(channel, 1, 5) == 'bulk:' then redis.call('HINCRBY', producer_key, 'open_bulk', -1) end
-    if string.sub(channel, 1, 5) == 'call:' and known[3] then
-      redis.call('HINCRBY', producer_key, 'open_calls', -1)
-    end
-    -- A producer is forgotten only once nothing of it is pending.
-    if redis.call('HINCRBY', producer_key, 'open', -1) == 0 then
-      redis.call('EXPIRE', producer_key, lifetime)
-      redis.call('EXPIRE', PREFIX .. 'verdicts:' .. producer, lifetime)
-    end
+    close_channel(producer, channel, lifetime)
   elseif known[1] and applied > tonumber(known[2]) then
     redis.call('HSET', producer_key, 'done:' .. channel, int(applied))
   end
@@ -87,13 +89,13 @@ redis.call('ZREMRANGEBYRANK', committed_key, 0, -MAX_COMMITTED - 1)
 local strays = {}
 for _, ack in ipairs(streams) do
   local name, last_id, rows, bytes, partial = ack[1], ack[3], unpack(ack, 6, 8)
-  local key, state = PREFIX .. 'stream:' .. name, load_stream(name)
+  local key, state = PREFIX .. 'stream:' .. name, states[name]
   local position, sequence = string.match(last_id, '^(%d+)-(%d+)$')
   -- `partial` counts the rows applied of a last entry that is not finished, and so stays.
   local first_kept = partial > 0 and last_id or position .. '-' .. int(sequence + 1)
   local head = redis.call('XRANGE', key, first_kept, '+', 'COUNT', 1)[1]
   if head then
-    redis.call('XTRIM', key, 'MINID', first_kept)
+    state[TRIMMED] = found[name].gone + redis.call('XTRIM', key, 'MINID', first_kept)
     free_bytes(name, state, bytes)
     state[ROWS] = math.max(0, state[ROWS] + state[PARTIAL] - rows - partial)
     state[PARTIAL], state[HEAD] = partial, position_of(head)

@@ -1,9 +1,11 @@
 """The service's connection to Redis, which is opened again only to the same server process."""
 
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from pgsluice.errors import InvalidSetting, QueueUnavailable
+from pgsluice.queues import SignInRefused
 from pgsluice.queues.deadline import SILENCE_SECONDS, Deadline
 from pgsluice.queues.redis.address import RedisAddress
 from pgsluice.queues.redis.connection import Command, NoReply, RedisConnection, RedisFailure, Script
@@ -37,6 +39,17 @@ class RedisClient:
         found: list[Danger] = await self._attempt(lambda deadline: find_dangers(self.connection, deadline), True)
         return found
 
+    async def has_replicated(self) -> bool:
+        """A replica that merely comes or goes is no setback. A failover is, at the next command."""
+
+        async def confirm(deadline: Deadline) -> bool:
+            with suppress(RedisFailure):
+                await self.connection.confirm_replicas(deadline)
+                return True
+            return False
+
+        return bool(await self._attempt(confirm, repeatable=False))
+
     def close(self) -> None:
         self.connection.close()
 
@@ -50,6 +63,8 @@ class RedisClient:
                     raise
             await self._open()
             return await operation(Deadline(self._runtime))
+        except SignInRefused as error:
+            raise Setback(Cause.SIGN_IN, str(error)) from None
         except QueueUnavailable as error:
             raise Setback(Cause.QUEUE, str(error)) from None
         except RedisFailure as error:

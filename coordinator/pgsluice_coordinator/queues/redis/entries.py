@@ -92,7 +92,12 @@ def acknowledgement(settled: Sequence[Settled]) -> bytes:
                 returned.append((f"{producer} {result.number}", _string(result.data)))
     streams = [_stream_acknowledgement(stream, parts) for stream, parts in by_stream.items()]
     return msgspec.msgpack.encode(
-        [streams, [(producer, _text(channel), last) for (producer, channel), last in marks.items()], results, returned]
+        [
+            streams,
+            [(producer, packed_name(channel), last) for (producer, channel), last in marks.items()],
+            results,
+            returned,
+        ]
     )
 
 
@@ -121,10 +126,10 @@ def _stream_acknowledgement(stream: str, parts: list[Part]) -> tuple[object, ...
     first, last = parts[0].message, parts[-1].message
     partial = parts[-1].stop if parts[-1].stop < last.rows else 0
     producer = last.producer if last.size else ""
-    return _text(stream), first.id.decode(), last.id.decode(), producer, last.first, rows, size, partial
+    return packed_name(stream), first.id.decode(), last.id.decode(), producer, last.first, rows, size, partial
 
 
-def _text(name: str) -> msgspec.Raw:
+def packed_name(name: str) -> msgspec.Raw:
     return _string(name.encode("latin-1"))
 
 

@@ -10,6 +10,8 @@ Redis's mark for the database is the progress marks of the last few batches that
 log is a single line, so if it still has the last commits, it has all the earlier ones.
 """
 
+from collections import Counter
+from collections.abc import Collection
 from datetime import UTC, datetime
 from typing import Any, NamedTuple, Self
 
@@ -32,6 +34,10 @@ class QueueRecord(NamedTuple):
     database: str
     leader: str
     """The incarnation of its database server, a space, and its own id."""
+    server: str
+    """The incarnation of the database server that was last drained into."""
+    addresses: frozenset[str]
+    """Those that have led to that server, or to one that it took over from."""
     leader_at: int
     witnessed: int
     position: int
@@ -44,13 +50,17 @@ class QueueRecord(NamedTuple):
     @classmethod
     def of(cls, reply: list[Any]) -> Self:
         now, fields, flat = reply
-        queue_id, database, leader = ((each or b"").decode() for each in fields[:3])
-        leader_at, witnessed, position, losses, reported = (int(each or 0) for each in fields[3:8])
-        commits = msgspec.msgpack.decode(fields[8], type=list[Commit]) if fields[8] else []
+        queue_id, database, leader, server, addresses = ((each or b"").decode() for each in fields[:5])
+        leader_at, witnessed, position, losses, reported = (int(each or 0) for each in fields[5:10])
+        commits = msgspec.msgpack.decode(fields[10], type=list[Commit]) if fields[10] else []
         committed = {name.decode("latin-1"): float(at) for name, at in zip(flat[::2], flat[1::2], strict=True)}
-        return cls(
-            now, queue_id, database, leader, leader_at, witnessed, position, losses, reported, commits, committed
-        )
+        tenant = database, leader, server, frozenset(addresses.splitlines())
+        return cls(now, queue_id, *tenant, leader_at, witnessed, position, losses, reported, commits, committed)
+
+
+def may_be_a_clone(record: QueueRecord, addresses: frozenset[str], servers_reached: Collection[str]) -> bool:
+    """For a database with the queue's identity. A process that has been on the last server has followed a failover."""
+    return bool(record.server) and record.server not in servers_reached and not addresses <= record.addresses
 
 
 def mark_to_compare(record: QueueRecord, marks: list[tuple[HighWater, bool]]) -> HighWater | None:
@@ -90,6 +100,10 @@ def forgotten_writes(record: QueueRecord) -> Loss | None:
     if record.losses == record.losses_reported:
         return None
     return Loss("queue", "a producer found that the queue had forgotten writes", None, _time(record.now))
+
+
+def erased_writes(now: int, rows: Counter[str]) -> Loss:
+    return Loss("queue", "entries were trimmed or deleted from Redis", None, _time(now), dict(rows.most_common()))
 
 
 def _time(position: float) -> datetime:

@@ -16,13 +16,15 @@ from pgsluice.queues.redis.link import default_queue_bytes
 from pgsluice.wire.message import RECEIPT_SECONDS, Result
 from pgsluice.wire.returned import RETURNED_SECONDS, ReturnedValues
 from pgsluice_coordinator.database import Database
-from pgsluice_coordinator.losses import Loss
-from pgsluice_coordinator.queues import Leadership, Overview, Settled, Survey, Watch
+from pgsluice_coordinator.losses import Loss, record_loss
+from pgsluice_coordinator.queues import HighWater, Leadership, Overview, Settled, Survey, Watch
 from pgsluice_coordinator.queues.redis import entries as stored
 from pgsluice_coordinator.queues.redis.client import RedisClient
-from pgsluice_coordinator.queues.redis.history import Commit
+from pgsluice_coordinator.queues.redis.erasures import Audit, Holding, Pending
+from pgsluice_coordinator.queues.redis.history import Commit, erased_writes
 from pgsluice_coordinator.queues.redis.tenancy import SET_FIELD, Tenancy
 from pgsluice_coordinator.schedule.backlog import Read, StreamState
+from pgsluice_coordinator.schedule.reads import ROUND_BYTES
 from pgsluice_coordinator.schedule.window import Chunk
 from pgsluice_writer.batch import Message, News, Part
 from pgsluice_writer.errors import Cause, Setback
@@ -31,7 +33,10 @@ from pgsluice_writer.ledger.records import channel_id
 
 log = logging.getLogger("pgsluice")
 
-SURVEY, ACKNOWLEDGE = (Script(__package__, name, "streams.lua") for name in ("survey.lua", "acknowledge.lua"))
+SURVEY, FIND_ERASED, MEND_ERASED = (
+    Script(__package__, f"{name}.lua", "streams.lua") for name in ("survey", "find_erased", "mend_erased")
+)
+ACKNOWLEDGE = Script(__package__, "acknowledge.lua", "streams.lua", "verdicts.lua")
 OVERVIEW = Script(__package__, "overview.lua")
 
 # Well within the silence that a connection allows.
@@ -40,17 +45,25 @@ BLOCK_MILLISECONDS = 1000
 VOUCH_SECONDS = 2.0
 # Batches are acknowledged nearly in the order of their commits, so the last commit is among the last few.
 REMEMBERED_COMMITS = 8
-# Values for receipts may take this much beside the queue's default room. Beyond it, the oldest go early.
-RETURNED_SHARE = 1 / 8
+# Values for receipts may take this much beside the queue's default room, and so may verdicts. Then the oldest go early.
+RECEIPTS_SHARE = 1 / 8
+# A crash leaves less than this untold. A restored Redis can ask for an hour's values, and gets only so many at a time.
+MAX_RECALLED_BYTES = 64 << 20
+ERASED = b"erased"
 
 _MARKS = """select producer, replace(channel::text, '-', ''), last from {schema}.marks
             join unnest(%s::text[], %s::uuid[]) wanted(producer, channel) using (producer, channel)"""
 _RESULTS = """select distinct v.producer, v.first, v.last, sqlstate, message
                from unnest(%s::text[], %s::int8[], %s::int8[]) span(producer, low, high)
                join {schema}.verdicts v on v.producer = span.producer and v.last between low and high"""
-_RETURNED = """select distinct r.producer, number, data
-               from unnest(%s::text[], %s::int8[], %s::int8[]) span(producer, low, high)
-               join {schema}.returned r on r.producer = span.producer and number between low and high"""
+_RETURNED = f"""
+    select producer, number, data from (
+        select r.producer, number, data, sum(octet_length(data)) over (order by stored_at desc rows unbounded preceding)
+        from unnest(%s::text[], %s::int8[], %s::int8[]) span(producer, low, high)
+        join {{schema}}.returned r on r.producer = span.producer and number between low and high) newest_first
+    where sum <= {MAX_RECALLED_BYTES}"""
+_LAST_COMMITS = f"""select producer, replace(channel::text, '-', ''), last from {{schema}}.marks
+                    order by moved_at desc limit {REMEMBERED_COMMITS}"""
 
 
 class RedisSource:
@@ -102,10 +115,11 @@ class RedisSource:
         reply = await self._redis.run(SURVEY, tenancy.identity, tenancy.leader, int(vouch), self._position, *names)
         if reply is None:
             raise Setback(Cause.OVERTAKEN, "the queue was emptied, restored or adopted")
+        await self._check_erased(reply)
         position, witnessed, now, losses, reported, self._last_ring, *flat = reply
         self._asleep, self._position = position == self._position, position
         if leadership:
-            leadership.high_water.witnessed, leadership.high_water.position = witnessed, position
+            await self._raise_high_water(leadership.high_water, witnessed, position)
             if losses != reported:
                 await tenancy.record_forgotten_writes(losses)
         streams = list(map(stored.stream_state, flat[::3], flat[1::3], flat[2::3]))
@@ -157,10 +171,14 @@ class RedisSource:
 
     async def acknowledge(self, settled: Sequence[Settled]) -> list[str]:
         self._commits.extend(filter(None, (stored.last_commit(batch) for batch, _ in settled)))
+        if not self._commits:
+            # These writes are dropped on the word of earlier commits, which the database must then never lose.
+            self._commits.extend(await self._database.fetch(_LAST_COMMITS))
         arguments = stored.acknowledgement(settled), RECEIPT_SECONDS, msgspec.msgpack.encode(list(self._commits))
-        bounds = RETURNED_SECONDS, int(default_queue_bytes(self._redis.connection.info) * RETURNED_SHARE)
+        bounds = RETURNED_SECONDS, int(default_queue_bytes(self._redis.connection.info) * RECEIPTS_SHARE)
         if (strays := await self._redis.run(ACKNOWLEDGE, *arguments, *bounds, repeatable=False)) is None:
             raise Setback(Cause.OVERTAKEN, "something else has changed the queue")
+        await self._check_erased(strays)
         return [name.decode("latin-1") for name in strays]
 
     async def store_high_water(self) -> None:
@@ -202,6 +220,33 @@ class RedisSource:
     @cached_property
     def _tenancy(self) -> Tenancy:
         return Tenancy(self._redis, self._database)
+
+    async def _raise_high_water(self, mark: HighWater, witnessed: int, position: int) -> None:
+        if not self._address.waits_for_every_replica:
+            mark.witnessed, mark.position = witnessed, position
+        elif (witnessed != mark.witnessed or self._asleep) and await self._redis.has_replicated():
+            # What a replaced primary takes is never accepted, so losing it is no loss. Asking also finds its successor.
+            mark.witnessed = mark.position = witnessed
+
+    async def _check_erased(self, reply: object) -> None:
+        """Raises Setback if a script has found entries missing. A leader first puts that right."""
+        if reply != ERASED:
+            return
+        if self._leadership is None:
+            raise Setback(Cause.QUEUE, "entries were erased from the queue, which `pgsluice serve` must record first")
+        now, found, pending = await self._redis.run(FIND_ERASED)
+        holdings = list(map(Holding.of, found))
+        audit = Audit(holdings, list(map(Pending.of, pending)))
+        for each in holdings:
+            through = max(0, each.head - 1)
+            while through < each.last:
+                [chunk] = await self.read([Read(each.name, through, each.last, ROUND_BYTES, each.bytes)])
+                audit.note(each.name, (part.message for part in chunk.parts))
+                through = chunk.through
+        if lost_rows := audit.lost_rows():
+            await record_loss(self._database, erased_writes(now, lost_rows))
+        await self._redis.run(MEND_ERASED, self._tenancy.leader, RECEIPT_SECONDS, audit.repairs(), repeatable=False)
+        raise Setback(Cause.OVERTAKEN, "something else has removed entries from the queue")
 
     def _fences_command(self, read: Read) -> Command:
         count = read.most_bytes // stored.FENCE_BYTES + 1

@@ -3,7 +3,42 @@ local function position_of(entry) return tonumber(string.match(entry[1], '^%d+')
 
 local function load_stream(name)
   local packed = redis.call('HGET', QUEUE, 'stream:' .. name)
-  return packed and cmsgpack.unpack(packed) or {0, 0, 0, 0, 0, 0, 0}
+  local state = packed and cmsgpack.unpack(packed) or {0, 0, 0, 0, 0, 0, 0}
+  state[OVERHEAD] = state[OVERHEAD] or 0
+  return state
+end
+
+-- What Redis itself knows of a stream: its first and last entries, and how many have gone, by whoever's hand.
+local function inspect_stream(name)
+  local key, info = PREFIX .. 'stream:' .. name, {}
+  if redis.call('EXISTS', key) == 0 then return {gone = 0} end
+  local flat = redis.call('XINFO', 'STREAM', key)
+  for i = 1, #flat, 2 do info[flat[i]] = flat[i + 1] end
+  return {head = info['first-entry'], tail = info['last-entry'], gone = info['entries-added'] - info['length'],
+    last_deleted = position_of({info['max-deleted-entry-id']})}
+end
+
+-- Whether something other than the service has removed entries. DEL restarts the count, but it also moves the head.
+local function may_be_erased(state, found)
+  if state[ROWS] == 0 then return false end
+  -- A stream has no count of its own until this release first trims it.
+  local trimmed = state[TRIMMED] or (state[REMOVED] == 0 and 0 or found.gone)
+  return not found.head or position_of(found.head) > state[HEAD] or found.gone ~= trimmed
+end
+
+-- Nothing more of the producer's is pending in the channel. It is forgotten only once that holds for all channels.
+local function close_channel(producer, channel, lifetime)
+  local key, kind = PREFIX .. 'producer:' .. producer, string.sub(channel, 1, 5)
+  redis.call('HDEL', key, channel, 'done:' .. channel)
+  if kind == 'bulk:' then redis.call('HINCRBY', key, 'open_bulk', -1) end
+  if kind == 'call:' and redis.call('HEXISTS', key, 'open_calls') == 1 then
+    redis.call('HINCRBY', key, 'open_calls', -1)
+  end
+  if redis.call('HINCRBY', key, 'open', -1) == 0 then
+    redis.call('EXPIRE', key, lifetime)
+    redis.call('EXPIRE', PREFIX .. 'verdicts:' .. producer, lifetime)
+    redis.call('ZREM', PREFIX .. 'pending', producer)
+  end
 end
 
 local function give_room_back(name, bytes)
@@ -22,7 +57,7 @@ local function free_bytes(name, state, bytes)
 end
 
 local function drop_stream(name, state)
-  give_room_back(name, state[ADDED] - state[REMOVED] + (state[OVERHEAD] or 0))
+  give_room_back(name, state[ADDED] - state[REMOVED] + state[OVERHEAD])
   redis.call('DEL', PREFIX .. 'stream:' .. name, PREFIX .. 'fences:' .. name)
   redis.call('HDEL', QUEUE, 'stream:' .. name)
   redis.call('ZREM', PREFIX .. 'active', name)

@@ -1,5 +1,6 @@
 #!lua flags=allow-oom
 -- The streams that have grown since a position, and those named. Returns nil if the queue is not the one attached to.
+-- Returns "erased" if a named stream may lack entries that the service has not applied.
 -- Otherwise returns {position, witnessed, now, losses, losses reported, bell, then name, last position, state ...}.
 -- ARGV: database, leader or "" for a tool, "1" if the leader's lease is sure, since, then names.
 -- Each write costs a sync of the disk, so these two are renewed only this often, in microseconds.
@@ -19,13 +20,14 @@ end
 -- These are looked at closely, since something other than our scripts may have changed them.
 for i = 5, #ARGV do
   local name = ARGV[i]
-  local key, state = PREFIX .. 'stream:' .. name, load_stream(name)
+  local state, found = load_stream(name), inspect_stream(name)
+  if may_be_erased(state, found) then return 'erased' end
   named[name] = true
-  if redis.call('XLEN', key) == 0 then
+  if not found.head then
     drop_stream(name, state)
   else
-    local last = position_of(redis.call('XREVRANGE', key, '+', '-', 'COUNT', 1)[1])
-    state[HEAD] = position_of(redis.call('XRANGE', key, '-', '+', 'COUNT', 1)[1])
+    local last = position_of(found.tail)
+    state[HEAD] = position_of(found.head)
     if last > reply[1] then
       reply[1] = last
       redis.call('HSET', QUEUE, 'position', int(last))

@@ -1,9 +1,12 @@
 """Ties a Redis queue to one database and one leader, and records what either server has lost.
 
 The queue remembers its database's identity. A physical copy has the same identity, and must, since a promoted
-standby is such a copy. So the queue also remembers which server its leader writes to, and the leader renews that
-while its lease holds. A leader on another server watches that record: if it lapses this was a failover, and if it
-is renewed there are two live copies.
+standby is such a copy. Two more things tell a failover from a clone.
+
+1. The queue remembers the server that it was last drained into, and the addresses that led there. A failover is
+   another server at a known address. Another server at another address has to be adopted.
+2. An address such as `localhost` can mean either. So the leader renews a record while its lease holds, and a leader
+   on another server watches that: if it lapses this was a failover, and if it is renewed there are two live copies.
 """
 
 import logging
@@ -16,7 +19,7 @@ import anyio
 from pgsluice.errors import InvalidSetting
 from pgsluice.queues.redis.connection import Script
 from pgsluice_coordinator.database import Database
-from pgsluice_coordinator.election.lease import BEAT_SECONDS, LEASE_SECONDS
+from pgsluice_coordinator.election.lease import BEAT_SECONDS
 from pgsluice_coordinator.installation import Frequent
 from pgsluice_coordinator.losses import Loss, destinations_json, record_loss
 from pgsluice_coordinator.queues import HighWater, Leadership
@@ -25,6 +28,7 @@ from pgsluice_coordinator.queues.redis.client import RedisClient
 from pgsluice_coordinator.queues.redis.entries import POSITIONS_A_SECOND
 from pgsluice_coordinator.queues.redis.history import QueueRecord
 from pgsluice_writer.errors import Cause, Setback
+from pgsluice_writer.ledger.schema import LEASE_SECONDS
 
 log = logging.getLogger("pgsluice")
 
@@ -64,7 +68,9 @@ class Tenancy:
         record = await self.read_record()
         if not adopt:
             self._check_identity(record)
-            record = await self._outwait_other_server(record, leadership)
+            servers_reached = {self._database.connection.incarnation, *(leadership.incarnations if leadership else ())}
+            self._check_address(record, servers_reached)
+            record = await self._outwait_other_server(record, servers_reached)
         if leadership is None:
             return
         mark = history.mark_to_compare(record, marks)
@@ -74,7 +80,9 @@ class Tenancy:
             await self._redis.run(SET_FIELD, "commits", "")
         self.leader = f"{self._database.connection.incarnation} {leadership.holder}"
         queue_id, floor = record.id or secrets.token_hex(8), mark.position if mark else 0
-        arguments = record.database, record.leader, self.identity, self.leader, queue_id, floor
+        addresses = self._database.installation.addresses.union(() if adopt else record.addresses)
+        server = self._database.connection.incarnation, "\n".join(sorted(addresses))
+        arguments = record.database, record.leader, self.identity, self.leader, queue_id, floor, *server
         if not (next_position := await self._redis.run(ATTACH, *arguments, repeatable=False)):
             raise Setback(Cause.OVERTAKEN, "another process attached to the queue at the same moment")
         leadership.high_water = HighWater(queue_id, next_position - 1, next_position - 1)
@@ -112,11 +120,17 @@ class Tenancy:
                 "`pgsluice serve --adopt-queue` to drain it here"
             )
 
-    async def _outwait_other_server(self, first: QueueRecord, leadership: Leadership | None) -> QueueRecord:
+    def _check_address(self, record: QueueRecord, servers_reached: set[str]) -> None:
+        if history.may_be_a_clone(record, self._database.installation.addresses, servers_reached):
+            raise InvalidSetting(
+                f"this queue was drained into a server at {' or '.join(map(repr, sorted(record.addresses)))}, so this "
+                "one may be a clone: give it a queue of its own or, if the database has moved here, run "
+                "`pgsluice serve --adopt-queue` once"
+            )
+
+    async def _outwait_other_server(self, first: QueueRecord, servers_reached: set[str]) -> QueueRecord:
         """Returns once no leader on another database server can be alive."""
-        # A process that has itself been on that server has followed a failover, and is no clone.
-        ours = {"", self._database.connection.incarnation, *(leadership.incarnations if leadership else ())}
-        if first.leader.partition(" ")[0] in ours:
+        if not first.leader or first.leader.partition(" ")[0] in servers_reached:
             return first
         age = max(0.0, (first.now - first.leader_at) / POSITIONS_A_SECOND)
         record, lapses_at = first, time.monotonic() + LEASE_SECONDS - age

@@ -8,25 +8,23 @@ stalled, or that cannot be started.
 | The call | Sends what is held, because | If the queue will not take it within the timeout |
 | --- | --- | --- |
 | A plain write | It must not overtake them | That call fails, and the held writes stay |
-| A background write, when the bound is reached | It needs their room | The same |
-| `flush`, `close`, exit, or a receipt | It has to say what became of them | All that are held fail |
+| A background write, at the bound | It needs their room | The same, unless it may be dropped at once |
+| `flush`, `close`, exit, or a receipt | It has to say what became of them | Those that cannot be sent fail |
 """
 
-import atexit
 import os
-import sys
 import time
-from weakref import WeakKeyDictionary
 
+from pgsluice._send.background.exiting import EXIT
 from pgsluice._send.background.helper import BLOCKING, Helper
-from pgsluice._send.background.termination import before_termination
 from pgsluice._send.background.trays import Entry, Load, Tray
+from pgsluice._send.background.unsent import Unsent, could_not_be_sent, log
 from pgsluice._send.delivery import Delivery, error_for
 from pgsluice._send.drafts import Parcel
 from pgsluice._send.timeout import DEFAULT_TIMEOUT_SECONDS, Timeout
 from pgsluice.errors import QueueFull, QueueUnavailable, SluiceError
 from pgsluice.queues import Unusable
-from pgsluice.queues.runtime import Runtime, run_blocking
+from pgsluice.queues.runtime import Runtime
 
 MAX_HELD_WRITES = 100_000
 MAX_HELD_BYTES = 32 << 20
@@ -38,13 +36,11 @@ UNUSABLE_PAUSE_SECONDS = 1.0
 
 class Courier:
     def __init__(self, delivery: Delivery, timeout: float) -> None:
-        self._delivery, self._timeout, self._pid = delivery, timeout, os.getpid()
+        self._delivery, self._timeout, self.pid = delivery, timeout, os.getpid()
         self._head = self.tail = Tray()
         """The first tray that is not settled, and the open one. Each may also be an earlier tray, that leads to it."""
-        self._helper = Helper(lambda: not self.is_empty, self._send_on_thread, GATHER_SECONDS)
-        self._failures: dict[tuple[int, int], SluiceError] = {}
-        """By the numbers of the tray and of its parcel."""
-        self._reported = (-1, 0)
+        self.unsent = Unsent()
+        self._helper = Helper(self._has_work, self._send_on_thread, GATHER_SECONDS)
         self._has_warned = False
 
     @property
@@ -57,12 +53,15 @@ class Courier:
         rows, size = last.rows_before - head.rows_before, last.size_before - head.size_before
         return rows < MAX_HELD_WRITES and size < MAX_HELD_BYTES
 
-    async def add(self, entry: Entry, rows: int, size: int, runtime: Runtime) -> None:
+    async def add(self, entry: Entry, rows: int, size: int, runtime: Runtime, may_be_dropped: bool) -> None:
         """Raises QueueFull or QueueUnavailable if too much is held for the whole timeout."""
         allowed = Timeout(runtime, self._timeout)
         while True:
             tray = self._last_tray()
             if not self.has_room:
+                if may_be_dropped:
+                    self._turn_away(entry, rows)
+                    return
                 if failure := await self._send_through(self._head, allowed):
                     raise _kept_waiting(failure)
             elif tray.add(entry, rows, size):
@@ -70,7 +69,7 @@ class Courier:
             else:
                 tray.close()
         if not tray.is_announced:
-            if _EXIT.expect(self) and self._helper.wake():
+            if EXIT.expect(self) and self._helper.wake():
                 tray.is_announced = True
             else:
                 await self.finish(runtime)
@@ -84,22 +83,21 @@ class Courier:
         """Afterwards, each write that was held is accepted or has failed. Raises WaitTimeout if `wait` ends first."""
         last = self._last_tray()
         while not (self.is_empty or last.is_settled):
-            seconds_left = wait.seconds_left if wait else self._timeout
-            allowed = Timeout(runtime, min(seconds_left, self._timeout))
-            if (failure := await self._send_through(self._head, allowed)) is None:
+            patience = EXIT.patience(self._timeout)
+            seconds_left = wait.seconds_left if wait else patience
+            if (failure := await self._send_through(self._head, Timeout(runtime, min(seconds_left, patience)))) is None:
                 continue
-            if wait and seconds_left < self._timeout and not isinstance(failure, Unusable):
+            if wait and seconds_left < patience and not isinstance(failure, Unusable):
                 raise wait.wait_is_over(str(failure))
-            self._give_up(last, failure)
+            EXIT.note_waited_in_vain()
+            if isinstance(failure, QueueFull):
+                failure = await self._send_what_fits(last, runtime)
+            if failure:
+                self._give_up(last, failure)
+        self.unsent.log()
 
-    def unreported_failure(self) -> SluiceError | None:
-        """The first since this was last asked."""
-        failures = self._failures.copy()
-        news = sorted(number for number in failures if number > self._reported)
-        self._reported = max(news, default=self._reported)
-        for number in failures:
-            self._failures.pop(number, None)
-        return failures[news[0]] if news else None
+    def _has_work(self) -> bool:
+        return not self.is_empty or self.unsent.has_more_to_log
 
     def _last_tray(self) -> Tray:
         tray = self.tail
@@ -119,73 +117,59 @@ class Courier:
             tray.is_settled, self._head = True, following
         return None
 
+    async def _send_what_fits(self, last: Tray, runtime: Runtime) -> SluiceError | None:
+        for parcel in self._parcels_through(last):
+            for draft in parcel.drafts:
+                draft.may_be_dropped = True
+        return await self._send_through(last, Timeout(runtime, 0))
+
     def _give_up(self, last: Tray, failure: SluiceError) -> None:
+        # The last goes first, so that the thread cannot pass over a withdrawn parcel and send a later one.
+        for parcel in reversed(self._parcels_through(last)):
+            parcel.given_up_for = failure
+            self._delivery.outbox.withdraw(parcel)
+
+    def _parcels_through(self, last: Tray) -> list[Parcel]:
         tray, parcels = self._head, list[Parcel]()
         while tray.number <= last.number:
             following = tray.close()
             parcels += tray.load().parcels
             tray = following
-        # The last goes first, so that the thread cannot pass over a withdrawn parcel and send a later one.
-        for parcel in reversed(parcels):
-            parcel.given_up_for = failure
-            self._delivery.outbox.withdraw(parcel)
+        return parcels
 
     def _settle(self, load: Load, parcel: Parcel, number: tuple[int, int]) -> None:
         if not parcel.accepted:
             self._delivery.outbox.withdraw(parcel)  # Only after this is it known whether the parcel is in doubt.
-        if parcel.accepted:
+        if not (unsent := [draft for draft in parcel.drafts if draft.place.origin is None]):
             load.tell(parcel, None)
             return
-        cause, rows = error_for(parcel, parcel.given_up_for), sum(draft.rows for draft in parcel.drafts)
-        error = type(cause)(f"{rows:,} background writes could not be sent: {cause}")
+        cause = error_for(parcel, parcel.given_up_for or unsent[0].dropped_for)
+        rows = sum(draft.rows for draft in unsent)
+        error = type(cause)(could_not_be_sent(rows, cause))
         load.tell(parcel, error)
-        if self._failures.setdefault(number, error) is error and number > self._reported:
-            _log("error", "%s (to %r)", error, sorted({draft.place.channel for draft in parcel.drafts}))
+        self.unsent.note_failure(number, error)
+        if load.logged.setdefault(parcel, error) is error:
+            self.unsent.count(rows, {draft.place.channel for draft in unsent}, cause)
+
+    def _turn_away(self, entry: Entry, rows: int) -> None:
+        places = [draft.place for draft in entry.drafts] if isinstance(entry, Parcel) else [entry.place]
+        cause = QueueFull("this producer holds as many as it may, and was told to drop the rest")
+        error = QueueFull(could_not_be_sent(rows, cause))
+        for place in places:
+            place.failure = error
+        self.unsent.note_turned_away(error)
+        self.unsent.count(rows, {place.channel for place in places}, cause)
 
     async def _send_on_thread(self) -> None:
         failure = await self._send_through(self._last_tray(), Timeout(BLOCKING, DEFAULT_TIMEOUT_SECONDS))
-        if failure and not self._has_warned and self._pid == os.getpid():
-            _log("warning", "background writes are held in memory until they can be sent: %s", failure)
+        if failure and not self._has_warned and self.pid == os.getpid():
+            log("warning", "background writes are held in memory until they can be sent: %s", failure)
         self._has_warned = failure is not None
+        self.unsent.log_if_due()
         if isinstance(failure, Unusable):
             time.sleep(UNUSABLE_PAUSE_SECONDS)
-
-
-class _Exit:
-    """Sends what every courier of this process still holds, when the program ends."""
-
-    def __init__(self) -> None:
-        self._couriers: WeakKeyDictionary[Courier, None] = WeakKeyDictionary()
-        self._prepared_pid = self._ended_pid = 0
-        atexit.register(self._run)
-
-    def expect(self, courier: Courier) -> bool:
-        """False if it is too late, because the program is already ending."""
-        self._couriers[courier] = None
-        if self._prepared_pid != os.getpid() and (utilities := sys.modules.get("multiprocessing.util")):
-            # The children of `multiprocessing` end without running `atexit`.
-            utilities.Finalize(None, self._run, exitpriority=0)
-            if sys.modules["multiprocessing"].parent_process() is not None:  # Other programs keep their signals.
-                before_termination(self._run)
-            self._prepared_pid = os.getpid()
-        return self._ended_pid != os.getpid()
-
-    def _run(self) -> None:
-        self._ended_pid = os.getpid()
-        for reference in self._couriers.keyrefs():
-            if (courier := reference()) and courier._pid == os.getpid():
-                run_blocking(courier.finish(BLOCKING))
-
-
-_EXIT = _Exit()
 
 
 def _kept_waiting(failure: SluiceError) -> SluiceError:
     kind = QueueFull if isinstance(failure, QueueFull) else QueueUnavailable
     return kind(f"earlier background writes are still waiting to be sent: {failure}")
-
-
-def _log(level: str, *message: object) -> None:
-    import logging  # It is slow to import, and most programs never come here.
-
-    getattr(logging.getLogger("pgsluice"), level)(*message)

@@ -27,6 +27,7 @@ class Write(msgspec.Struct, eq=False, gc=False):
     context: Context
     place: Place
     """Its receipt needs one before it is known which draft the write will be in."""
+    may_be_dropped: bool
 
 
 Entry = Write | Parcel
@@ -39,12 +40,14 @@ class Load(msgspec.Struct, eq=False):
     parcels: list[Parcel] = []
     places: dict[Draft, list[Place]] = {}
     """For each draft that was made of single writes, the place of each."""
+    logged: dict[Parcel, SluiceError] = {}
+    """The parcels whose failures someone has logged."""
 
     def tell(self, parcel: Parcel, failure: SluiceError | None) -> None:
-        """Let the receipts know. It does no harm to be interrupted here, or to do this twice."""
+        """`failure` is for the drafts that were not accepted. It does no harm to be interrupted, or to do it twice."""
         for draft in parcel.drafts:
             places, origin, returns = self.places.get(draft, ()), draft.place.origin, draft.place.returns
-            if failure or origin is None:
+            if origin is None:
                 for place in (draft.place, *places):
                     place.failure = failure
                 continue
@@ -100,6 +103,7 @@ class Tray:
                 continue
             if not (last and _can_share_a_draft(last, entry)):
                 draft = Draft(entry.layout.channel, entry.priority, entry.key, entry.context)
+                draft.may_be_dropped = entry.may_be_dropped
                 drafts[draft], places = None, load.places.setdefault(draft, [])
             draft.add(entry.layout, entry.row, entry.size)
             places.append(entry.place)
@@ -112,4 +116,6 @@ class Tray:
 def _can_share_a_draft(last: Write, write: Write) -> bool:
     if write.layout is not last.layout or write.key is not None or last.key is not None:
         return False
-    return write.priority == last.priority and (write.context is last.context or write.context == last.context)
+    if write.priority != last.priority or write.may_be_dropped != last.may_be_dropped:
+        return False
+    return write.context is last.context or write.context == last.context

@@ -1,7 +1,7 @@
 """What `background()` returns: write methods that hand each write to the courier."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 from pgsluice._send.background.helper import BLOCKING
 from pgsluice._send.background.lingering import Gathering
@@ -13,18 +13,26 @@ from pgsluice._send.receipts import BaseReceipt, Values
 from pgsluice._send.sender import Backend, Sender
 from pgsluice._send.timeout import Timeout
 from pgsluice._send.writers import BaseWriter, ReceiptType
-from pgsluice.errors import SluiceError
+from pgsluice.errors import InvalidSetting, SluiceError
 from pgsluice.methods import Returns
 from pgsluice.queues.runtime import Runtime, run_blocking
 from pgsluice.wire.message import Priority
 from pgsluice.wire.sends import Progress, Span
 
+WhenFull = Literal["wait", "drop"]
+
+
+def drops_when_full(when_full: WhenFull) -> bool:
+    if when_full not in ("wait", "drop"):
+        raise InvalidSetting(f'when_full is "wait" or "drop", not {when_full!r}')
+    return when_full == "drop"
+
 
 class HandOver:
     """A port that accepts a parcel by holding it."""
 
-    def __init__(self, sender: Sender) -> None:
-        self.sender = sender
+    def __init__(self, sender: Sender, drops: bool) -> None:
+        self.sender, self.drops = sender, drops
 
     async def submit(self, parcel: Parcel) -> None:
         try:
@@ -43,11 +51,13 @@ class HandOver:
     async def add(self, entry: Entry, rows: int, size: int, runtime: Runtime) -> None:
         if refusal := self.sender.refusal():
             raise refusal
-        await self.sender.process.courier.add(entry, rows, size, runtime)
+        await self.sender.process.courier.add(entry, rows, size, runtime, self.drops)
 
     async def _hold(self, parcel: Parcel, runtime: Runtime) -> None:
         if not parcel.accepted:
             rows, size = sum(draft.rows for draft in parcel.drafts), sum(draft.size for draft in parcel.drafts)
+            for draft in parcel.drafts:
+                draft.may_be_dropped = self.drops
             await self.add(parcel, rows, size, runtime)
             parcel.accepted = True
 
@@ -88,15 +98,15 @@ class BaseBackground(BaseWriter[Returns, ReceiptType]):
     _port: HandOver
     _backend: Backend
 
-    def __init__(self, sender: Sender, context: Context) -> None:
+    def __init__(self, sender: Sender, context: Context, when_full: WhenFull) -> None:
         self._sender = self._backend = sender
-        self._port, self._context = HandOver(sender), context
+        self._port, self._context = HandOver(sender, drops_when_full(when_full)), context
 
     def _write(self, layout: Layout, values: Sequence[Any], priority: Priority, key: str | None) -> Write:
         row, size = layout.hold(values)
         if priority != "normal" or key is not None:
             key = Draft(layout.channel, priority, key).key  # It checks both.
-        return Write(layout, row, size, priority, key, self._context, Place(layout.channel))
+        return Write(layout, row, size, priority, key, self._context, Place(layout.channel), self._port.drops)
 
     def _add_at_once(self, write: Write) -> bool:
         tray = self._port.sender.process.courier.tail

@@ -1,5 +1,6 @@
 """The producer's own connection to PostgreSQL. It is driven through libpq, since psycopg bounds no wait."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -10,7 +11,7 @@ from psycopg.pq import DiagnosticField, ExecStatus, TransactionStatus
 from psycopg.pq.abc import PGconn, PGresult
 
 from pgsluice.errors import QueueUnavailable
-from pgsluice.queues.deadline import Deadline, Opener, TimedOut
+from pgsluice.queues.deadline import SILENCE_SECONDS, Deadline, Opener, TimedOut
 from pgsluice.queues.runtime import is_socket_ready
 
 # The server gives a statement up a little before we do. A backend that waits for a lock never notices that its
@@ -80,7 +81,9 @@ class PostgresConnection:
 
 
 class _Wire:
-    def __init__(self, options: dict[str, Any]) -> None:
+    def __init__(self, options: dict[str, Any], silence_seconds: float) -> None:
+        if silence_seconds < SILENCE_SECONDS:  # Otherwise the URL's own limit stands, which may be longer.
+            options = options | {"connect_timeout": math.ceil(silence_seconds)}
         self.connection = psycopg.connect(autocommit=True, **options)
         self._transformer = Transformer(self.connection)
         self._notices = notices = list[str | None]()

@@ -10,11 +10,11 @@ from pgsluice.errors import InvalidSetting
 
 CONNECTION_DEFAULTS = {
     "connect_timeout": "5",
-    # Without these, a connection whose peer has vanished looks alive for hours.
+    # Without these, a connection whose peer has vanished looks alive for hours. `tcp_user_timeout` is not among
+    # them, since it also ends a healthy connection whose server is too busy with one statement to read the next.
     "keepalives_idle": "5",
     "keepalives_interval": "2",
     "keepalives_count": "3",
-    "tcp_user_timeout": "15000",
     "target_session_attrs": "read-write",
     "fallback_application_name": "pgsluice",
 }

@@ -26,6 +26,9 @@ class RedisAddress:
     sentinel_service: str | None
     sentinel_options: dict[str, Any]
     replicas: int
+    """How many replicas must have each write."""
+    waits_for_every_replica: bool
+    """So must every replica that Sentinel may promote."""
     unchecked: frozenset[str]
     """The checks that the URL waives: "durability", "eviction", or both."""
 
@@ -52,7 +55,7 @@ class RedisAddress:
             raise InvalidSetting("its path must be a database number, as in redis://localhost:6379/0")
         options = parse_url(f"{scheme}://{credentials}/{path.lstrip('/')}{query}")  # type: ignore[no-untyped-call]
         options.pop("connection_class", None)
-        replicas = int(options.pop("replicas", 0))
+        replicas = int(options.pop("replicas")) if "replicas" in options else None
         waivers = {check: options.pop(check) for check in ("durability", "eviction") if check in options}
         sentinel_options = {
             name: options.pop(f"sentinel_{name}") for name in ("username", "password") if f"sentinel_{name}" in options
@@ -61,13 +64,16 @@ class RedisAddress:
             raise InvalidSetting(f"it has the unknown option {unknown[0]!r}")
         if set(waivers.values()) - {"unchecked"}:
             raise InvalidSetting('`durability` and `eviction` can only be "unchecked"')
-        if replicas < 0:
+        if replicas is not None and replicas < 0:
             raise InvalidSetting("`replicas` cannot be negative")
         if scheme != "rediss" and any(name.startswith("ssl_") for name in options):
             raise InvalidSetting("ssl_ options need rediss://")
+        if scheme == "rediss" and options.get("ssl_cert_reqs") != "none":
+            options.setdefault("ssl_check_hostname", True)  # Before 6.0, redis-py does not by default.
         nodes = () if scheme == "unix" else tuple(_node(host, 26379 if sentinel else 6379) for host in hosts.split(","))
         service = service and unquote(service)
-        return cls(nodes, scheme == "rediss", options, service, sentinel_options, replicas, frozenset(waivers))
+        waits = replicas or 0, bool(sentinel) and replicas != 0
+        return cls(nodes, scheme == "rediss", options, service, sentinel_options, *waits, frozenset(waivers))
 
     def __str__(self) -> str:
         return ",".join(f"{host}:{port}" for host, port in self.nodes) or self.options["path"]

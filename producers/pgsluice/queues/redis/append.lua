@@ -139,6 +139,7 @@ if open ~= tonumber(known[2]) then
   put(producer_fields, 'open_bulk', int(open_bulk))
   if open_calls > 0 then put(producer_fields, 'open_calls', int(open_calls)) end
 end
+if not was_open then call('ZADD', PREFIX .. 'pending', 0, producer) end
 if known[1] and not was_open then
   call('PERSIST', producer_key)
   call('PERSIST', PREFIX .. 'verdicts:' .. producer)

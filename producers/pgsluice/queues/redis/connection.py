@@ -18,7 +18,8 @@ import hiredis
 from pgsluice.errors import QueueUnavailable
 from pgsluice.queues.deadline import Deadline, Opener, TimedOut
 from pgsluice.queues.redis.address import RedisAddress
-from pgsluice.queues.redis.primary import Info, Primary, PrimaryFinder
+from pgsluice.queues.redis.primary import Primary, PrimaryFinder
+from pgsluice.queues.redis.replicas import Info, Replicas, parse_info
 
 Command = tuple[bytes | str | int, ...]
 Words = Sequence[bytes | str]
@@ -28,6 +29,8 @@ FRESH_SECONDS = 0.001
 READ_BYTES = 64 << 10
 # Most replies come within this time, so a blocking caller waits that long before it looks at its deadline.
 QUICK_MILLISECONDS = 5
+# While it waits for replicas, it looks this often whether one of them has gone.
+WAIT_MILLISECONDS = 100
 _pack: Callable[[Any], bytes] = hiredis.pack_command
 _NOT_NOW = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
@@ -104,6 +107,30 @@ class RedisConnection:
             await self.open(deadline)
             return None
         return str(reply[1].decode()) if reply else None
+
+    async def confirm_replicas(self, deadline: Deadline, at_least: int = 0) -> None:
+        """Wait until the replicas have all that was written here. Raises RedisFailure, and closes the connection.
+
+        `replicas.py` says which replicas those are under Sentinel.
+        """
+        known = Replicas.of(self.info) if self.address.waits_for_every_replica else None
+        wanted = max(at_least, len(known.keeping_up) if known else 0)
+        commands: list[Command] = [("WAIT", wanted, WAIT_MILLISECONDS)]
+        if known:
+            commands.append(("INFO", "stats", "replication"))
+        patient_until = time.monotonic() + deadline.seconds_for_a_reply / 2
+        while True:
+            count, *info = await self.execute(deadline, *commands)
+            if known and Replicas.of(parse_info(*info)) != known:
+                problem = "its replicas have changed, as they do in a failover"
+            elif count >= wanted:
+                return
+            elif time.monotonic() < patient_until:
+                continue
+            else:
+                problem = f"only {count} of {wanted} Redis replicas confirmed it"
+            self._drop()
+            raise RedisFailure(problem)
 
     def close(self) -> None:
         self._opener.abandon()

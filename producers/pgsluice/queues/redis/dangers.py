@@ -4,9 +4,11 @@ from typing import Literal, NamedTuple
 
 from pgsluice.queues.deadline import Deadline
 from pgsluice.queues.redis.connection import RedisConnection, Script
-from pgsluice.queues.redis.primary import Info
+from pgsluice.queues.redis.replicas import Info
 
 INSPECT = Script(__package__, "inspect.lua")
+# The default of the second is `everysec`, under which a slow disk delays even the write, so a killed process loses it.
+DURABLE_SETTINGS = ("appendonly yes", "appendfsync always")
 
 
 class Danger(NamedTuple):
@@ -34,7 +36,7 @@ def dangers(info: Info, fsync: str | None, had_file: bool) -> list[Danger]:
     """`had_file` says that this server process was seen with a complete append-only file before."""
     found = []
     if info.get("aof_enabled") != "1":
-        found.append(_misconfigured("durability", "forget writes when it restarts", "appendonly yes"))
+        found.append(_misconfigured("durability", "forget writes when it restarts", *DURABLE_SETTINGS))
     elif fsync == "no":
         found.append(_misconfigured("durability", "leave writes in memory for half a minute", "appendfsync always"))
     elif _may_be_writing_first_file(info) and not had_file:
@@ -56,5 +58,6 @@ def _may_be_writing_first_file(info: Info) -> bool:
     return info.get("aof_base_size") == "0" and (rewriting or info.get("aof_last_bgrewrite_status") == "err")
 
 
-def _misconfigured(kind: Literal["durability", "eviction"], harm: str, fix: str) -> Danger:
-    return Danger(kind, f"this Redis would {harm}: set `{fix}` in its configuration")
+def _misconfigured(kind: Literal["durability", "eviction"], harm: str, *settings: str) -> Danger:
+    fix = " and ".join(f"`{setting}`" for setting in settings)
+    return Danger(kind, f"this Redis would {harm}: set {fix} in its configuration")

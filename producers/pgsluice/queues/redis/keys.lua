@@ -7,13 +7,15 @@
 --   bell               a stream of one entry, rung for a service that has said it is asleep, and for high priority
 --   committed          sorted set: the channels that were last committed to, by when
 --   producer:<id>      hash: the last number and token accepted, and the channels with writes pending
+--   pending            sorted set: the producers that have writes pending
 --   verdicts:<id>      sorted set: why writes failed, by their last sequence number
+--   verdict_bytes      sorted set: the producers that have verdicts, by the size of those
 --   returned           hash: the values that writes asked for, by "<id> <number>", and their `bytes` in all
 --   returned_at        sorted set: those fields, by when they were stored
 local QUEUE = KEYS[1]
 local PREFIX = string.sub(QUEUE, 1, -6)
 -- A stream's state, packed into one field of the queue hash.
-local ROWS, ADDED, REMOVED, FENCED, HEAD, WIDTH, PARTIAL, OVERHEAD = 1, 2, 3, 4, 5, 6, 7, 8
+local ROWS, ADDED, REMOVED, FENCED, HEAD, WIDTH, PARTIAL, OVERHEAD, TRIMMED = 1, 2, 3, 4, 5, 6, 7, 8, 9
 
 -- While a Cluster moves our slot, touching a key that is not here stops a script halfway, and Redis undoes nothing.
 -- A key that never exists finds that out before anything is written.

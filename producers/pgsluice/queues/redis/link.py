@@ -12,7 +12,7 @@ from pgsluice.queues.deadline import Deadline
 from pgsluice.queues.redis.address import RedisAddress
 from pgsluice.queues.redis.connection import ErrorReply, RedisConnection, RedisFailure, Script
 from pgsluice.queues.redis.dangers import find_dangers, too_old
-from pgsluice.queues.redis.primary import Info
+from pgsluice.queues.redis.replicas import Info
 from pgsluice.wire.message import Result
 from pgsluice.wire.sends import (
     ACCEPTED,
@@ -58,7 +58,7 @@ class RedisLink:
         except RedisFailure as error:
             return _explain(error)
         answer = _answer(reply, send.token)
-        if answer is ACCEPTED and self._address.replicas:
+        if answer is ACCEPTED and (self._address.replicas or self._address.waits_for_every_replica):
             answer = await self._wait_for_replicas(deadline)
         if type(answer) is Unanswered:
             self._redis.close()  # This node may have been replaced.
@@ -67,10 +67,13 @@ class RedisLink:
     async def progress(self, spans: list[Span], deadline: Deadline) -> list[Progress]:
         asked = [(span.producer, span.channel or "", span.first, span.last, int(span.returns)) for span in spans]
         try:
-            answers = await self._redis.run(deadline, PROGRESS, *chain.from_iterable(asked))
+            answers = list(map(_progress, await self._redis.run(deadline, PROGRESS, *chain.from_iterable(asked))))
+            seem_lost = any(answer.sent < span.last for span, answer in zip(spans, answers, strict=True))
+            if seem_lost and self._address.waits_for_every_replica:
+                await self._redis.confirm_replicas(deadline)  # A replaced primary knows nothing of later writes.
         except RedisFailure as error:
             raise QueueUnavailable(f"Redis did not answer: {error}") from None
-        return list(map(_progress, answers))
+        return answers
 
     def close(self) -> None:
         self._redis.close()
@@ -92,12 +95,11 @@ class RedisLink:
         return None
 
     async def _wait_for_replicas(self, deadline: Deadline) -> Answer:
-        wanted, milliseconds = self._address.replicas, max(1, int(deadline.seconds_for_a_reply / 2 * 1000))
         try:
-            [count] = await self._redis.execute(deadline, ("WAIT", wanted, milliseconds))
+            await self._redis.confirm_replicas(deadline, self._address.replicas)
         except RedisFailure as error:
-            return Unanswered(f"Redis did not confirm its replicas: {error}")
-        return ACCEPTED if count >= wanted else Unanswered(f"only {count} of {wanted} Redis replicas confirmed it")
+            return Unanswered(f"Redis may not have replicated it: {error}")
+        return ACCEPTED
 
 
 def default_queue_bytes(info: Info) -> int:

@@ -25,14 +25,26 @@ local function count_failed(verdicts_key, first, last)
   return count
 end
 
+-- The service notes which of a channel's numbers were erased from its streams before it could apply them.
+local function erased_among(packed, channel, first, last)
+  for _, gap in ipairs(cmsgpack.unpack(packed)) do
+    if (channel == '' or channel == gap[1]) and gap[2] <= last and gap[3] >= first then
+      return cmsgpack.pack({gap[2], gap[3], 'lost', ''})
+    end
+  end
+end
+
 local function progress(producer, channel, first, last, returns)
   local producer_key, verdicts_key = PREFIX .. 'producer:' .. producer, PREFIX .. 'verdicts:' .. producer
-  local known = redis.call('HMGET', producer_key, 'sent', 'forgotten', 'verdicts', 'done:' .. channel, 'token', 'open')
+  local known = redis.call('HMGET', producer_key,
+    'sent', 'forgotten', 'verdicts', 'done:' .. channel, 'token', 'open', 'erased')
   local sent, forgotten, token = tonumber(known[1]) or 0, tonumber(known[2]) or 0, known[5] or ''
   if is_pending(producer_key, channel, last, sent, known[4], known[6]) then
     return {sent, 1, forgotten, false, 0, false, token}
   end
 
+  local erased = known[7] and erased_among(known[7], channel, first, last)
+  if erased then return {sent, 0, forgotten, erased, 0, false, token} end
   if known[3] and redis.call('EXISTS', verdicts_key) == 0 then forgotten = sent end -- Evicted.
   local verdict = redis.call('ZRANGE', verdicts_key, int(first), '+inf', 'BYSCORE', 'LIMIT', 0, 1)[1]
   if verdict and cmsgpack.unpack(verdict)[1] <= last then
