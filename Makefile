@@ -26,7 +26,7 @@ test-oldest: servers
 	sed -nE '/^dependencies/,/^plot/{/^plot/d; s/.*"(.+)>=(.+)".*/\1==\2/p;}' pyproject.toml >$(VENV)/oldest/pins.txt
 	$(VENV)/oldest/bin/pip install --quiet --editable '.[dev]'
 	$(VENV)/oldest/bin/pip install --quiet --no-warn-conflicts --requirement $(VENV)/oldest/pins.txt
-	$(VENV)/oldest/bin/pytest --numprocesses=$(WORKERS) --dist=worksteal -ra $(or $(ARGS),tests/producer tests/ops/test_demo.py)
+	$(VENV)/oldest/bin/pytest --numprocesses=$(WORKERS) --dist=worksteal -ra $(or $(ARGS),tests/producer tests/faults/test_tls.py tests/ops/test_demo.py)
 
 # A quarter of an hour of faults. For example: make faults ARGS="--queue postgres --minutes 5 --seed 2"
 faults: $(VENV)/.installed-dev servers

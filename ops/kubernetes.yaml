@@ -27,7 +27,7 @@ spec:
             matchLabels: {app.kubernetes.io/name: pgsluice}
       containers:
         - name: pgsluice
-          image: pgsluice:0.2.0 # Build ops/Dockerfile, push it to your registry, and name it here.
+          image: pgsluice:0.3.0 # Build ops/Dockerfile, push it to your registry, and name it here.
           args: [serve]
           envFrom:
             - secretRef: {name: pgsluice}

@@ -17,7 +17,7 @@ from pgsluice.transaction import Transaction
 from pgsluice.wire.names import Index
 from pgsluice.wire.rules import Add, Greatest, Least, Merge, OnInsert
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Add",

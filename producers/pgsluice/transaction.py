@@ -1,7 +1,7 @@
 """Collects the writes of `with db.transaction()` into one message. No I/O."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, Generic, NoReturn, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar, cast
 
 from pgsluice._send.context import Context
 from pgsluice._send.drafts import Draft
@@ -9,6 +9,7 @@ from pgsluice._send.encode import Layout, Rows, RowSplitter
 from pgsluice._send.stand_in import StandIn
 from pgsluice.errors import InvalidWrite
 from pgsluice.methods import Methods
+from pgsluice.wire.counting import MAX_VALUES, count_in_rows
 from pgsluice.wire.message import MAX_MESSAGE_BYTES, Priority
 from pgsluice.wire.names import Name, channel_of, check_identifier, plain_str
 from pgsluice.wire.values import Reference
@@ -47,6 +48,7 @@ class Transaction(Methods[FutureRow], Generic[AnyReceipt]):
         self._draft = Draft("", priority, idempotency_key, context, atomic=True)
         self._tables: set[Name] = set()
         self._referenced: set[int] = set()
+        self._values: int | None = None
         self._open = True
         self._receipt: AnyReceipt | None = None
 
@@ -92,8 +94,19 @@ class Transaction(Methods[FutureRow], Generic[AnyReceipt]):
             raise InvalidWrite(f"{table}: the transaction writes more than {MAX_TABLES} tables: split it")
         if len(self._draft.runs) + len(self._referenced) > MAX_STEPS:
             raise InvalidWrite(f"{table}: the transaction has more than {MAX_STEPS:,} steps: split it")
+        self._check_values(table, row)
         self._tables.add(table)
         self._draft.add(layout, row)
+
+    def _check_values(self, table: Name, row: bytes) -> None:
+        """A value takes at least a byte, so the many small transactions are never counted."""
+        if self._draft.size + len(row) <= MAX_VALUES:
+            return
+        if self._values is None:
+            self._values = count_in_rows(cast(bytes, each) for _, rows, _ in self._draft.runs for each in rows)
+        if (values := self._values + count_in_rows([row])) > MAX_VALUES:
+            raise InvalidWrite(f"{table}: the transaction has more than {MAX_VALUES:,} values: split it")
+        self._values = values
 
     def _close(self) -> Draft:
         self._open = False

@@ -30,8 +30,9 @@ class Documented:
             self.restart_redis()
             stack.env |= {
                 "PGSLUICE_QUEUE_URL": self.redis_url("pgsluice_service"),
-                "BACKUP_QUEUE_URL": self.redis_url("pgsluice_backup"),
-                "ADMIN_QUEUE_URL": self.redis_url("admin"),
+                "REDIS_URL": f"redis://127.0.0.1:{stack.redis.port}/1",
+                "BACKUP_REDIS_PASSWORD": "PASSWORD",
+                "ADMIN_REDIS_PASSWORD": "PASSWORD",
                 "REDIS_FOLDER": str(stack.redis.home),
             }
         manual.run_block(stack, "security.md", "pgsluice schema")

@@ -1,6 +1,7 @@
 """Puts messages in the queue that no producer of this release would send. `redis` is None for PostgreSQL's."""
 
 import secrets
+from importlib.resources import files
 
 import msgspec
 
@@ -10,6 +11,7 @@ from pgsluice.wire.message import VERSION
 NEWER_BODY = msgspec.msgpack.encode([VERSION + 1, {"unheard of": True}])
 # The one byte that MessagePack never uses, so that random bytes after it cannot pass for a newer message.
 NOT_MESSAGEPACK = b"\xc1"
+_LUA_LIBRARIES = files("pgsluice.queues.redis") / "keys.lua", files("pgsluice_coordinator.queues.redis") / "streams.lua"
 
 
 def plant(sql, redis, table, body):
@@ -35,8 +37,10 @@ def count_queued(sql, redis, table):
 
 
 def remove_queued(sql, redis, table):
+    """As a service that had applied them would, so that they do not count as erased."""
     if redis:
-        redis.client.delete(_stream(table))
+        drop = f"drop_stream('row:{table}', load_stream('row:{table}'))"
+        redis.client.eval("\n".join([*(each.read_text() for each in _LUA_LIBRARIES), drop]), 1, "{pgsluice}:queue")
     else:
         sql("delete from pgsluice.queue where channel = %s", [f"row:{table}"])
 

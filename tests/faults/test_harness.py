@@ -7,7 +7,7 @@ from random import Random
 
 import pytest
 
-from faults.harness import database_failovers, schedule
+from faults.harness import database_failovers, queue_faults, schedule
 from faults.harness.history import Kind, Server
 from faults.harness.proxy import MARKER, Moment
 from faults.harness.run import run
@@ -56,6 +56,14 @@ def test_a_database_that_goes_back_is_reported(queue):
     print(report)
     assert report.verdict.violations == []
     assert report.verdict.excused > 0
+
+
+@pytest.mark.long
+def test_a_planned_failover_of_redis_loses_nothing():
+    with World("redis", SEED, WRITES_PER_SECOND, sys.stderr) as world:
+        report = run(world, [[queue_faults.planned_redis_failover]])
+    print(report)
+    assert report.verdict.violations == [] and not report.reports
 
 
 def test_the_harness_fails_with_the_marks_switched_off():

@@ -9,6 +9,7 @@ import pytest
 
 from faults import topologies
 from faults.counting import LOG, assert_each_once, enqueue
+from faults.harness.proxy import Proxy
 from support import Stack, eventually
 from support.twins import drain_here
 
@@ -143,15 +144,32 @@ def test_either_process_sees_its_own_queue_go_back_however_far_it_then_gets(witn
 
 @pytest.mark.long
 def test_a_clone_of_the_database_cannot_drain_the_queue_while_the_real_leader_lives():
-    with topologies.own_postgres() as server, Stack(server, LOG) as stack:
+    with topologies.own_postgres() as server, Stack(server, LOG) as stack, Proxy("postgres", server.port) as link:
+        linked_url = stack.database_url.replace(f":{server.port}/", f":{link.port}/")
+        stack.cli("serve", "--until-empty", "--database-url", linked_url)
         stack.serve()
         with topologies.postgres_copy(server) as clone:
             clone.start()
             stack.cli("pause", "log")
             receipt = stack.producer().insert("log", {"n": 0})
-            refusal = stack.cli("serve", "--database-url", clone.url_for(stack.database), check=False)
+            link.target_port = clone.port  # As `localhost` leads elsewhere on another host.
+            refusal = stack.cli("serve", "--database-url", linked_url, check=False)
             assert refusal.returncode == 2 and "this one is a clone" in refusal.stderr
         stack.cli("resume", "log")
         receipt.wait(30)
         assert_each_once(stack, [0])
         assert recorded(stack) == []
+
+
+def test_a_clone_at_a_new_address_needs_adopting_while_no_leader_runs():
+    with topologies.own_postgres() as server, Stack(server, LOG) as stack:
+        stack.drain()
+        stack.producer().insert("log", {"n": 0})
+        with topologies.postgres_copy(server) as clone, Proxy("postgres", server.port) as pooler:
+            on_clone = "serve", "--until-empty", "--database-url", clone.start().url_for(stack.database)
+            assert "--adopt-queue" in stack.cli(*on_clone, check=False).stderr
+            same_server = stack.database_url.replace(f":{server.port}/", f":{pooler.port}/")
+            stack.cli("serve", "--until-empty", "--database-url", same_server)
+            assert_each_once(stack, [0])
+            stack.cli(*on_clone, "--adopt-queue")
+            assert "--adopt-queue" in stack.drain(check=False).stderr

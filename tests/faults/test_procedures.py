@@ -69,7 +69,7 @@ def follow_the_runbook(site, server):
     db.update("orders", {"total": 4}, where={"id": 2})
     site.run("runbook.md", "rename total")
     db.increment("orders", {"total": 1}, where={"id": 2}).wait(20)
-    site.run("runbook.md", "--remove")
+    site.run("runbook.md", "--remove", input="y\n")
     assert stack.sql("select * from orders order by id") == [(2, 5, None), (3, 3, "early")]
 
     server.crash()
@@ -117,6 +117,27 @@ def restore_redis(site):
 def restore_database(site):
     site.use_database(new_database(site.stack.postgres))
     site.run("backup.md", "pg_restore")
+
+
+def test_doctor_has_no_warning_for_the_documented_deployment():
+    with topologies.own_postgres(fsync="on") as server, documented(server) as site:
+        site.start()
+        eventually(lambda: site.stack.cli("doctor", "--strict", check=False).returncode == 0, "doctor is content")
+        assert "may not read `appendfsync`" in " ".join(site.stack.cli("doctor", "--strict").stdout.split())
+
+
+@pytest.mark.long
+def test_a_service_that_runs_between_the_two_restores_costs_writes_that_are_reported(server):
+    require_program("redis-cli")
+    with documented(server) as site:
+        site.stack.drain()
+        site.producer().insert_many("log", [{"n": 0}] * 200)
+        site.run("backup.md", "--rdb")
+        site.stack.drain()
+        restore_redis(site)
+        site.stack.drain()
+        restore_database(site)
+        assert logged(site.stack) == [] and site.stack.sql("select server from pgsluice.losses") == [("database",)]
 
 
 def test_both_servers_are_restored_from_copies_that_overlap(server):

@@ -1,7 +1,9 @@
 """Sentinel, Cluster and waiting for replicas, as docs/availability.md describes them."""
 
+import itertools
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 from redis.crc import key_slot
@@ -54,6 +56,45 @@ def test_sentinel_failover(stack, death):
             stack.redis.process.send_signal(signal.SIGCONT)
 
         survives(stack, url, crash if death == "crash" else freeze)
+
+
+@pytest.mark.parametrize("replicas", [1, pytest.param(2, marks=pytest.mark.long)])
+def test_a_planned_failover_loses_nothing_by_default(stack, replicas):
+    """The old primary still takes writes after the promotion, and then drops them."""
+    with ExitStack() as cleanup:
+        heirs = [cleanup.enter_context(topologies.redis_replica(stack.redis)) for _ in range(replicas)]
+        port = cleanup.enter_context(topologies.sentinel(stack.redis, replicas))
+        url = stack.env["PGSLUICE_QUEUE_URL"] = topologies.sentinel_url(port)
+        stack.serve()
+        stack.cli("pause", "log")
+        db, numbers = stack.producer(url), itertools.count()
+        db.insert("log", {"n": next(numbers)})
+        topologies.ask_for_failover(port)
+        while not any(map(topologies.is_primary, heirs)):
+            db.insert("log", {"n": next(numbers)})
+        for n in itertools.islice(numbers, 50):
+            db.insert("log", {"n": n})
+        stack.cli("resume", "log")
+        db.flush(timeout=60)
+        assert_each_once(stack, range(next(numbers)))
+        [heir] = filter(topologies.is_primary, heirs)
+        [record] = heir.client.keys("{pgsluice}:producer:*")
+        assert int(heir.client.hget(record, "sent")) == n + 1
+        assert stack.sql("table pgsluice.losses") == []
+
+
+def test_producers_wait_while_redis_loads_its_data(stack):
+    filler = stack.producer()
+    for n in range(500):
+        filler.insert("log", {"n": n})
+    stack.redis.crash()
+    stack.redis.options += topologies.SLOW_LOADING
+    with ThreadPoolExecutor(5) as pool:
+        calls = [pool.submit(stack.producer(timeout=60).insert, "log", {"n": n}) for n in range(500, 505)]
+        stack.redis.start()
+        assert all(call.result() for call in calls)
+    stack.drain()
+    assert_each_once(stack, range(505))
 
 
 def test_cluster_failover(stack):

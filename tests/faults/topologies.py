@@ -103,7 +103,11 @@ def wait_for_replica(primary, replica):
 
 
 def wait_for_promotion(replica):
-    eventually(lambda: _role(replica) == "master", "the replica is promoted")
+    eventually(lambda: is_primary(replica), "the replica is promoted")
+
+
+def is_primary(node):
+    return _role(node) == "master"
 
 
 def _role(node):
@@ -137,15 +141,24 @@ def secured_sentinel(primary_port, certificate, password):
 
 
 @contextmanager
-def sentinel(primary):
-    """One Sentinel, its own quorum, which knows the primary's replica. Yields its port."""
+def sentinel(primary, replicas=1):
+    """One Sentinel, its own quorum, which knows the primary's replicas. Yields its port."""
     port = free_port()
     with _sentinel(port, primary.port, f"port {port}"), redis.Redis("127.0.0.1", port, retry=None) as client:
         eventually(
-            lambda: any(r["master-link-status"] == "ok" for r in client.sentinel_slaves(SENTINEL_SERVICE)),
+            lambda: sum(r["master-link-status"] == "ok" for r in client.sentinel_slaves(SENTINEL_SERVICE)) == replicas,
             "the Sentinel knows the replica",
         )
         yield port
+
+
+def sentinel_url(port):
+    return f"redis+sentinel://127.0.0.1:{port}/{SENTINEL_SERVICE}"
+
+
+def ask_for_failover(sentinel_port):
+    with redis.Redis("127.0.0.1", sentinel_port, retry=None) as client:
+        client.execute_command("sentinel", "failover", SENTINEL_SERVICE)
 
 
 @contextmanager
@@ -246,3 +259,7 @@ def _listening(port, command, **options):
             yield
         finally:
             process.kill()
+
+
+SLOW_LOADING = ("--key-load-delay", "300", "--loading-process-events-interval-bytes", "1024")
+"""Redis then takes 0.3 ms for each command in its append-only file, and answers clients meanwhile."""

@@ -15,6 +15,7 @@ tests:
       - {series: 'pgsluice_queue_limit_bytes{job="pgsluice"}', values: 100+0x80}
       - {series: 'pgsluice_failed_writes_by_destination{job="pgsluice", destination="(other)"}', values: 0+0x80}
       - {series: 'pgsluice_queue_losses{job="pgsluice"}', values: 0+0x80}
+      - {series: 'pgsluice_database_readable{job="pgsluice", instance="a"}', values: 1+0x80}
     promql_expr_test:
       - {expr: ALERTS, eval_time: 70m, exp_samples: []}
 
@@ -30,12 +31,15 @@ tests:
       - {series: 'pgsluice_queue_limit_bytes{job="pgsluice"}', values: 100+0x80}
       - {series: 'pgsluice_failed_writes_by_destination{job="pgsluice", destination="t"}', values: 7+0x80}
       - {series: 'pgsluice_queue_losses{job="pgsluice"}', values: 0+0x65 1+0x15}
+      - {series: 'pgsluice_ready{job="pgsluice", instance="b"}', values: 1+0x80}
+      - {series: 'pgsluice_database_readable{job="pgsluice", instance="b"}', values: 0+0x80}
     promql_expr_test:
       - expr: count by (alertname) (ALERTS{alertstate="firing"})
         eval_time: 70m
         exp_samples:
           - {labels: '{alertname="PgsluiceNoLeader"}', value: 1}
           - {labels: '{alertname="PgsluiceNotReady"}', value: 1}
+          - {labels: '{alertname="PgsluiceCannotConnect"}', value: 1}
           - {labels: '{alertname="PgsluiceBacklogOld"}', value: 1}
           - {labels: '{alertname="PgsluiceDestinationHeld"}', value: 1}
           - {labels: '{alertname="PgsluicePauseForgotten"}', value: 1}

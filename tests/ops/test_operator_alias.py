@@ -191,7 +191,7 @@ def test_an_alias_is_checked_audited_exported_and_rolled_back(operate, tmp_path)
     assert declared == {"public.orders": {"table": "purchases", "columns": {"total": "amount"}, "dropped": ["note"]}}
     assert op.json("config", "history")[0]["reason"] == "tidier"
     op("config", "export", tmp_path / "settings.toml")
-    op("config", "rollback")
+    op("config", "rollback", "--yes")
     assert "not needed yet" in op("status").stdout and "purchases" not in op("status").stdout
     op("alias", "public.orders", "--remove")
     assert op.json("status")["aliases"] == []
@@ -231,3 +231,15 @@ def test_names_follow_chains_in_both_directions_and_stay_in_their_schema():
     assert column_aliases(names, ["y"], aliases) == {"x": "y", "z": "y", "w": None}
     assert column_aliases(names, ["x", "y", "z", "w"], aliases) == {}
     assert names_of_table(Name(None, "a"), {"a": Alias("b"), "b": Alias("a")}) == [Name(None, "a"), Name(None, "b")]
+
+
+@pytest.mark.parametrize("command", [("config", "rollback"), ("config", "import", "EMPTY"), ("alias", "t", "--remove")])
+def test_no_command_removes_a_live_alias_without_asking(operate, command, tmp_path):
+    (empty := tmp_path / "empty.toml").write_text('preset = "normal"')
+    operator, command = operate("create table t (total int)"), [empty if each == "EMPTY" else each for each in command]
+    operator("alias", "t", "--column", "total=amount")
+    operator.sql("alter table t rename total to amount")
+    assert "total is now amount" in operator(*command, code=1, input="n\n").stderr
+    assert "amount" in operator("config", "export").stdout
+    operator(*command, "--yes")
+    assert "amount" not in operator("config", "export").stdout

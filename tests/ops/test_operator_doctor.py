@@ -41,9 +41,16 @@ def test_a_redis_that_forgets_is_a_problem_unless_that_was_accepted(operate):
     assert found["persistence"][0] == found["eviction"][0] == "warning"
 
 
-@pytest.mark.parametrize("options", [["--appendfsync", "everysec"], ["--rename-command", "CONFIG", ""]])
-def test_a_sync_that_is_late_or_unknown_is_a_warning(operate, options):
-    assert findings(operate(redis_options=options))["persistence"][0] == "warning"
+@pytest.mark.parametrize(
+    ("options", "level"),
+    [
+        (["--appendfsync", "everysec"], "warning"),
+        (["--no-appendfsync-on-rewrite", "yes"], "warning"),
+        (["--rename-command", "CONFIG", ""], "note"),
+    ],
+)
+def test_a_late_sync_is_a_warning_and_an_unknown_one_a_note(operate, options, level):
+    assert findings(operate(redis_options=options))["persistence"][0] == level
 
 
 def test_each_server_is_checked_though_the_other_is_down(operate):

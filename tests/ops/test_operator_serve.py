@@ -4,8 +4,6 @@ import re
 import signal
 import socket
 import subprocess
-import urllib.error
-import urllib.request
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -23,24 +21,9 @@ from pgsluice_ops.telemetry.counters import MAX_DESTINATIONS, Counters
 from pgsluice_ops.telemetry.logs import TextFormatter
 from pgsluice_writer.batch import Outcome
 from support import Stack, eventually, free_port, require_program
+from support.scraping import get, samples
 
 ROOT = Path(__file__).parents[2]
-
-
-def get(address, path):
-    try:
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://{address}{path}") as reply:
-            return reply.status, reply.read().decode()
-    except urllib.error.HTTPError as reply:
-        with reply:
-            return reply.code, reply.read().decode()
-    except OSError:
-        return None, ""
-
-
-def samples(text):
-    families = text_string_to_metric_families(text)
-    return {(each.name, *each.labels.values()): each.value for family in families for each in family.samples}
 
 
 @pytest.fixture(scope="module")

@@ -104,8 +104,10 @@ IN_A_CHILD = """
 
     helper.Helper.wake = lambda self: True  # So the write is still held when the signal comes.
 
+    db = Producer()  # With no thread, nothing else keeps its writes alive.
+
     def work():
-        Producer().background().insert("log", {{"n": 1}})
+        db.background().insert("log", {{"n": 1}})
 {steps}
 
     child = multiprocessing.get_context("fork").Process(target=work)

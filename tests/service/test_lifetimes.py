@@ -33,10 +33,16 @@ def test_a_drained_redis_keeps_only_its_totals_and_what_will_expire(stack):
     write_all_kinds(stack)
     redis = stack.redis.client
     lifetimes = {key.decode().split(":")[1]: redis.ttl(key) for key in redis.keys()}  # noqa: SIM118
-    assert {name for name, seconds in lifetimes.items() if seconds < 0} <= {"queue", "bell", "committed"}
+    assert {name for name, seconds in lifetimes.items() if seconds < 0} <= {
+        "queue",
+        "bell",
+        "committed",
+        "verdict_bytes",
+    }
     assert RECEIPT_SECONDS - 300 < lifetimes["producer"] <= lifetimes["verdicts"] + 1
     totals = redis.hgetall("{pgsluice}:queue")
-    assert set(totals) == set(b"id database durable_run position witnessed commits bytes bulk_bytes asleep".split())
+    of_the_queue = b"id database server addresses durable_run position witnessed commits asleep"
+    assert set(totals) == {*of_the_queue.split(), b"bytes", b"bulk_bytes", b"verdict_bytes"}
     assert totals[b"bytes"] == totals[b"bulk_bytes"] == b"0"
 
 

@@ -96,7 +96,7 @@ def test_values_that_cannot_be_given_do_not_pass_for_a_failure(any_stack):
 def test_a_write_of_very_many_rows_changes_them_all_and_the_service_reads_only_some(stack, monkeypatch):
     stack.sql("create table t as select 1 as n, null::text as note from generate_series(1, 200000)")
     counts, reply_of = [], session.reply_of
-    monkeypatch.setattr(session, "reply_of", lambda result: counts.append(result.ntuples) or reply_of(result))
+    monkeypatch.setattr(session, "reply_of", lambda c, result: counts.append(result.ntuples) or reply_of(c, result))
     receipt = stack.producer().update("t", {"n": 2}, where={"n": 1}, returning=["note"])
     drain_here(stack)
     with pytest.raises(ValuesUnavailable, match="over 256 KiB"):
@@ -105,7 +105,7 @@ def test_a_write_of_very_many_rows_changes_them_all_and_the_service_reads_only_s
 
 
 def test_redis_keeps_a_bounded_amount_of_values(stack, monkeypatch):
-    monkeypatch.setattr(source, "RETURNED_SHARE", 50_000 / source.default_queue_bytes(stack.redis.client.info()))
+    monkeypatch.setattr(source, "RECEIPTS_SHARE", 50_000 / source.default_queue_bytes(stack.redis.client.info()))
     stack.sql(TABLE)
     db, receipts = stack.producer(), []
     with serve_here(stack):

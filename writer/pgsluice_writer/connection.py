@@ -26,6 +26,8 @@ class Connection(psycopg.AsyncConnection[Any]):
     """If set, a statement is given up when nothing has moved for this long. A slow, steady transfer is not."""
     has_strict_default = False
     """The database's default isolation level is above READ COMMITTED, which the service's own SQL is written for."""
+    has_array_nulls = True
+    """With `array_nulls` off, NULL in the text of an array is read as a word."""
     is_direct = False
     """No pooler is in between, so prepared statements last."""
     incarnation = ""
@@ -39,12 +41,17 @@ class Connection(psycopg.AsyncConnection[Any]):
         watched = gen if self.silence_seconds is None else _until_silent(gen, self.silence_seconds)
         return await super().wait(watched, interval, timeout)
 
+    async def cancel_safe(self, *, timeout: float = CANCEL_SECONDS) -> None:
+        """psycopg calls this when its task is cancelled, and anyio would cancel that too."""
+        with anyio.move_on_after(CANCEL_SECONDS, shield=True):
+            await super().cancel_safe(timeout=timeout)
+
     async def close(self) -> None:
         """A backend that waits for a lock does not notice that its client has gone, so its statement is cancelled."""
         try:
             if not self.closed and self.pgconn.transaction_status == TransactionStatus.ACTIVE:
-                with anyio.move_on_after(CANCEL_SECONDS, shield=True), suppress(psycopg.Error):
-                    await self.cancel_safe(timeout=CANCEL_SECONDS)
+                with suppress(psycopg.Error):
+                    await self.cancel_safe()
         finally:
             await super().close()
 
@@ -76,12 +83,14 @@ async def _prepare(connection: Connection) -> None:
     connection.add_notice_handler(connection._on_notice)
     await connection.set_isolation_level(psycopg.IsolationLevel.READ_COMMITTED)
     query = f"""select current_setting('default_transaction_isolation') not like 'read %', {INCARNATION},
-                extract(epoch from current_setting('deadlock_timeout')::interval)::float8, pg_backend_pid()"""
+                extract(epoch from current_setting('deadlock_timeout')::interval)::float8,
+                current_setting('array_nulls')::bool, pg_backend_pid()"""
     connection.silence_seconds = float(connection.info.get_parameters().get("connect_timeout", 0)) or None
     started = time.monotonic()
     [row] = await (await connection.execute(query)).fetchall()
     connection.trip_seconds = time.monotonic() - started
-    connection.has_strict_default, connection.incarnation, connection.deadlock_seconds, backend = row
+    connection.has_strict_default, connection.incarnation, connection.deadlock_seconds, *_ = row
+    *_, connection.has_array_nulls, backend = row
     connection.is_direct = is_own_backend(connection, backend)
     connection.prepare_threshold = sys.maxsize  # Only a statement that asks for it is prepared.
     connection.silence_seconds = None

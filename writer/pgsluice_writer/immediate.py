@@ -54,7 +54,7 @@ class Applier:
             if result.status == ExecStatus.FATAL_ERROR:
                 raise Failed(failure_of(result, False), each.write)
             if each.wants_reply:
-                replies.append(reply_of(result))
+                replies.append(reply_of(each, result))
 
     async def _describe(self, keys: Collection[Key]) -> Destinations:
         """The server would take seconds to compile the catalog's queries, which run in milliseconds."""

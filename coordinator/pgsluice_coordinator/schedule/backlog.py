@@ -12,6 +12,7 @@ from pgsluice.wire.shape import Shape
 from pgsluice_coordinator.schedule.gathering import Gathering
 from pgsluice_coordinator.schedule.pace import Pace
 from pgsluice_coordinator.schedule.sizing import ANY_WORK, PLAIN_INSERT, PLAIN_SEARCH, Guess
+from pgsluice_coordinator.schedule.weight import weight_of
 from pgsluice_coordinator.schedule.window import Chunk, Window
 from pgsluice_writer.batch import News
 from pgsluice_writer.catalog.closure import Packing
@@ -192,6 +193,8 @@ class Stream:
     """For a stream of calls, the channels in whose shared streams its producer may have earlier writes."""
     read_at: float = 0.0
     tried_in_vain_at: float = -math.inf
+    shed_weight: int = 0
+    """The weight of its next message, if that was read and then given up for want of room."""
 
     @property
     def front(self) -> float:
@@ -209,6 +212,10 @@ class Stream:
         return self.channel.possible if self.stale or self.window.has_unread else self.channel.effects
 
     @property
+    def next_weight(self) -> int:
+        return weight_of(self.window.head) if self.window else self.shed_weight
+
+    @property
     def waiting_rows(self) -> int:
         has_any = bool(self.window) or self.window.has_unread
         return max(self.depth - self.flying_rows, self.window.rows, 1 if has_any else 0)
@@ -220,6 +227,7 @@ class Stream:
     def take_in(self, chunk: Chunk) -> None:
         channel, was_empty = self.channel, not self.window
         self.window.extend(chunk)
+        self.shed_weight = 0
         contents = {part.message.content for part in chunk.parts}
         channel.priorities.update(content.options.priority for content in contents)
         channel.note_shapes({shape for content in contents for shape in content.shapes})
@@ -242,7 +250,7 @@ class Backlog:
         self.gatherings = {lane: Gathering[Channel]() for lane in LANES}
         self.undescribed: set[Channel] = set()
         self.paused_tables: Destinations = {}
-        self.last_position = 0
+        self.last_position = self.weight_in_flight = 0
         self.checked_until = 0
         """Since the write at this position was sent, the tables of all earlier ones that wait have been checked."""
         self._by_table: dict[Hashable, set[Channel]] = defaultdict(set)

@@ -32,6 +32,7 @@ from functools import partial
 from pgsluice.wire.names import Kind
 from pgsluice_coordinator.schedule.backlog import Backlog, Channel, Stream
 from pgsluice_coordinator.schedule.room import Room
+from pgsluice_coordinator.schedule.weight import must_wait
 from pgsluice_writer.batch import Part
 from pgsluice_writer.order.effects import Effects, Reason, code_writes_what_is_used, must_follow
 
@@ -61,11 +62,11 @@ def cut(backlog: Backlog, lead: Channel, taken: Cut, now: float, last: float, ow
     `owners` says whose calls, or whose hurried writes, to take.
     """
     if lead.name.kind == "call":
-        _Walk(lead, taken, now, owners, last).run(_streams_for_calls(backlog, owners))
+        _Walk(backlog, lead, taken, now, owners, last).run(_streams_for_calls(backlog, owners))
         return
     hurried = [each for owner in owners for each in backlog.by_owner[owner] if each.channel is lead]
     last = min(last, max((hurried_until(backlog, stream) for stream in hurried), default=math.inf))
-    _Walk(lead, taken, now, owners, last).run(_streams_of(backlog.needed_by([lead])))
+    _Walk(backlog, lead, taken, now, owners, last).run(_streams_of(backlog.needed_by([lead])))
 
 
 def hurried_until(backlog: Backlog, bulk: Stream) -> float:
@@ -140,15 +141,19 @@ class _LeftBehind:
         for place in (stream.owner, *stream.earlier_channels) if kind == "call" else ():
             if older := self._by_place.get(place):
                 return older, Reason.OWN_CALL
-        overtakes = kind == "row" or is_hurried
+        return self.obstacle_to_all(stream.channel, is_hurried) or self.own_obstacle(effects, stream.owner)
+
+    def obstacle_to_all(self, channel: Channel, is_hurried: bool) -> tuple[Stream, Reason] | None:
+        """One that holds back every producer's writes in the channel."""
+        overtakes = channel.name.kind == "row" or is_hurried
         for holding in [self._holding_all] if overtakes else [self._holding_all, self._holding_bulk_lane]:
             for older_effects, older in holding.items():
-                if reason := must_follow(older_effects, effects):
+                if reason := must_follow(older_effects, channel.effects):
                     return older, reason
         for call_effects, call in self._running_calls.items():
-            if code_writes_what_is_used(effects, call_effects):
+            if code_writes_what_is_used(channel.effects, call_effects):
                 return call, Reason.SHARED_CODE
-        return self.own_obstacle(effects, stream.owner)
+        return None
 
     def own_obstacle(self, effects: Effects, producer: str | None) -> tuple[Stream, Reason] | None:
         for older in self._holding_owner.get(producer, ()):
@@ -158,7 +163,10 @@ class _LeftBehind:
 
 
 class _Walk:
-    def __init__(self, lead: Channel, taken: Cut, now: float, owners: Collection[str], last: float) -> None:
+    def __init__(
+        self, backlog: Backlog, lead: Channel, taken: Cut, now: float, owners: Collection[str], last: float
+    ) -> None:
+        self._weight_in_flight = backlog.weight_in_flight
         self._lead, self._kind, self._now = lead, lead.name.kind, now
         self._owners, self._last = owners, last
         self._is_hurried = bool(owners) and self._kind == "bulk"
@@ -183,6 +191,8 @@ class _Walk:
                 self._left.add(stream, stream.channel.name.kind != "row" or bool(self._slow_positions(stream)))
                 if stream in leading and self._cut.limit == "depth":
                     self._cut.limit = "order"
+                if stream in leading and self._cut.parts and self._left.obstacle_to_all(self._lead, self._is_hurried):
+                    break
             leading.discard(stream)
 
     def _slow_positions(self, stream: Stream) -> list[int]:
@@ -204,6 +214,8 @@ class _Walk:
         if not self._is_for_this_lane(stream) or (stream.flying and self._slow_positions(stream)):
             return False
         if stream.stale or channel.paused or channel.pace.held_until > self._now:
+            return False
+        if self._weight_in_flight and must_wait(stream.next_weight, self._weight_in_flight):
             return False
         if obstacle := self._left.obstacle_to(stream, self._is_hurried):
             self._note_obstacle(obstacle)

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from pgsluice_coordinator.schedule.backlog import Channel
 from pgsluice_coordinator.schedule.cut import Cut
 from pgsluice_coordinator.schedule.pace import Trigger
+from pgsluice_coordinator.schedule.weight import weight_of
 from pgsluice_writer.batch import Batch
 from pgsluice_writer.errors import Setback
 from pgsluice_writer.order.effects import code_conflict, must_follow, union
@@ -24,6 +25,8 @@ class Flight:
         self.lane, self.is_call, self.rows = self.lead.lane, self.lead.name.kind == "call", self.rows_by_work.total()
         self.channels = {stream.channel for stream in cut.by_stream}
         self.effects = union(channel.effects for channel in self.channels)
+        self.weight = weight_of(cut.parts[0].message)
+        """A large write is always the first of its batch."""
         self.checks_until = 0
         """Once it has committed, the descriptions have been checked for all writes up to this position."""
         self.outdated = False

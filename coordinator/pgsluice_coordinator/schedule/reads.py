@@ -38,7 +38,9 @@ def _plan_lane(streams: list[Stream], needed: Collection[Stream], costs: Costs, 
     if held > 2 * WINDOW_BYTES:
         held = _shed(streams, held)
     unread = [stream for stream in streams if stream.window.cursor < stream.window.last]
-    wanting = [s for s in unread if (held < WINDOW_BYTES or s in needed) and wants_more(s, costs)]
+    wanting = [
+        s for s in unread if (s in needed or (held < WINDOW_BYTES and not s.shed_weight)) and wants_more(s, costs)
+    ]
     wanting.sort(key=lambda stream: (stream not in needed, stream.window.bytes, stream.read_at, stream.window.cursor))
     reads, room = [], ROUND_BYTES
     for stream in wanting:
@@ -47,7 +49,8 @@ def _plan_lane(streams: list[Stream], needed: Collection[Stream], costs: Costs, 
             Read(stream.name, stream.window.cursor, stream.window.last, most, stream.bytes - stream.window.bytes)
         )
         stream.read_at = now
-        if (room := room - min(most, stream.bytes)) <= 0:
+        # A read brings at least one whole message.
+        if (room := room - max(min(most, stream.bytes), stream.bytes // max(1, stream.depth))) <= 0:
             break
     return reads
 
@@ -58,6 +61,7 @@ def _shed(streams: list[Stream], held: int) -> int:
         if held <= WINDOW_BYTES:
             break
         held -= stream.window.bytes
+        stream.shed_weight = stream.next_weight
         stream.window.shed()
         stream.replayed = True
         held += stream.window.bytes

@@ -122,6 +122,7 @@ class Scheduler:
 
     def settle(self, flight: Flight, result: Outcome | Setback, now: float) -> None:
         self.flights.remove(flight)
+        self.backlog.weight_in_flight -= flight.weight
         had_company = bool(flight.after)
         flight.forget_earlier()
         for stream, parts in flight.by_stream.items():
@@ -359,6 +360,7 @@ class Scheduler:
         flight.checks_until = known_until
         flight.place_among(self.flights)
         self.flights.append(flight)
+        self.backlog.weight_in_flight += flight.weight
         company = [other for other in self.flying(flight.lane) if not other.is_call]
         for other in company:
             other.company = max(other.company, len(company))

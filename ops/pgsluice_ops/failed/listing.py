@@ -17,8 +17,8 @@ from pgsluice_writer.ledger import failures
 MAX_MESSAGE_LENGTH = 300
 
 # The messages of these classes name a column or constraint. Others may quote a value, which is no part of the cause.
-_CAUSE = r"""case when left(sqlstate, 2) in ('23', '42', '44') then message
-             else regexp_replace(message, '".*"|\d+', '', 'g') end"""
+_CAUSE = """case when left(sqlstate, 2) in ('23', '42', '44') then message
+             else regexp_replace(message, '".*"|[0-9]+', '', 'g') end"""
 # A command that only reads does not migrate the tables. A name that the failed table lacks is then found here.
 _WHERE_FORMAT_1_HAS_NONE = """(values (null, '{}'::jsonb, '{}'::jsonb, null::timestamptz, null, null, 0))
     absent(application, tags, settings, retried_at, retry_sqlstate, retry_message, followers)"""

@@ -14,6 +14,7 @@ from pgsluice._send.orm import model_of
 from pgsluice._send.orm.model import Purpose
 from pgsluice._send.records import Row, Target, as_row
 from pgsluice.errors import InvalidWrite
+from pgsluice.wire.counting import MAX_VALUES, count_in_rows
 from pgsluice.wire.message import MAX_MESSAGE_BYTES
 from pgsluice.wire.names import Index, Kind, channel_of, check_identifier, parse_target, plain_str
 from pgsluice.wire.rules import ColumnRule, Rules, split_rules
@@ -60,6 +61,11 @@ class Layout:
             raise InvalidWrite(
                 f"{self.shape.table}: the write takes {len(row) >> 20} MiB, over the limit of "
                 f"{MAX_MESSAGE_BYTES >> 20} MiB: write so large a value to the database directly"
+            )
+        if len(row) > MAX_VALUES and count_in_rows([row]) > MAX_VALUES:
+            raise InvalidWrite(
+                f"{self.shape.table}: the write has more than {MAX_VALUES:,} values, counting its lists' items: "
+                "split it, or pass a long array as its text"
             )
         return row
 

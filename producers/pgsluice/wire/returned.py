@@ -35,7 +35,8 @@ class ReturnedValues(msgspec.Struct, frozen=True):
     data: bytes
 
 
-def pack_returned(statements: list[ReturnedRows]) -> bytes:
+def pack_returned(statements: list[ReturnedRows] | None) -> bytes:
+    """None stands for values that are too large."""
     data = msgspec.msgpack.encode(statements)
     return data if len(data) <= MAX_RETURNED_BYTES else msgspec.msgpack.encode(None)
 

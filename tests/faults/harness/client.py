@@ -27,7 +27,7 @@ class Client:
     def __init__(self, number, caller, menu, connect, writes_per_second):
         self.number, self.sends = number, []
         self.endings = Counter()  # How many calls there were, by their way and by the outcomes of their writes.
-        self._caller, self._menu, self._connect = caller, menu, connect
+        self.caller, self._menu, self._connect = caller, menu, connect
         self._items = itertools.chain.from_iterable(caller.random.sample(menu, len(menu)) for _ in itertools.count())
         self._seconds_per_call = menus.writes_per_call(menu) / writes_per_second
         self._next_number = Counter()
@@ -94,10 +94,10 @@ class Client:
 
     def _send(self, item):
         kind, first = item.kind, self._next_number[item.kind]
-        self._next_number[kind] += self._caller.random.randint(1, item.most_writes)
+        self._next_number[kind] += self.caller.random.randint(1, item.most_writes)
         writes = [Write(kind, self.number, number) for number in range(first, self._next_number[kind])]
         started = self.calling_since = time.monotonic()
-        parts = [part for part in item.way(self._caller, writes) if part.writes]
+        parts = [part for part in item.way(self.caller, writes) if part.writes]
         span = Span(started, time.monotonic())
         for part in parts:
             numbers = range(part.writes[0].number, part.writes[-1].number + 1)

@@ -155,6 +155,12 @@ class Proxy:
         finally:
             self.flowing.set()
 
+    def hang_up(self):
+        """On every client, until `target_port` is set again."""
+        self.target_port = None
+        for connection in list(self.connections):
+            connection.cut()
+
     def silence(self):
         """Make the present connections half-open, and return them. New ones work."""
         connections = list(self.connections)

@@ -1,11 +1,24 @@
 """Faults of the queue. Each lasts for its `with` block."""
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 from faults import planting
 from faults.harness.history import Server
-from faults.topologies import redis_replica, wait_for_replica, wait_for_rewrite
+from faults.topologies import (
+    SLOW_LOADING,
+    ask_for_failover,
+    is_primary,
+    redis_replica,
+    sentinel,
+    sentinel_url,
+    wait_for_replica,
+    wait_for_rewrite,
+)
+from pgsluice import Producer
+
+PATIENT_PRODUCERS = 4
 
 
 @contextmanager
@@ -60,10 +73,65 @@ def redis_failover(world):
         world.settle()
         with world.backlog():
             primary.crash()
-    replica.options = primary.options  # Or it would be a replica again after a restart.
-    world.redis = replica
-    for link in (world.producer_link, *(service.queue_link for service in world.services)):
-        link.target_port = replica.port
+    world.replace_redis(replica)
+    yield
+
+
+@contextmanager
+def planned_redis_failover(world):
+    """Sentinel is told to fail over, which must lose nothing. Those who have no Sentinel URL are kept away."""
+    primary = world.redis
+    replica = world.cleanup.enter_context(redis_replica(primary, "--auto-aof-rewrite-percentage", "0"))
+    with sentinel(primary) as port, Producer(url := sentinel_url(port), timeout=5) as producer:
+        world.restart_services(url)
+        with world.lingering_with(producer):
+            world.producer_link.hang_up()
+            wait_for_replica(primary, replica)
+            ask_for_failover(port)
+            while not is_primary(replica):
+                world.linger()
+            world.linger()
+            world.replace_redis(replica)
+        primary.crash()
+        world.restart_services()
+    world.await_fresh_commits()
+    yield
+
+
+@contextmanager
+def slow_redis_restart(world):
+    """Producers that connect while Redis loads its data must wait for it."""
+    redis, usual = world.redis, world.redis.options
+    world.sql("create table if not exists patient (n int); grant all on patient to public; delete from patient")
+    redis.client.bgrewriteaof()
+    wait_for_rewrite(redis)
+    world.await_fresh_commits()
+    redis.crash()
+    with ThreadPoolExecutor(PATIENT_PRODUCERS) as pool:
+        calls = [pool.submit(_write_patiently, redis.url, n) for n in range(PATIENT_PRODUCERS)]
+        redis.options += SLOW_LOADING
+        redis.start()
+        redis.options = usual
+        for call in calls:
+            call.result()
+    assert world.sql("select n from patient order by n") == [(n,) for n in range(PATIENT_PRODUCERS)]
+    yield
+
+
+def _write_patiently(url, n):
+    with Producer(url, timeout=60) as producer:
+        producer.insert("patient", {"n": n}).wait(60)
+
+
+@contextmanager
+def erased_redis_entries(world):
+    """Each stream is trimmed, loses one entry, or is deleted."""
+    client = world.redis.client
+    with world.losing_writes(Server.QUEUE), world.backlog():
+        for stream in sorted(client.keys("{pgsluice}:stream:*")):
+            entries = [entry_id for entry_id, _ in client.xrange(stream)] or ["0-1"]
+            erasures = ("xtrim", stream, "maxlen", len(entries) // 2), ("del", stream)
+            client.execute_command(*world.random.choice([*erasures, ("xdel", stream, world.random.choice(entries))]))
     yield
 
 

@@ -24,6 +24,9 @@ BLOWS = [
     queue.flushed_redis,
     queue.restored_redis,
     queue.redis_failover,
+    queue.planned_redis_failover,
+    queue.slow_redis_restart,
+    queue.erased_redis_entries,
     queue.garbage,
 ]
 CONDITIONS = [
@@ -41,7 +44,7 @@ CONDITIONS = [
 ]
 CRASHES = [database.database_crash, queue.redis_crash]
 # The short pass has no time for these.
-LONG_MODE_ONLY = [database_failovers.restored_database]
+LONG_MODE_ONLY = [database_failovers.restored_database, queue.planned_redis_failover]
 
 
 def groups(queue_kind, leave_out=()):

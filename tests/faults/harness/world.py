@@ -33,12 +33,13 @@ class Service:
         self.queue_link = self.database_link
         if world.redis:
             self.queue_link = cleanup.enter_context(Proxy("redis", world.redis.port))
-        self.start()
+        # The queue thereby knows this address, as it would if all services had one URL.
+        world.stack.cli("serve", "--until-empty", "--database-url", world.url_through(self.database_link))
 
-    def start(self):
+    def start(self, queue_url=None):
         env = {
             "PGSLUICE_DATABASE_URL": self._world.url_through(self.database_link),
-            "PGSLUICE_QUEUE_URL": self._world.url_through(self.queue_link),
+            "PGSLUICE_QUEUE_URL": queue_url or self._world.url_through(self.queue_link),
         }
         log = self._world.log
         self.process = self._world.stack.serve(ready=False, env=env, stdout=log, stderr=log)
@@ -59,6 +60,8 @@ class World:
             self.postgres = self.cleanup.enter_context(own_postgres(deadlock_timeout="100ms"))
             self._install(queue)
             self.services = [Service(self, self.cleanup) for _ in range(2)]
+            for service in self.services:
+                service.start()
             self.producer_link = self.cleanup.enter_context(Proxy(queue, (self.redis or self.postgres).port))
             self.application_link = self.cleanup.enter_context(Proxy("postgres", self.postgres.port))
             # Clients remember a Cluster's addresses for good, so these ports stay ours until the end.
@@ -111,6 +114,30 @@ class World:
         for link in links if self.redis else [*links, self.producer_link]:
             link.target_port = server.port
         self.await_fresh_commits()
+
+    def replace_redis(self, server):
+        server.options = self.redis.options  # Or it would be a replica again after a restart.
+        self.redis = server
+        for link in (self.producer_link, *(service.queue_link for service in self.services)):
+            link.target_port = server.port
+
+    def restart_services(self, queue_url=None):
+        for service in self.services:
+            service.process.terminate()
+        for service in self.services:
+            service.process.wait(30)
+            service.start(queue_url)
+
+    @contextmanager
+    def lingering_with(self, producer):
+        """The calls of `linger` go through another producer. That has an order of its own, so each settles first."""
+        client = self._interrupted_client
+        usual = client.caller
+        self.settle()
+        client.caller = usual._replace(producer=producer)
+        yield
+        client.caller = usual
+        self.settle()
 
     def linger(self):
         """Let a fault last. Signals reach only the main thread, so it spends the time on calls that they interrupt."""

@@ -18,6 +18,8 @@ from pgsluice.wire.names import Name
 
 ANY_SCHEMA = ""
 """In a word, it stands for every schema. None stands for those on the search path."""
+# The text of an array cannot hold NULL where `array_nulls` is off. No schema can have this name.
+_ON_PATH = "pg_(search path)"
 
 
 class Basis(msgspec.Struct):
@@ -65,4 +67,9 @@ def arguments_of(watched: Sequence[Watched]) -> list[list[Any]]:
 
 
 def name_arrays(names: Sequence[Name]) -> list[list[Any]]:
-    return [[name.schema for name in names], [name.name for name in names]]
+    """Read the first with `schemas_sql`."""
+    return [[_ON_PATH if name.schema is None else name.schema for name in names], [name.name for name in names]]
+
+
+def schemas_sql(parameter: str) -> str:
+    return f"pg_catalog.array_replace({parameter}::name[], '{_ON_PATH}', null)"

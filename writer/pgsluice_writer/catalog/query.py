@@ -20,7 +20,7 @@ from pgsluice_writer.catalog.facts import (
     Type,
     Wanted,
 )
-from pgsluice_writer.catalog.fingerprint import name_arrays
+from pgsluice_writer.catalog.fingerprint import name_arrays, schemas_sql
 from pgsluice_writer.catalog.graph import Edges, Graph
 from pgsluice_writer.catalog.model import FunctionName, Key, Overload, Table
 from pgsluice_writer.resources import read_text
@@ -29,7 +29,7 @@ T = TypeVar("T")
 Fetch = Callable[[str, Sequence[object]], Awaitable[list[Any]]]
 """Runs SQL with $1-style parameters, and returns its rows."""
 
-_FIND = """
+_FIND = f"""
     select (select found::int8
             from unnest(case when x.schema is null then current_schemas(true) else array[x.schema] end)
                 with ordinality path(schema, rank),
@@ -37,7 +37,7 @@ _FIND = """
                 where relname = x.name and relnamespace = (select oid from pg_namespace where nspname = path.schema)
                 offset 0) c(found)
             order by rank limit 1)
-    from unnest($1::name[], $2::name[]) x(schema, name)"""
+    from unnest({schemas_sql("$1")}, $2::name[]) x(schema, name)"""
 _USER_TABLES = """
     select nspname, relname, pg_table_is_visible(c.oid) from pg_class c join pg_namespace n on n.oid = relnamespace
     where relkind in ('r', 'p', 'f', 'v') and c.oid >= 16384 and not relispartition
@@ -108,7 +108,7 @@ async def _fetch_facts(fetch: Fetch, facts: Facts, wanted: Wanted) -> None:
 
 
 async def _documents(fetch: Fetch, filename: str, values: Sequence[object], kind: type[T]) -> list[T]:
-    rows = await fetch(read_text(__package__, f"sql/{filename}"), values)
+    rows = await fetch(read_text(__package__, f"sql/{filename}").replace("{schemas}", schemas_sql("$1")), values)
     return [msgspec.json.decode(document, type=kind) for (document,) in rows]
 
 

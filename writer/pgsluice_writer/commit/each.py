@@ -59,7 +59,7 @@ class _Stretch:
         self._repeats = _repeats(units, taken)
         self._runs = [run for unit in units if not unit.failure for run in unit.runs]
         self._code = Closure.union(statement.code for statement in statements_of(self._runs))
-        self._execution = Execution(self, transactions.binder, notes_misses=True)
+        self._execution = Execution(self, transactions.binder, notes_misses=True, allowance=transactions.allowance)
         self._ledger, self._tag, self._following = transactions.ledger, transactions.batch.tag, transactions.following
         self._lock_milliseconds = b"%d" % (transactions.lock_seconds * 1000)
         # WHEN OTHERS would catch a lock timeout, so such code has none, and is cancelled instead.

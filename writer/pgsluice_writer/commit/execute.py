@@ -13,9 +13,9 @@ from msgspec.structs import replace
 from psycopg.abc import Buffer
 
 from pgsluice.wire.names import Name
-from pgsluice.wire.returned import ReturnedRows
 from pgsluice_writer.block import Block
 from pgsluice_writer.commit.awaited import resolved
+from pgsluice_writer.commit.returning import Allowance, ReturnedByReceipt
 from pgsluice_writer.commit.session import Runner, Session
 from pgsluice_writer.commit.settings import SettingsInForce
 from pgsluice_writer.decode.runs import Unit
@@ -26,7 +26,6 @@ from pgsluice_writer.forms.command import MANY_WRITES, Command, Reply
 from pgsluice_writer.forms.json_values import with_json
 from pgsluice_writer.forms.missing import without_nans
 from pgsluice_writer.forms.reference import Binder
-from pgsluice_writer.forms.returned import for_receipt, returned_value
 from pgsluice_writer.ledger.followers import Miss, traits_sought
 from pgsluice_writer.order.plan import Step, unplanned
 from pgsluice_writer.order.rounds import Round, rounds
@@ -45,7 +44,7 @@ ROWS_FOR_EACH_PARTITION, MAX_JOINED_PARTITIONS = 2, 128
 class Tally:
     unmatched: Counter[Name] = field(default_factory=Counter)
     forms: Counter[str] = field(default_factory=Counter)
-    returned: dict[tuple[str, int], list[ReturnedRows]] = field(default_factory=dict)
+    returned: ReturnedByReceipt = field(default_factory=ReturnedByReceipt)
     misses: set[Miss] = field(default_factory=set)
     """What the updates and deletes that changed no row looked for, if that was asked."""
 
@@ -59,12 +58,19 @@ class _Queued(NamedTuple):
 class Execution:
     """Commands are queued, and sent together when a value is needed or by `finish`. Any method may raise Failed."""
 
-    def __init__(self, runner: Runner, binder: Binder, is_shared: bool = False, notes_misses: bool = False) -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        binder: Binder,
+        is_shared: bool = False,
+        notes_misses: bool = False,
+        allowance: Allowance | None = None,
+    ) -> None:
         """`is_shared` says that the writes share a transaction."""
         self._notes_misses = notes_misses
         self._runner, self._binder, self._is_shared = runner, binder, is_shared
         self._queued: list[_Queued] = []
-        self._settings, self.tally = SettingsInForce(is_shared), Tally()
+        self._settings, self.tally = SettingsInForce(is_shared), Tally(returned=ReturnedByReceipt(allowance))
 
     def add_own(self, commands: Iterable[Command], handle: Callable[[list[Reply]], None] | None = None) -> None:
         """With `handle`, one of the commands must want a reply."""
@@ -104,13 +110,15 @@ class Execution:
             return
         statement, returned = step.statement, step.returned
         commands = self._binder.commands(statement, step.block, writes, returned.columns if returned else ())
+        if returned:
+            commands = self._taking_rows(step, commands)
         if statement.sees_settings:
             changes = [
                 self._settings.change_to(run.settings, write) for run, write in zip(step.runs, writes, strict=False)
             ]
             commands = _each_after(changes, commands) if any(changes) else commands
         if returned:
-            self._queued.append(_Queued(commands, len(step.block), partial(self._keep_returned, step)))
+            self._queued.append(_Queued(commands, len(step.block), partial(self._note_changed_rows, step)))
             self.tally.forms["reference"] += len(step.block)
         else:
             self._add_reference(statement, Round(step.block), commands)
@@ -158,20 +166,17 @@ class Execution:
                     handle(replies[start : start + count])
                 start += count
 
-    def _keep_returned(self, step: Step, replies: list[Reply]) -> None:
-        statement, columns = step.statement, step.statement.table.columns
-        names = zip(statement.shape.returning, (statement.sent_shape or statement.shape).returning, strict=True)
-        described = tuple(for_receipt(replace(columns[name], name=as_sent)) for name, as_sent in names)
+    def _taking_rows(self, step: Step, commands: Iterable[Command]) -> Iterator[Command]:
+        for run, command in zip(step.runs, commands, strict=True):
+            assert run.returned is not None
+            command.take_rows = partial(self.tally.returned.take, step.statement, run.returned)
+            yield command
+
+    def _note_changed_rows(self, step: Step, replies: list[Reply]) -> None:
         for run, reply in zip(step.runs, replies, strict=False):
-            returned = run.returned
-            assert returned is not None
-            pairs = zip(returned.columns, reply.rows[0] if len(reply.rows) == 1 else [], strict=False)
-            returned.values = {name: returned_value(columns[name], data) for name, data in pairs}
-            returned.changed_row = reply.count > 0
-            if described and reply.rows:
-                rows = ReturnedRows(described, [row[len(returned.columns) :] for row in reply.rows])
-                self.tally.returned.setdefault(returned.receipt, []).append(rows)
-        self._count_reference(statement, Round(step.block), replies)
+            assert run.returned is not None
+            run.returned.changed_row = reply.count > 0
+        self._count_reference(step.statement, Round(step.block), replies)
 
     def _count_reference(self, statement: Statement, each: Round, replies: list[Reply]) -> None:
         self._count(statement, each, [at for at, reply in enumerate(replies) if not reply.count])
@@ -214,8 +219,9 @@ def _prepared(session: Session, statement: Statement, each: Round, notes_misses:
     if len(each.block) < MIN_UNNEST_ROWS or _is_quicker_singly(statement, len(each.block)):
         return None
     may_copy = len(each.block) >= MIN_COPY_ROWS and can_copy(statement)
+    names_misses = _must_name_misses(statement, each, notes_misses)
     data = copy_data(session.connection, statement, each.block) if may_copy else None
-    if prepared := data or unnest_command(statement, each.block, _must_name_misses(statement, each, notes_misses)):
+    if prepared := data or unnest_command(statement, each.block, names_misses, session.connection.has_array_nulls):
         return prepared
     # Looking for NaN takes a pass over every value, so it is left until the fast forms have refused some.
     block = without_nans(statement, each.block)

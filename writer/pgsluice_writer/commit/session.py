@@ -235,7 +235,7 @@ class _Exchange:
                 statement = command.sql, command.types
                 self._kept.add(statement, self._names[statement], command.is_search)
             elif command.wants_reply and not is_parsing:
-                self._replies.append(reply_of(result))
+                self._replies.append(reply_of(command, result))
         return False
 
     def _prepare(self, name: bytes, command: Command) -> None:
@@ -243,13 +243,12 @@ class _Exchange:
         self._expected.append((command, True))
 
 
-def reply_of(result: PGresult) -> Reply:
+def reply_of(command: Command, result: PGresult) -> Reply:
     if result.status != _TUPLES:
         return Reply(result.command_tuples or 0)
     columns = range(result.nfields)
-    return Reply(
-        result.ntuples, [[result.get_value(row, column) for column in columns] for row in range(result.ntuples)]
-    )
+    rows = [[result.get_value(row, column) for column in columns] for row in range(result.ntuples)]
+    return command.reply(result.ntuples, rows)
 
 
 def failure_of(result: PGresult, is_parsing: bool) -> Failure:

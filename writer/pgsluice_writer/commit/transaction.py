@@ -16,6 +16,7 @@ from pgsluice_writer.commit import locks
 from pgsluice_writer.commit.execute import Execution, Tally
 from pgsluice_writer.commit.following import Following
 from pgsluice_writer.commit.resting import Resting
+from pgsluice_writer.commit.returning import Allowance
 from pgsluice_writer.commit.session import DEALLOCATE, Runner, Session
 from pgsluice_writer.commit.settings import FIND_RESERVED_PREFIXES, RESERVED_PREFIXES_SECONDS, prefixes_in
 from pgsluice_writer.commit.supply import TICK, Demand, Supply
@@ -66,6 +67,7 @@ class Transactions:
         self.default_is_strict = session.connection.has_strict_default
         self.lock_seconds = locks.lock_seconds(any(isinstance(key, FunctionName) for key in batch.destinations))
         self.following = Following(ledger, batch.destinations)
+        self.allowance = Allowance()
         self.has_stamps = False
         """Whether a trigger stamps the rows of some of its writes with the transaction's time."""
         self.yields_locks = False
@@ -301,7 +303,9 @@ class Transactions:
     async def _execution(
         self, runner: Runner, before: Sequence[Command], after: Sequence[Command]
     ) -> AsyncIterator[Execution]:
-        execution = Execution(runner, self.binder, is_shared=True, notes_misses=self.following.notes_misses)
+        execution = Execution(
+            runner, self.binder, is_shared=True, notes_misses=self.following.notes_misses, allowance=self.allowance
+        )
         opening, self._unsent_opening = self._unsent_opening, []
         with self.timing_work():
             if opening:

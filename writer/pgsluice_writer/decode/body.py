@@ -7,6 +7,7 @@ from functools import lru_cache
 import msgspec
 
 from pgsluice.wire.columns import holds_columns
+from pgsluice.wire.counting import MAX_VALUES, count_in_run
 from pgsluice.wire.message import VERSION, Body, Options, Run
 from pgsluice.wire.names import PRODUCER_PATTERN, StreamName, parse_target
 from pgsluice.wire.options import check_settings, check_tags, is_application
@@ -23,6 +24,11 @@ from pgsluice_writer.statement.rules import RULES
 # PostgreSQL calls this code invalid_binary_representation.
 UNREADABLE = "22P03"
 _UNREADABLE = Failure(UNREADABLE, "the message is not in pgsluice's format")
+# A message may hold some ordinary writes beside the largest that a producer allows.
+MAX_MESSAGE_VALUES = MAX_VALUES * 3 // 2
+_TOO_MANY_VALUES = Failure(
+    "54000", f"it has more than {MAX_VALUES:,} values: apply it with `pgsluice failed retry`, which needs the memory"
+)
 CALL_WORK = "call "
 
 _decode_body = msgspec.msgpack.Decoder(Body).decode
@@ -41,6 +47,8 @@ class ContentReader:
         self._channel, self._prefix, self._shared = channel, b"", Content()
 
     def content_of(self, body: bytes, rows: int) -> Content:
+        if len(body) > MAX_MESSAGE_VALUES and _has_too_many_values(body):
+            return Content(failure=_TOO_MANY_VALUES)
         if self._prefix and body.startswith(self._prefix):
             return self._shared
         content = open_body(body, rows, self._channel)
@@ -60,6 +68,8 @@ def open_body(body: bytes, rows: int, channel: str) -> Content:
 
 def blocks_of(message: Message) -> list[Block]:
     """Decode each run's values. Raises Failed if they are not what the envelope and the shapes say."""
+    if message.content.failure is _TOO_MANY_VALUES:
+        raise Failed(_TOO_MANY_VALUES)
     try:
         blocks = list(map(block_of, encoded_runs(message)))
     except UNDECODABLE:
@@ -120,6 +130,17 @@ def count_rows(body: bytes) -> int:
 @lru_cache(maxsize=16_384)
 def is_producer(name: str) -> bool:
     return re.fullmatch(PRODUCER_PATTERN, name) is not None
+
+
+def _has_too_many_values(body: bytes) -> bool:
+    left = MAX_MESSAGE_VALUES
+    try:
+        for run in _parts_of(body)[2]:
+            if (left := left - count_in_run(run.rows, left)) < 0:
+                return True
+    except UNDECODABLE:
+        pass  # Opening it will say so.
+    return False
 
 
 def _content(body: bytes, rows: int, channel: str) -> Content:

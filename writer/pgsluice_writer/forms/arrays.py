@@ -42,16 +42,18 @@ class _Array(NamedTuple):
     format: Format
 
 
-def unnest_command(statement: Statement, block: Block, report_misses: bool) -> Command | None:
+def unnest_command(
+    statement: Statement, block: Block, report_misses: bool, has_array_nulls: bool = True
+) -> Command | None:
     """None if some value might be stored differently than alone."""
     try:
         if block.vectors:
             arrays = [
-                _binary_array(statement, at, vector) or _text_array(statement, at, vector.values())
+                _binary_array(statement, at, vector) or _text_array(statement, at, vector.values(), has_array_nulls)
                 for at, vector in enumerate(block.vectors)
             ]
         else:
-            arrays = [_text_array(statement, at, values) for at, values in enumerate(block.columns())]
+            arrays = [_text_array(statement, at, values, has_array_nulls) for at, values in enumerate(block.columns())]
     except ValueError:
         return None
     data, types, formats = zip(*arrays, strict=True) if arrays else ((), (), ())
@@ -73,12 +75,12 @@ def _binary_array(statement: Statement, at: int, vector: Vector) -> _Array | Non
     return field and _Array(array_bytes(field, len(vector), column.type, has_null), column.array_type, Format.BINARY)
 
 
-def _text_array(statement: Statement, at: int, plain: Sequence[Any]) -> _Array:
+def _text_array(statement: Statement, at: int, plain: Sequence[Any], has_array_nulls: bool) -> _Array:
     """Raises ValueError if no array can carry the values."""
     values = Values(statement.columns[at], plain)
     if values.column.element_type:
         values = _arrays_as_text(values, statement.inserts)
-    if not (array_type := _array_type(statement, at, values)):
+    if (values.has_null and not has_array_nulls) or not (array_type := _array_type(statement, at, values)):
         raise ValueError("these values need the reference form")
     return _Array(array_literal(values.all, values.classes), array_type, Format.TEXT)
 

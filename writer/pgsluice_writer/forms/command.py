@@ -1,12 +1,13 @@
 """One statement as it is sent to the server, and what comes back."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import msgspec
 from psycopg.abc import Buffer
 
 from pgsluice.wire.names import Name
 
+Rows = Sequence[list[bytes | None]]
 MANY_WRITES = -1
 """Stands for the writes of a fast form, which cannot say which of them failed."""
 
@@ -28,8 +29,16 @@ class Command(msgspec.Struct, gc=False):
     """It is an update or a delete, whose plan suits only its table's present size."""
     table: Name | None = None
     """The table that it writes, as the producer spelled it."""
+    take_rows: Callable[[Rows], None] | None = None
+    """If set, it is given the reply's rows as they arrive, so that a long pipeline need not hold them all."""
+
+    def reply(self, count: int, rows: Rows) -> "Reply":
+        if self.take_rows is None:
+            return Reply(count, rows)
+        self.take_rows(rows)
+        return Reply(count)
 
 
 class Reply(msgspec.Struct, gc=False):
     count: int
-    rows: Sequence[list[bytes | None]] = ()
+    rows: Rows = ()

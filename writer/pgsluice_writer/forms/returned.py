@@ -13,7 +13,7 @@ from uuid import UUID
 import msgspec
 
 from pgsluice.wire.names import quote_identifier
-from pgsluice.wire.returned import ReturnedColumn
+from pgsluice.wire.returned import MAX_RETURNED_BYTES, ReturnedColumn
 from pgsluice_writer import oids
 from pgsluice_writer.catalog.model import Column
 
@@ -22,6 +22,8 @@ _TEXT_DEPENDS_ON_SETTINGS = frozenset(
     | {1022, 1182, 1115, 1185, 1187}  # These are their arrays.
     | {*range(3908, 3914), 4533, 4534, 4535, 6152, 6153, 6155}  # These are the ranges of times, and their arrays.
 )
+# The binary form of a record of one value has a count, a type and a length, and then that value's binary form.
+_RECORD_HEADER_BYTES = 12
 
 
 class Binary(msgspec.Struct, frozen=True, gc=False):
@@ -38,10 +40,16 @@ def for_receipt(column: Column) -> ReturnedColumn:
 
 
 def for_receipt_sql(column: Column) -> str:
-    """A cast to text is not always a type's own output, and IS NULL is also true of a row of NULLs."""
-    value = f"t.{quote_identifier(column.name)}"
-    as_text = f"case when pg_catalog.num_nulls({value}) = 0 then pg_catalog.format('%s', {value}) end"
-    return value if for_receipt(column).is_binary else as_text
+    """A value is cut off just past the most that a receipt can hold, which is enough to tell that it is too large.
+
+    A cast to text is not always a type's own output, and IS NULL is also true of a row of NULLs.
+    """
+    value, most = f"t.{quote_identifier(column.name)}", MAX_RETURNED_BYTES + 1
+    if for_receipt(column).is_binary:
+        data = f"pg_catalog.substr(pg_catalog.record_send(row({value})), {_RECORD_HEADER_BYTES + 1}, {most})"
+    else:
+        data = f"pg_catalog.substr(pg_catalog.format('%s', {value}), 1, {most})"
+    return f"case when pg_catalog.num_nulls({value}) = 0 then {data} end"
 
 
 def returned_value(column: Column, data: bytes | None) -> object:

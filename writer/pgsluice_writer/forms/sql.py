@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from pgsluice.wire.names import quote_identifier
-from pgsluice.wire.returned import MAX_RETURNED_ROWS
+from pgsluice.wire.returned import MAX_RETURNED_BYTES, MAX_RETURNED_ROWS
 from pgsluice_writer import oids
 from pgsluice_writer.catalog.model import Column
 from pgsluice_writer.forms.returned import for_receipt_sql, returning_sql
@@ -36,8 +36,20 @@ def single(statement: Statement, nulls: Positions = (), returning: tuple[str, ..
     sql += f" returning {', '.join(returned)}"
     # It may write millions of rows, which the service must not have to hold. PostgreSQL refuses most rules in a WITH.
     if not (statement.inserts or statement.finds_one_row or statement.table.has_rules):
-        sql = f"with written as ({sql}) select * from written limit {MAX_RETURNED_ROWS + 1}"
+        sql = _with_few_rows(sql, len(returning), len(returned))
     return sql.encode()
+
+
+def _with_few_rows(sql: str, for_writes: int, count: int) -> str:
+    """It stops soon after the rows are too many for a receipt, but never at one, which would pass for the only row."""
+    names = [f"c{at}" for at in range(count)]
+    sizes = ["1", *(f"coalesce(pg_catalog.octet_length({name}), 0)" for name in names[for_writes:])]
+    before = f"pg_catalog.sum({' + '.join(sizes)}) over (rows between unbounded preceding and 2 preceding)"
+    rows = f"select *, {before} as before from written limit {MAX_RETURNED_ROWS + 1 if count > for_writes else 2}"
+    return (
+        f"with written({', '.join(names)}) as ({sql}) "
+        f"select {', '.join(names)} from ({rows}) counted where coalesce(before, 0) <= {MAX_RETURNED_BYTES}"
+    )
 
 
 @lru_cache(maxsize=8192)

@@ -24,6 +24,8 @@ from pgsluice_writer.statement.statement import Statement
 
 # jsonb holds at most 256 MB, and escapes can make text several times longer. `body` always has the whole.
 MAX_PAYLOAD_BYTES = 8 << 20
+# Each write of a transaction takes some 500 bytes while its payload is built.
+MAX_PAYLOAD_WRITES = 50_000
 # The server's message can quote a value of any size.
 MAX_TEXT_LENGTH = 2000
 MAX_RESULT_LENGTH = 300
@@ -112,7 +114,7 @@ class Describer:
             self.clean(options.application) or None,
             self._object(options.tags),
             self._object(options.settings),
-            msgspec.json.encode(payload if len(body) <= MAX_PAYLOAD_BYTES else {"bytes": len(body)}).decode(),
+            msgspec.json.encode(payload).decode(),
         )
 
     def row(self, failed: FailedWrite) -> FailedRow:
@@ -162,6 +164,8 @@ class Describer:
     def _probes(self, failed: FailedWrite) -> str | None:
         if failed.part.message.content.failure:
             return None  # Its settings must not be put in force.
+        if failed.part.rows > MAX_PAYLOAD_WRITES:
+            return None  # Each probe is a query, and the failure must be recorded promptly.
         probes = [json.dumps(each, ensure_ascii=False) for each in probes_of(failed.runs)]
         storable = [each for each in probes if self.clean(each) == each and "\\u0000" not in each]
         return f"[{','.join(storable)}]" if storable else None
@@ -171,16 +175,17 @@ class Describer:
         message, content = part.message, part.message.content
         try:
             if content.options.atomic:
+                if len(message.body) > MAX_PAYLOAD_BYTES or message.rows > MAX_PAYLOAD_WRITES:
+                    return "transaction", {"bytes": len(message.body)}, message.body
                 runs = zip(content.shapes, blocks_of(message), strict=True)
-                return (
-                    "transaction",
-                    [self.payload_of(s, row, True) for s, block in runs for row in block.rows],
-                    message.body,
-                )
+                writes = [self.payload_of(shape, row, True) for shape, block in runs for row in block.rows]
+                return "transaction", writes, message.body
             if content.shapes and part.rows == 1:
                 shape, rows = content.shapes[0], join_rows([bytes(self._encoded_row(message, part.start))])
                 run = EncodedRun(msgspec.Raw(msgspec.msgpack.encode(shape)), rows)
                 body = msgspec.msgpack.encode(Body(VERSION, content.options, [run]))
+                if len(body) > MAX_PAYLOAD_BYTES:
+                    return shape.operation, {"bytes": len(body)}, body
                 return shape.operation, self.payload_of(shape, decode_rows(rows)[0], False), body
         except (*UNDECODABLE, IndexError, Failed):
             pass

@@ -57,8 +57,8 @@ class Candidate(NamedTuple):
     sequence: int
     position: int
     channel: str
-    body: str | None
-    """For a follower, the write as a message, in hexadecimal."""
+    body: str
+    """For a follower, the write as a message, in hexadecimal. For any other it is empty."""
 
 
 def traits_created(runs: Iterable[Run]) -> set[int]:
@@ -97,7 +97,9 @@ def candidates_of(unit: Unit, awaiting: Collection[Table], misses: Collection[Mi
         else:
             continue
         channel = channel_of(StreamName.parse(message.channel).kind, {statement.shape.table}) if body else ""
-        yield Candidate(table.root, literal_of(traits), kind, message.producer, number, message.position, channel, body)
+        yield Candidate(
+            table.root, literal_of(traits), kind, message.producer, number, message.position, channel, body or ""
+        )
 
 
 def literal_of(numbers: Iterable[int]) -> str:

@@ -6,14 +6,14 @@ from pgsluice.wire.returned import ReturnedRows, ReturnedValues, pack_returned
 from pgsluice_writer.batch import Part
 from pgsluice_writer.ledger.failures import FailedWrite
 
-ReturnedByReceipt = Mapping[tuple[str, int], list[ReturnedRows]]
-"""By producer, and by the sequence number at which a write or a transaction starts."""
 ReceiptValues = list[tuple[str, ReturnedValues]]
 """Each comes with its producer."""
 
 
 def values_for_receipts(
-    parts: Iterable[Part], failures: Sequence[FailedWrite], returned: ReturnedByReceipt
+    parts: Iterable[Part],
+    failures: Sequence[FailedWrite],
+    returned: Mapping[tuple[str, int], list[ReturnedRows] | None],
 ) -> ReceiptValues:
     """A write that did not run gets no rows, which its receipt can tell from rows that are no longer kept."""
     if not (asking := [part for part in parts if part.message.content.returns and part.rows]):

@@ -24,7 +24,7 @@ from pgsluice_writer.catalog.facts import SCHEMA_NOTE
 from pgsluice_writer.ledger.followers import MAX_FOLLOWER_BYTES, MAX_FOLLOWERS
 from pgsluice_writer.resources import read_text
 
-VERSION = 2
+VERSION = 3
 # Long enough for a leader that is busy with one huge message, and short enough for a takeover within 15 s.
 LEASE_SECONDS = 10.0
 # In the order in which they are run, since a function in SQL can only name one that exists.

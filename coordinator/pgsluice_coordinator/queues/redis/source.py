@@ -161,7 +161,8 @@ class RedisSource:
         rows = await self._database.fetch(_RESULTS, *map(list, zip(*spans, strict=True)))
         news: list[News] = [(producer, Result(*result)) for producer, *result in rows]
         if any(part.message.content.returns for part in parts):
-            rows = await self._database.fetch(_RETURNED, *map(list, zip(*spans, strict=True)))
+            untold = await self._untold(marks, {channel_id(channel): channel for _, channel in firsts})
+            rows = await self._database.fetch(_RETURNED, *map(list, zip(*untold, strict=True)))
             news += [(producer, ReturnedValues(number, data)) for producer, number, data in rows]
         return remaining, news
 
@@ -220,6 +221,12 @@ class RedisSource:
     @cached_property
     def _tenancy(self) -> Tenancy:
         return Tenancy(self._redis, self._database)
+
+    async def _untold(self, marks: dict[tuple[str, str], int], channels: dict[str, str]) -> list[tuple[str, int, int]]:
+        """The numbers up to each mark that are not acknowledged. A long message stays whole until its last write is."""
+        asked = [("HGET", self._redis.key("producer", producer), f"done:{channels[key]}") for producer, key in marks]
+        told = await self._redis.execute(asked)
+        return [(key[0], int(done or 0) + 1, last) for (key, last), done in zip(marks.items(), told, strict=True)]
 
     async def _raise_high_water(self, mark: HighWater, witnessed: int, position: int) -> None:
         if not self._address.waits_for_every_replica:

@@ -15,6 +15,7 @@ from pgsluice._send.frames import Chunk, Frame
 from pgsluice._send.frames.arrow import check_type, pack_array
 from pgsluice.errors import InvalidWrite
 from pgsluice.wire.columns import Columns, Packed, bytes_of_names, pack, unpack
+from pgsluice.wire.counting import MAX_VALUES, count_in_columns
 from pgsluice.wire.message import MAX_MESSAGE_BYTES
 from pgsluice.wire.rules import ColumnRule
 
@@ -51,6 +52,8 @@ class ArrowFrame(Frame):
                     continue
                 if chunk.size > MAX_MESSAGE_BYTES:
                     raise InvalidWrite(f"{self._table}: a row is over the limit of {MAX_MESSAGE_BYTES >> 20} MiB")
+                if chunk.size > MAX_VALUES and count == 1 and count_in_columns(chunk.columns) > MAX_VALUES:
+                    raise InvalidWrite(f"{self._table}: a row has more than {MAX_VALUES:,} values, counting list items")
                 yield chunk
                 start += count
 

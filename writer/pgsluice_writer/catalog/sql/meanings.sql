@@ -1,7 +1,7 @@
 -- Every facts.Meaning of the words whose schemas and names are in the first two parameters. A null schema stands for
 -- the search path, and an empty one for any. The third parameter is the note on pgsluice's own schemas.
 select json_build_object('word', json_build_array(schema, word), 'kind', kind, 'oid', found.oid::int8)::text
-from unnest($1::name[], $2::name[]) wanted(schema, word),
+from unnest({schemas}, $2::name[]) wanted(schema, word),
 lateral (
     select found, found from unnest(case when schema is null then current_schemas(true) else array[schema] end) searched,
         cast(to_regnamespace(quote_ident(nullif(searched, ''))) as oid) found

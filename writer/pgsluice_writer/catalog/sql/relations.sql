@@ -97,7 +97,7 @@ select json_build_object(
                 select from pg_index own join pg_class own_class on own_class.oid = own.indexrelid
                 where own.indrelid = c.oid and own.indisunique = i.indisunique and own.indclass = i.indclass
                     and starts_with(own_class.relname, substring(
-                        index_class.relname from '^(?:.*?_\d+_chunk|\d+(?:_\d+)?)_(.*)$'))))
+                        index_class.relname from '^(?:.*?_[0-9]+_chunk|[0-9]+(?:_[0-9]+)?)_(.*)$'))))
         order by i.indisprimary desc, i.indexrelid),
     'checked', array(
         select distinct attname from pg_constraint
@@ -144,5 +144,5 @@ join pg_namespace n on n.oid = c.relnamespace
 -- Until it has a chunk, a hypertable is like any other table.
 cross join lateral (
     select c.relkind = 'r' and c.relhassubclass and exists(select from pg_extension where extname = 'timescaledb') and coalesce(
-        (select bool_and(relname ~ '_\d+_chunk$') from pg_class where oid = any(wanted.members) and oid <> c.oid), false)
+        (select bool_and(relname ~ '_[0-9]+_chunk$') from pg_class where oid = any(wanted.members) and oid <> c.oid), false)
     offset 0) hypertable(is_one)

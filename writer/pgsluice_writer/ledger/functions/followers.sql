@@ -6,24 +6,31 @@ create or replace function {schema}.row_versions(probes jsonb, settings jsonb) r
 declare
     probe jsonb;
     version bigint;
-    versions jsonb := '{}';
+    keys text[] := '{}';
+    versions bigint[] := '{}';
+    is_answered boolean;
 begin
     for probe in select jsonb_array_elements(probes) loop
         begin
             version := null;
+            is_answered := false;
             if probe ? 'table' then
                 perform set_config(key, value, true) from jsonb_each_text(settings);
                 execute format('select xmin::text::int8 from %s where %s', probe ->> 'table',
                     (select string_agg(format('%I = %L', key, value), ' and ') from jsonb_each_text(probe -> 'where')))
                 into version;
             end if;
-            versions := versions || jsonb_build_object(probe ->> 'key', coalesce(version, 0));
+            is_answered := true;
             raise 'undo the settings';
         exception when others then
             null;
         end;
+        if is_answered then
+            keys := array_append(keys, probe ->> 'key');
+            versions := array_append(versions, coalesce(version, 0));
+        end if;
     end loop;
-    return versions;
+    return (select coalesce(jsonb_object_agg(key, number), '{}') from unnest(keys, versions) answers(key, number));
 end $$;
 
 -- Whether a failed write would have created a row in the table whose root this is. 0 stands for any table.

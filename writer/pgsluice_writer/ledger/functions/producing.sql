@@ -57,7 +57,7 @@ $$;
 -- A body begins with its options, and these bytes are the priority "high".
 create or replace function {schema}.is_awaited(body bytea) returns boolean language sql as $$
     select case pg_sequence_last_value('{schema}.asleep')
-        when 1 then true when 2 then position('\xa468696768'::bytea in substr(body, 1, 24)) > 0 else false end
+        when 1 then true when 2 then position(decode('a468696768', 'hex') in substr(body, 1, 24)) > 0 else false end
 $$;
 
 -- Returns the id of the savepoint or transaction that added them, so that a rollback to it can be told later.

@@ -1,0 +1,58 @@
+"""Takes in the values that writes return, within a bound on memory. No I/O."""
+
+from functools import lru_cache
+
+from msgspec.structs import replace
+
+from pgsluice.wire.returned import MAX_RETURNED_BYTES, ReturnedColumn, ReturnedRows
+from pgsluice_writer.decode.runs import Returned
+from pgsluice_writer.errors import Cause, Setback
+from pgsluice_writer.forms.command import Rows
+from pgsluice_writer.forms.returned import for_receipt, returned_value
+from pgsluice_writer.statement.statement import Statement
+
+# A batch holds several copies of its receipts' values until the queue has them. One write alone never reaches this.
+MAX_BATCH_RETURNED_BYTES = 16 * MAX_RETURNED_BYTES
+
+
+class Allowance:
+    """For one batch. Nothing tells beforehand how much its writes will return."""
+
+    def __init__(self) -> None:
+        self.used_bytes = 0
+
+    def use(self, size: int) -> None:
+        self.used_bytes += size
+        if self.used_bytes > MAX_BATCH_RETURNED_BYTES:
+            raise Setback(Cause.RESOURCES, "the batch returned more than a worker may hold").of_size()
+
+
+class ReturnedByReceipt(dict[tuple[str, int], list[ReturnedRows] | None]):
+    """By producer, and by the number at which a write or a transaction starts. None stands for too much."""
+
+    def __init__(self, allowance: Allowance | None = None) -> None:
+        self._allowance = allowance
+        self._sizes: dict[tuple[str, int], int] = {}
+
+    def take(self, statement: Statement, returned: Returned, rows: Rows) -> None:
+        """Each row has the values for later writes, and then those for the receipt."""
+        columns, receipt = statement.table.columns, returned.receipt
+        pairs = zip(returned.columns, rows[0] if len(rows) == 1 else [], strict=False)
+        returned.values = {name: returned_value(columns[name], data) for name, data in pairs}
+        if not (statement.shape.returning and rows) or (kept := self.setdefault(receipt, [])) is None:
+            return
+        own = [row[len(returned.columns) :] for row in rows]
+        size = sum(1 + len(data or b"") for row in own for data in row)
+        self._sizes[receipt] = self._sizes.get(receipt, 0) + size
+        if self._sizes[receipt] > MAX_RETURNED_BYTES:
+            self[receipt] = None
+            return
+        kept.append(ReturnedRows(_described(statement), own))
+        if self._allowance:
+            self._allowance.use(size)
+
+
+@lru_cache(maxsize=4096)
+def _described(statement: Statement) -> tuple[ReturnedColumn, ...]:
+    names = zip(statement.shape.returning, (statement.sent_shape or statement.shape).returning, strict=True)
+    return tuple(for_receipt(replace(statement.table.columns[name], name=as_sent)) for name, as_sent in names)

@@ -1,0 +1,1 @@
+-- Format 3 of pgsluice's tables. The functions are in functions/, and are replaced apart from any format.
