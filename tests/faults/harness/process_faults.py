@@ -50,6 +50,7 @@ def frozen_leader(world):
 def second_service(world):
     """One more service starts, and takes the place of one of the two."""
     world.services.append(Service(world, world.cleanup))
+    world.services[-1].start()
     yield
     oldest = next(service for service in world.services if service.process.poll() is None)
     world.services.remove(oldest)
