@@ -7,7 +7,6 @@ import anyio
 import psycopg
 
 from pgsluice_coordinator.installation import Installation
-from pgsluice_writer.commit.resting import rest
 from pgsluice_writer.connection import Connection
 from pgsluice_writer.errors import Cause, Setback
 
@@ -20,8 +19,6 @@ class Database:
     def __init__(self, installation: Installation, connection: Connection) -> None:
         self.installation, self.connection = installation, connection
         self._first, self._in_use = connection, anyio.Lock(fast_acquire=True)
-        self.rests = False
-        """If set, a rest follows each `fetch`. `commit.resting` says why."""
 
     async def run(self, operation: Callable[[Connection], Awaitable[T]]) -> T:
         """`operation` runs again if it finds the connection closed, so it must be safe to repeat."""
@@ -36,16 +33,7 @@ class Database:
             return await operation(self.connection)
 
     async def fetch(self, sql: str, *values: Any) -> list[Any]:
-        rows = await self.run(lambda connection: self.installation.fetch(connection, sql, *values))
-        if self.rests:
-            await rest()
-        return rows
-
-    async def another(self) -> "Database":
-        """A second connection to the same server, which its caller must close. Raises Setback."""
-        other = Database(self.installation, self._first)
-        await other._connect()
-        return other
+        return await self.run(lambda connection: self.installation.fetch(connection, sql, *values))
 
     async def close(self) -> None:
         """The first connection is closed by whoever opened it."""

@@ -65,9 +65,8 @@ class Installation:
             f"{place}:{port or 5432}" for place, port in zip(places, cycle(ports.split(",")), strict=False)
         )
 
-    @property
-    def ledger(self) -> Ledger:
-        return Ledger(self.name, queue_in_database=self.redis is None)
+    def ledger(self, incarnation: str | None = None) -> Ledger:
+        return Ledger(self.name, self.redis is None, incarnation)
 
     async def connect(self, **overrides: Any) -> Connection:
         """In autocommit mode. Raises Setback."""

@@ -11,7 +11,7 @@ from pgsluice_coordinator.database import Database
 
 log = logging.getLogger("pgsluice")
 
-Backlog = dict[str, int | None]
+RowsByDestination = dict[str, int | None]
 """Destinations, each with its number of rows where that is known."""
 MAX_DESTINATIONS = 100
 
@@ -29,7 +29,7 @@ class Loss(msgspec.Struct, frozen=True):
     since: datetime | None
     until: datetime
     """The period of the writes that may be lost. Its start is None where that is not known."""
-    destinations: Backlog = {}
+    destinations: RowsByDestination = {}
     """Those known to be affected. There may be others."""
     id: int | None = None
     """None until the service has recorded it."""
@@ -51,9 +51,6 @@ async def record_loss(database: Database, loss: Loss) -> None:
 
 
 async def recorded_losses(database: Database, acknowledged_too: bool = False) -> list[Loss]:
-    # An operator's command may look at tables that the service has not upgraded yet.
-    if await database.fetch("select to_regclass('{schema}.losses') is null") == [(True,)]:
-        return []
     return [Loss(*row) for row in await database.fetch(_OPEN, acknowledged_too)]
 
 
@@ -61,7 +58,7 @@ def log_loss(loss: Loss) -> None:
     log.error("%s; see `pgsluice losses list`", loss)
 
 
-def destinations_json(backlog: Backlog) -> str:
+def destinations_json(backlog: RowsByDestination) -> str:
     """A name that is not ASCII is stored escaped, since the database's encoding may lack its characters."""
     kept: dict[str, Any] = {
         name if name.isascii() and name.isprintable() else ascii(name)[1:-1]: rows

@@ -7,13 +7,13 @@ from itertools import islice
 import msgspec
 
 from pgsluice.wire.names import Lane
-from pgsluice_coordinator.schedule.backlog import Channel
+from pgsluice_coordinator.schedule.channel import Channel
 from pgsluice_coordinator.schedule.scheduler import Scheduler
 from pgsluice_writer.batch import Outcome
 from pgsluice_writer.errors import Cause
 
 # The report is rewritten twice a second, so it names only the deepest channels, and the last to empty.
-MAX_CHANNELS, MAX_RESTING = 1000, 50
+MAX_CHANNELS, MAX_EMPTIED = 1000, 50
 
 
 class LaneReport(msgspec.Struct):
@@ -96,18 +96,17 @@ class Observer:
 
 
 def held_reason(channel: Channel) -> str | None:
-    pace = channel.pace
     too_new = next((s.needs_upgrade for s in channel.streams.values() if s.needs_upgrade and not s.window), None)
     if channel.paused:
         return "paused"
-    if pace.setback and channel.streams:
-        return pace.setback.reason
-    return too_new or (f"waiting for older writes to {pace.waits_for}" if pace.waits_for and channel.streams else None)
+    if channel.standing.setback and channel.streams:
+        return channel.standing.setback.reason
+    return too_new or (str(channel.obstacle) if channel.obstacle and channel.streams else None)
 
 
 def channel_reports(scheduler: Scheduler, queue_now: float) -> dict[str, ChannelReport]:
     backlog, now = scheduler.backlog, time.monotonic()
-    lately = [each for each in islice(reversed(backlog.resting.values()), MAX_RESTING) if each.pace.rate(now) >= 0.5]
+    lately = [each for each in islice(reversed(backlog.emptied.values()), MAX_EMPTIED) if each.meter.rate(now) >= 0.5]
     reports = {}
     for channel in [*sorted(backlog.channels.values(), key=lambda each: -each.depth), *lately][:MAX_CHANNELS]:
         pace, size = channel.pace, scheduler.size(channel)
@@ -119,10 +118,10 @@ def channel_reports(scheduler: Scheduler, queue_now: float) -> dict[str, Channel
             size_limit=size.limit,
             trigger=pace.trigger,
             limit=pace.limit,
-            rate=pace.rate(now),
+            rate=channel.meter.rate(now),
             batches=pace.flying,
             held=held_reason(channel),
             is_behind_pause=channel.is_behind_pause,
-            arrival_rate=pace.arrival_rate(now),
+            arrival_rate=channel.meter.arrival_rate(now),
         )
     return reports

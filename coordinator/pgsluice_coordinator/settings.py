@@ -4,8 +4,8 @@ import msgspec
 
 from pgsluice.errors import InvalidSetting, InvalidWrite
 from pgsluice.wire.names import Lane, check_identifier, parse_destination
-from pgsluice_writer.catalog.aliases import Alias, Aliases
-from pgsluice_writer.catalog.facts import Reaches
+from pgsluice_writer.catalog.aliases import Alias
+from pgsluice_writer.catalog.facts import Declared
 
 # Far beyond what one database gains from, and what one process can feed.
 MAX_WORKERS = 256
@@ -29,14 +29,16 @@ class Settings(msgspec.Struct, frozen=True):
     reaches: dict[str, tuple[str, ...]] = {}
     """For functions whose code cannot be read, the tables that they use. Any other such function may use them all."""
     aliases: dict[str, Alias] = {}
+    merge_published: tuple[str, ...] = ()
+    """Tables in a publication whose subscribers do not need every version of a row."""
 
     def bounds(self, lane: Lane) -> Bounds:
         return self.row if lane == "row" else self.bulk
 
     @property
-    def of_catalog(self) -> tuple[Reaches, Aliases]:
+    def of_catalog(self) -> Declared:
         """The settings that tables' descriptions depend on."""
-        return self.reaches, self.aliases
+        return Declared(self.reaches, self.aliases, self.merge_published)
 
     def check(self) -> None:
         for lane, bounds in [("row", self.row), ("bulk", self.bulk)]:
@@ -53,7 +55,8 @@ class Settings(msgspec.Struct, frozen=True):
         columns = [
             name for each in self.aliases.values() for name in (*each.columns, *each.columns.values(), *each.dropped)
         ]
-        for setting, names in [("paused", self.paused), ("reaches", reached), ("aliases", aliased)]:
+        named = {"paused": self.paused, "reaches": reached, "aliases": aliased, "merge_published": self.merge_published}
+        for setting, names in named.items():
             try:
                 list(map(parse_destination, names))
                 for column in columns if setting == "aliases" else ():

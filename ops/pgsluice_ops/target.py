@@ -17,7 +17,7 @@ from pgsluice_writer.catalog.load import load_for_tool
 from pgsluice_writer.catalog.model import Key, Table
 from pgsluice_writer.connection import Connection
 from pgsluice_writer.errors import Cause, Setback
-from pgsluice_writer.ledger.schema import VERSION, create_if_missing, installed_version, is_current
+from pgsluice_writer.ledger.schema import create_if_missing, installed_version, is_current
 
 __all__ = ["ANSWER_SECONDS", "Connection", "Target", "answering"]
 
@@ -41,18 +41,15 @@ class Target(Installation):
         async with closing(await self._connect_even_if_read_only()) as connection:
             async with answering("the database", Cause.CONNECTION):
                 version = await installed_version(connection, self.name)
-            is_current(version, self.name)
+            if version:
+                self._check_format(version)
             yield connection, version > 0
 
     @asynccontextmanager
     async def changing(self) -> AsyncIterator[Connection]:
         """Creates the installation's tables, if no service has."""
         async with self.connection() as connection:
-            if not is_current(version := await create_if_missing(connection, self.name), self.name):
-                raise InvalidSetting(
-                    f"the schema {self.name} still has format {version}, and only a service that leads migrates it: "
-                    "upgrade `pgsluice serve` first, or run this command with the release that the service has"
-                )
+            self._check_format(await create_if_missing(connection, self.name))
             yield connection
 
     async def settings(self, connection: Connection) -> Settings:
@@ -63,14 +60,21 @@ class Target(Installation):
     async def tables_as_the_service(self, connection: Connection, keys: Collection[Key]) -> dict[Key, Table]:
         """With its aliases, and under its role and search path."""
         settings = await self.settings(connection)
-        is_migrated = await installed_version(connection, self.name) == VERSION
+        is_installed = await installed_version(connection, self.name)
         [(session,)] = (
-            await self.fetch(connection, "select session from {schema}.installation") if is_migrated else [({},)]
+            await self.fetch(connection, "select session from {schema}.installation") if is_installed else [({},)]
         )
-        return await load_for_tool(connection, keys, settings.reaches, settings.aliases, session)
+        return await load_for_tool(connection, keys, settings.of_catalog, session)
 
     async def leader(self, connection: Connection) -> Process | None:
         return next((each for each in await running_processes(self, connection) if each.leader), None)
+
+    def _check_format(self, version: int) -> None:
+        if not is_current(version, self.name):
+            raise InvalidSetting(
+                f"the schema {self.name} still has format {version}, and only a service that leads migrates it: "
+                "upgrade `pgsluice serve` first, or run this command with the release that the service has"
+            )
 
     async def _connect_even_if_read_only(self) -> Connection:
         async with answering("the database", Cause.CONNECTION):

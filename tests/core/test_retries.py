@@ -2,7 +2,8 @@
 
 import pytest
 
-from pgsluice_coordinator.schedule.retries import ENOUGH_TRYING, TURNS_A_ROUND, TURNS_FOR_A_COMMIT
+from pgsluice_coordinator.schedule.retries import TURNS_A_ROUND, TURNS_FOR_A_COMMIT
+from pgsluice_coordinator.schedule.standing import State
 from pgsluice_writer.errors import Cause, Setback
 from support.simulation import Database, Simulation
 
@@ -20,7 +21,10 @@ def in_trouble(causes):
     for name in causes:
         simulation.send(f"row:{name}", 1)
     channels = simulation.scheduler.backlog.channels.values()
-    while not any(each.pace.awaits_turn for each in channels) or min(each.pace.strikes for each in channels) < 2:
+    while (
+        not any(each.standing.state == State.HELD for each in channels)
+        or min(each.standing.strikes for each in channels) < 2
+    ):
         assert simulation.now < 60
         simulation.run(1)
     simulation.run(10)
@@ -38,9 +42,9 @@ def test_tries_are_few_while_the_trouble_lasts_and_all_are_back_soon_after(cause
     assert 80 <= len(simulation.run(5).setbacks) - before <= 120
     causes.clear()
     channels, trying = simulation.scheduler.backlog.channels.values(), []
-    simulation.run(3, lambda now: trying.append(sum(not channel.pace.awaits_turn for channel in channels)))
+    simulation.run(3, lambda now: trying.append(sum(channel.standing.state != State.HELD for channel in channels)))
     assert not channels
-    assert max(trying) <= ENOUGH_TRYING + TURNS_A_ROUND + TURNS_FOR_A_COMMIT
+    assert max(trying) <= 2 * TURNS_A_ROUND + TURNS_FOR_A_COMMIT
 
 
 def test_each_table_gets_its_turn():

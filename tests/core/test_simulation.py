@@ -8,7 +8,6 @@ import pytest
 
 from pgsluice.wire.names import Name
 from pgsluice_coordinator.schedule import cut, reads
-from pgsluice_coordinator.schedule.gathering import LOOK_SECONDS, MAX_SECONDS, STEADY_LOOK_SECONDS
 from pgsluice_coordinator.settings import Bounds, Settings
 from pgsluice_writer.catalog.model import Table
 from pgsluice_writer.errors import Cause, Setback
@@ -80,32 +79,6 @@ def test_workers_that_add_nothing_are_given_back(seed, connections, fewest, most
     assert sum(rows for _, rows, _, _ in trace.batches) > 0.85 * 300 * connections * 1000
 
 
-@pytest.mark.parametrize(("cores", "fewest", "most"), [(2, 3, 3), (12, 12, 24)])
-def test_quick_batches_run_as_many_at_once_as_the_server_gains_from(cores, fewest, most):
-    simulation = Simulation(Database(row_seconds=4e-6, connections=cores), WIDE)
-    simulation.send("row:t", 30_000_000, per_message=21_845)
-    at_once = []
-    simulation.run(7, lambda now: at_once.append(len(simulation.scheduler.flights)))
-    assert fewest <= statistics.mode(at_once[len(at_once) // 2 :]) <= most
-
-
-def test_the_queue_is_looked_at_less_often_only_while_gatherings_run_their_full_time():
-    simulation = Simulation(Database(row_seconds=1e-5))
-    gathering = simulation.scheduler.backlog.gatherings["row"]
-    simulation.run(2, at_random(simulation, 500, tables=40))
-    assert gathering.look_seconds == STEADY_LOOK_SECONDS
-    simulation.run(1, steady(simulation, "row:t", lambda now: 4000))
-    assert gathering.look_seconds == LOOK_SECONDS
-
-
-def test_a_slow_link_makes_batches_larger():
-    def usual_size(link_seconds):
-        simulation = Simulation(Database(link_seconds=link_seconds))
-        return statistics.median(rows for _, rows, _, _ in simulation.run(20, endless(simulation)).batches)
-
-    assert 450 < usual_size(0.0002) < 550 < usual_size(0.05)
-
-
 @pytest.mark.parametrize("row_seconds", [1e-6, 1e-3, 0.03])
 def test_no_batch_passes_the_width_limit_or_holds_its_locks_for_long(row_seconds):
     simulation = Simulation(Database(row_seconds=row_seconds))
@@ -155,10 +128,10 @@ def test_a_small_bulk_load_that_a_row_write_waits_for_passes_another_producers_l
     assert list(simulation.scheduler.backlog.streams) == ["bulk:t@job"]
 
 
-@pytest.mark.parametrize("kind", [Setback.of_one_write, Setback.of_size])
-def test_batches_are_back_at_full_size_soon_after_an_outage(kind):
+@pytest.mark.parametrize("may_be_size", [False, True])
+def test_batches_are_back_at_full_size_soon_after_an_outage(may_be_size):
     def trouble(flight, now):
-        return kind(Setback(Cause.RESOURCES, "")) if 2 < now < 5 or 8 < now < 11 else None
+        return Setback(Cause.RESOURCES, "", may_be_size=may_be_size) if 2 < now < 5 or 8 < now < 11 else None
 
     simulation = Simulation(Database(row_seconds=1e-5, trouble=trouble))
     simulation.run(16, endless(simulation))
@@ -167,29 +140,11 @@ def test_batches_are_back_at_full_size_soon_after_an_outage(kind):
 
 def test_a_size_that_is_always_refused_is_seldom_tried_again():
     def trouble(flight, now):
-        return Setback(Cause.RESOURCES, "").of_size() if flight.rows > 3000 else None
+        return Setback(Cause.RESOURCES, "", may_be_size=True) if flight.rows > 3000 else None
 
     simulation = Simulation(Database(row_seconds=1e-5, trouble=trouble), Settings(row=Bounds(1, 1)))
     trace = simulation.run(60, endless(simulation))
     assert len(trace.setbacks) < 20 and statistics.mean(rows for _, rows, _, _ in trace.batches) > 1000
-
-
-@pytest.mark.parametrize("seed", range(8))
-@pytest.mark.parametrize("statement_seconds", [0.12, 0.22, 0.3, 0.45, 0.55, 3])
-def test_a_cost_that_does_not_grow_with_the_batch_is_spread_thin(statement_seconds, seed):
-    database = Database(row_seconds=1e-5, connections=1, statement_seconds=statement_seconds)
-    (simulation := Simulation(database, seed=seed)).send("row:t", 20_000)
-    trace = simulation.run(12 * statement_seconds)
-    assert trace.depth[-1] == 0 and len(trace.batches) <= 6
-
-
-def test_a_fixed_cost_that_rises_is_found_again():
-    simulation = Simulation(database := Database(row_seconds=1e-5, connections=1, statement_seconds=0.7))
-    simulation.run(10, endless(simulation))
-    database.statement_seconds, before = 3, len(simulation.trace.batches)
-    sizes = [rows for _, rows, _, _ in simulation.run(60, endless(simulation)).batches[before:]]
-    trial, *others = sorted(sizes)
-    assert trial > 1000 and min(others) > 2000
 
 
 def test_one_slow_batch_says_little_about_size():
@@ -199,19 +154,6 @@ def test_one_slow_batch_says_little_about_size():
     simulation.run(0.5, endless(simulation))
     database.statement_seconds = 0
     assert simulation.run(6 + 5, endless(simulation)).batches[-1][1] == 21_845
-
-
-@pytest.mark.parametrize("bad", [1, 777, 20_000])
-def test_batches_narrow_down_on_a_write_that_keeps_meeting_trouble(bad):
-    def trouble(flight, now):
-        has_it = any(first <= bad <= last for first, last in (part.numbers for part in flight.batch.parts))
-        return Setback(Cause.CONFLICT, "").of_one_write() if has_it else None
-
-    simulation = Simulation(Database(row_seconds=1e-5, trouble=trouble))
-    simulation.send("row:t", 30_000)
-    trace = simulation.run(3)
-    assert sum(rows for _, rows, _, _ in trace.batches) == bad - 1
-    assert trace.setbacks[-1][1] == 1
 
 
 def test_steady_single_writes_share_commits():
@@ -241,13 +183,6 @@ def test_quiet_tables_share_few_commits_and_none_waits_long(rate):
     assert max(trace.waits.values()) <= 0.2 and trace.workers[-1] <= 2
 
 
-def test_a_gathering_is_short_beside_a_backlog():
-    simulation = Simulation(Database(row_seconds=1e-5))
-    simulation.send("bulk:big@p", 3_000_000)
-    simulation.run(1, rows := steady(simulation, "row:t", lambda now: 200)).waits.clear()
-    assert simulation.run(3, rows).waits["row:t"] < 0.13
-
-
 def test_a_write_of_high_priority_does_not_wait_for_a_gathering():
     simulation = Simulation(Database(row_seconds=1e-5))
     crowd, urgent = (
@@ -257,48 +192,26 @@ def test_a_write_of_high_priority_does_not_wait_for_a_gathering():
     assert simulation.run(5, lambda now: (crowd(now), urgent(now))).waits["row:urgent"] <= TICK * 1.01
 
 
-def test_a_caller_who_waits_for_each_write_is_seldom_kept_waiting():
+def test_a_caller_who_waits_for_each_write_is_not_kept_waiting():
     simulation = Simulation(Database(row_seconds=1e-5))
 
     def load(now):
         if not simulation.scheduler.backlog.streams:
             simulation.send("row:t", 1)
+            simulation.wait()
 
     assert len(simulation.run(10, load).batches) > 0.9 * 10 / (2 * TICK)
 
 
-def test_the_service_is_unhurried_only_under_a_steady_load_with_nothing_urgent():
-    simulation = Simulation(Database(row_seconds=1e-5))
-
-    def is_unhurried_after(seconds, *load):
-        simulation.run(seconds, *load)
-        return simulation.scheduler.is_unhurried(simulation.now)
-
-    assert is_unhurried_after(2, crowd := at_random(simulation, 500, tables=40))
-    assert not is_unhurried_after(0.5)
-    simulation.send("row:urgent", 1, "high")
-    assert not is_unhurried_after(2, crowd)
-
-
 def locked(table):
-    return Setback(Cause.LOCKED, "", Name(None, table)).of_one_write()
+    return Setback(Cause.LOCKED, "", Name(None, table))
 
 
 def tables_of(flight):
     return list(dict.fromkeys(part.message.channel.removeprefix("row:") for part in flight.batch.parts))
 
 
-def test_shared_commits_learn_the_order_in_which_the_application_locks_tables():
-    def trouble(flight, now):
-        order = [name for name in tables_of(flight) if name in ("t1", "t2")]
-        return locked("t2") if order == ["t1", "t2"] else None
-
-    simulation = Simulation(Database(row_seconds=1e-5, trouble=trouble))
-    trace = simulation.run(20, at_random(simulation, 300, tables=3))
-    assert len(trace.setbacks) == 1 and len(trace.batches) < 1.1 * 20 / MAX_SECONDS
-
-
-def test_a_table_that_is_still_locked_when_it_goes_first_goes_alone():
+def test_a_locked_table_leaves_the_shared_commits():
     simulation = Simulation(
         Database(row_seconds=1e-5, trouble=lambda flight, now: locked("t2") if "t2" in tables_of(flight) else None)
     )

@@ -174,7 +174,7 @@ def test_each_kind_of_code(shared_stack, case):
     ddl, packing, reaches_far = CASES[case]
     shared_stack.sql(TABLES + ddl)
     t, far = inserts_into(shared_stack, "t", "far")
-    assert (t.packing[0], must_follow(far.effects, t.effects) is not None) == (packing, reaches_far), t.packing[1]
+    assert (t.need.packing, must_follow(far.effects, t.effects) is not None) == (packing, reaches_far), t.need.reason
 
 
 @pytest.mark.parametrize(
@@ -191,7 +191,7 @@ def test_each_kind_of_code(shared_stack, case):
 def test_updates_keep_their_set_statements_beside_triggers_that_change_no_key(shared_stack, ddl):
     shared_stack.sql(TABLES + ddl)
     [insert] = inserts_into(shared_stack, "t")
-    assert bind(Shape("update", insert.shape.table, ("n",), ("id",)), insert.table).packing == (SET, "")
+    assert bind(Shape("update", insert.shape.table, ("n",), ("id",)), insert.table).need.packing == SET
 
 
 def test_two_tables_keep_their_order_only_if_either_may_write_what_they_share(shared_stack):

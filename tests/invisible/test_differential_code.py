@@ -18,9 +18,9 @@ import pytest
 from pgsluice._send import drafts
 from pgsluice_coordinator.schedule import sizing
 from pgsluice_coordinator.settings import Bounds
-from pgsluice_writer.catalog.closure import Closure, Packing
+from pgsluice_writer.catalog.closure import Closure, Need, Packing
 from pgsluice_writer.catalog.walk import Walk
-from pgsluice_writer.commit import attempt, execute, stretches, supply
+from pgsluice_writer.commit import execute, in_order, supply
 from pgsluice_writer.commit.transaction import Transactions
 from support import QUEUES
 from support.code_twins import CodeTwins
@@ -52,8 +52,7 @@ def cases(monkeypatch):
     monkeypatch.setattr(execute, "MIN_UNNEST_ROWS", 2)
     monkeypatch.setattr(execute, "MIN_COPY_ROWS", 3)
     monkeypatch.setattr(drafts, "MIN_COLUMN_ROWS", 2)
-    monkeypatch.setattr(stretches, "MAX_SHORT_WRITES", 12)
-    monkeypatch.setattr(attempt, "MIN_SHARED_WRITES", 3)
+    monkeypatch.setattr(in_order, "MIN_TOGETHER", 3)
 
     def draw(seed, numbers, sizes=(1000, 1000, 4, 12), pattern=""):
         for number in numbers:
@@ -71,11 +70,11 @@ def cases(monkeypatch):
 @pytest.fixture
 def packings(monkeypatch):
     """Counts the writes that ran in each packing, in the company of others from their batch."""
-    counts, add_planned, commit_each = Counter(), execute.Execution.add_planned, attempt.commit_each
+    counts, add_planned, commit_each = Counter(), execute.Execution.add_planned, in_order.commit_each
 
     def count_planned(execution, session, steps):
         for step in steps:
-            counts[step.statement.packing[0]] += len(step.block) if len(step.block) > 1 else 0
+            counts[step.statement.need.packing] += len(step.block) if len(step.block) > 1 else 0
         return add_planned(execution, session, steps)
 
     def count_each(transactions, units, *rest):
@@ -83,7 +82,7 @@ def packings(monkeypatch):
         return commit_each(transactions, units, *rest)
 
     monkeypatch.setattr(execute.Execution, "add_planned", count_planned)
-    monkeypatch.setattr(attempt, "commit_each", count_each)
+    monkeypatch.setattr(in_order, "commit_each", count_each)
     return counts
 
 
@@ -130,12 +129,12 @@ def run_one_step(walk, start):
 
 def share_every_transaction(walk, start, run=Walk.run):
     run(walk, start)
-    walk.findings = [replace(each, packing=min(each.packing, Packing.STATEMENT_EACH)) for each in walk.findings]
+    walk.findings = [replace(each, need=min(each.need, Need(Packing.STATEMENT_EACH))) for each in walk.findings]
     return walk
 
 
-async def draw_ids_backwards(transactions, demand, draw=Transactions.draw):
-    drawn = await draw(transactions, demand)
+async def draw_ids_backwards(transactions, *arguments, draw=Transactions.begin_and_draw):
+    drawn = await draw(transactions, *arguments)
     return replace(drawn, ids={sequence: values[::-1] for sequence, values in drawn.ids.items()})
 
 
@@ -151,7 +150,7 @@ BREAKAGES = {
         r"(txid_|totals).*delete or update on profiles",
     ),
     "ignores domains": ((Walk, "_type", lambda walk, oid: None), "txid_.*domain amount"),
-    "supplies ids backwards": ((Transactions, "draw", draw_ids_backwards), r"ticket set default nextval"),
+    "supplies ids backwards": ((Transactions, "begin_and_draw", draw_ids_backwards), r"ticket set default nextval"),
     "supplies one time to a batch": ((supply, "TICK", timedelta(0)), r"default now\(\)"),
 }
 

@@ -19,7 +19,7 @@ from pgsluice_ops.errors import CommandError
 from pgsluice_ops.telemetry import endpoint
 from pgsluice_ops.telemetry.counters import MAX_DESTINATIONS, Counters
 from pgsluice_ops.telemetry.logs import TextFormatter
-from pgsluice_writer.batch import Outcome
+from pgsluice_writer.batch import Batch, Outcome
 from support import Stack, eventually, free_port, require_program
 from support.scraping import get, samples
 
@@ -99,7 +99,7 @@ def test_labels_stay_bounded():
     counters = Counters(registry := CollectorRegistry())
     for number in range(3 * MAX_DESTINATIONS):
         destination = DestinationReport(f"t{number}", True, 1, 0, 0, 0)
-        counters.batch(BatchReport("row", [destination], 1, "age", "", 0.1, [], Outcome()))
+        counters.batch(BatchReport("row", [destination], 1, "age", "", 0.1, [], Outcome(Batch("", [], {}, {}))))
     [committed] = [family.samples for family in registry.collect() if family.name == "pgsluice_rows_committed"]
     totals = [sample for sample in committed if sample.name.endswith("_total")]
     assert len({sample.labels["destination"] for sample in totals}) == MAX_DESTINATIONS + 1

@@ -64,7 +64,7 @@ class Transaction:
         self._changes = {}
         """A deleted row is None."""
         self._locks = set()
-        self._began_at, self._records, self._marks = database.read_clock(), [], {}
+        self.began_at, self._records, self._marks = database.read_clock(), [], {}
         self.is_call = self.guards_stamps = False
 
     def record(self, function, argument):
@@ -94,13 +94,9 @@ class Transaction:
     def close(self):
         self._database.open_transactions.remove(self)
 
-    def savepoint(self):
-        return dict(self._changes), set(self._locks)
-
-    def roll_back_to(self, savepoint):
-        """None stands for the start of the transaction."""
-        changes, locks = savepoint or ({}, set())
-        self._changes, self._locks = dict(changes), set(locks)
+    def abort(self):
+        """A server undoes a transaction at its first error, and so releases its locks."""
+        self._changes, self._locks = {}, set()
 
     def uses(self, *tables):
         return any(place[0] in tables for place, _ in self._locks)
@@ -118,7 +114,7 @@ class Transaction:
             await self._update(place, write)
 
     def _defaults(self, table):
-        defaults = {"serial": self._database.next_value(), "at": self._began_at, "stamp": self._began_at}
+        defaults = {"serial": self._database.next_value(), "at": self.began_at, "stamp": self.began_at}
         return {column: value for column, value in defaults.items() if column in COLUMNS[table]}
 
     async def _insert(self, place, write, defaults):
@@ -139,8 +135,8 @@ class Transaction:
         else:
             values = write.values | {"history": (*old["history"], write.values)}
         if "stamp" in old:
-            values["stamp"] = self._began_at
-            if self._began_at < (old["stamp"] or 0):
+            values["stamp"] = self.began_at
+            if self.began_at < (old["stamp"] or 0):
                 if self.guards_stamps:
                     raise Violation("22012")
                 values["history"] = (*values.get("history", old["history"]), "time ran backwards")

@@ -1,8 +1,8 @@
 """Runs the product's real ordering code against the model.
 
 These are real: `Intake` and `Tables`; `Scheduler`, with its cuts and flights; `CommitOrder`; and `commit_batch`,
-with its plans, its supplied ids and times, its isolation of failures, `commit_each` and `Transactions`. The rest is
-replaced:
+with its plans, its supplied ids and times, its runner for writes in order, `commit_each` and `Transactions`. The rest
+is replaced:
 
     the leader's loop and its workers    Service
     the queue's Source                   source.py
@@ -22,14 +22,14 @@ from order import session
 from order.catalog import Catalog
 from order.source import Source
 from order.tasks import Event, Pause, Task, run_alone
-from pgsluice_coordinator.leader import intake, tables
+from pgsluice_coordinator.leader import commit_order, intake, tables
 from pgsluice_coordinator.leader.commit_order import CommitOrder
 from pgsluice_coordinator.leader.loop import RECHECK_SECONDS
 from pgsluice_coordinator.schedule.scheduler import Scheduler
-from pgsluice_coordinator.schedule.sizing import Costs, Size
+from pgsluice_coordinator.schedule.sizing import TARGET_SECONDS, Costs, Size
 from pgsluice_coordinator.settings import Bounds, Settings
 from pgsluice_writer.batch import Outcome
-from pgsluice_writer.commit import attempt, each, execute, isolate, transaction
+from pgsluice_writer.commit import attempt, execute, in_order, together, transaction
 from pgsluice_writer.errors import Cause, Setback
 
 
@@ -47,7 +47,7 @@ class Service:
         """While this is set, no lookup finishes."""
         self._catalog, self._workers = Catalog(database), workers
         costs = Costs()
-        costs.size = lambda work, width, guess: Size(batch_rows, "time", 1e-6, full_seconds=batch_rows * 1e-6)
+        costs.size = lambda work, width, guess: Size(batch_rows, "time", TARGET_SECONDS / batch_rows)
         costs.learn = lambda *measurements: None
         self._scheduler, self._commit_order = Scheduler(costs), CommitOrder()
         self._intake = intake.Intake(self._scheduler, Source(database, queue, read_messages))
@@ -59,17 +59,17 @@ class Service:
         self.pause([])
 
     def __enter__(self):
-        stopped_clock = SimpleNamespace(monotonic=lambda: 0.0)
+        database_clock = SimpleNamespace(monotonic=lambda: self.database.clock / 1e6)
         self._patches = ExitStack()
         for module, replacements in {
             anyio: {"Event": Event, "sleep": self._sleep, "move_on_after": _never_cancelled},
             intake: {"time": SimpleNamespace(monotonic=lambda: self.now)},
             tables: {"load_destinations": self._catalog.load_destinations, "find_changed": self._catalog.find_changed},
-            attempt: {"MIN_SHARED_WRITES": 2},  # Or no batch here would be large enough to have segments.
-            transaction: {"time": stopped_clock, "Binder": session.Binder, "Describer": session.Describer},
+            commit_order: {"time": database_clock},
+            in_order: {"time": database_clock, "MIN_TOGETHER": 2},  # Or no stretch here would be long enough.
+            transaction: {"time": database_clock, "Binder": session.Binder, "Describer": session.Describer},
             execute: {"unnest_command": lambda *round: None, "report_bug": _raise},
-            isolate: {"time": stopped_clock, "report_bug": _raise},
-            each: {"time": stopped_clock},
+            together: {"report_bug": _raise},
         }.items():
             self._patches.enter_context(patch.multiple(module, **replacements))
         return self
@@ -118,14 +118,13 @@ class Service:
 
     async def _work(self, flight, turn):
         connection = session.Session(self.database, self.queue, self._catalog)
-        transactions = transaction.Transactions(connection, flight.batch, session.Ledger())
         try:
-            result = await attempt.commit_batch(transactions, turn)
+            result = await attempt.commit_batch(connection, flight.batch, session.Ledger(), turn)
             assert connection.is_idle
         except Setback as setback:
             await connection.rollback()
             result = setback
-        turn.end(isinstance(result, Outcome))
+        turn.end(isinstance(result, Outcome) and not result.setback)
         return result
 
     def _settle(self, flight, result):
@@ -136,7 +135,7 @@ class Service:
             if result.cause == Cause.CATALOG:
                 self._tables.suspect({**flight.batch.destinations, **flight.batch.bystanders})
             return
-        for part in flight.batch.parts:
+        for part in result.batch.parts:
             if part.stop == part.message.rows:
                 self.queue.acknowledge(part.message.position)
 

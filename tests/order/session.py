@@ -1,7 +1,7 @@
 """Takes the place of a worker's connection, below the product's own `Transactions`.
 
 `Binder` and `Ledger` make commands that carry the model's objects where the real ones carry SQL. `Session` acts
-those out on the model database, along with the product's BEGIN, COMMIT and savepoints. It pauses before each
+those out on the model database, along with the product's BEGIN and COMMIT. It pauses before each
 write, and on both sides of BEGIN and COMMIT. There another batch can step in, or a reply can be lost.
 """
 
@@ -53,6 +53,13 @@ class Describer:
 
 class Ledger:
     barrier = keep_retries_out = _NOTHING
+    incarnation = None
+
+    def draw_ids(self, sequence, count, largest, is_wanted):
+        return Command(b"draw", [count if is_wanted else 0], wants_reply=True)
+
+    def note_recorded(self, statements):
+        pass
 
     def claim(self, parts):
         return Command(b"claim", parts)
@@ -96,15 +103,16 @@ class Ledger:
 class Session:
     connection = SimpleNamespace(
         has_strict_default=False,
+        has_array_nulls=True,
         deadlock_seconds=1,
         check_durable=lambda: None,
         info=SimpleNamespace(parameter_status=lambda name: "UTF8"),
     )
-    reset_commands, blocked_by, trips, trip_seconds, commit_seconds, backend = (), (), 0, 0, 0, 0
+    reset_commands, blocked_by, trips, trip_seconds, backend = (), (), 0, 0, 0
 
     def __init__(self, database, queue, catalog):
         self._database, self._queue, self._catalog = database, queue, catalog
-        self._open, self._savepoints, self.kept = None, [], KeptStatements()
+        self._open, self.kept = None, KeptStatements()
 
     @property
     def is_idle(self):
@@ -113,10 +121,11 @@ class Session:
     async def run(self, commands, replies, by_name=False):
         for command in commands:
             try:
-                rows = await _ACTIONS[command.sql](self, *command.values)
+                rows = await _ACTIONS[b"nothing" if command.sql.startswith(b"lock table") else command.sql](
+                    self, *command.values
+                )
             except Violation as violation:
-                # A server undoes the innermost savepoint at once, and so releases its locks.
-                self._open.roll_back_to(self._savepoints[-1] if self._savepoints else None)
+                self._open.abort()
                 raise Failed(Failure(violation.sqlstate, "a constraint is violated"), command.write) from None
             if command.wants_reply:
                 replies.append(Reply(1, [[str(value).encode() for value in row] for row in rows or ()]))
@@ -138,7 +147,7 @@ class Session:
     async def _begin(self):
         await Pause()
         assert self.is_idle
-        self._open, self._savepoints = self._database.begin(), []
+        self._open = self._database.begin()
         await Pause()
 
     async def _commit(self):
@@ -155,26 +164,14 @@ class Session:
         await self.rollback()
         await self._begin()
 
-    async def _save(self):
-        self._savepoints.append(self._open.savepoint())
-
-    async def _undo(self):
-        self._open.roll_back_to(self._savepoints[-1])
-
-    async def _release(self):
-        self._savepoints.pop()
-
     async def _nothing(self, *values):
         pass
 
     async def _settings(self, tag, lock_milliseconds):
-        return [[1, "the only server"]]
+        return [[1, "the only server", self._open.began_at]]
 
-    async def _draw(self, sequence, count):
-        return [[[self._database.next_value() for _ in range(int(count))]]]
-
-    async def _clock(self):
-        return [[self._database.read_clock()]]
+    async def _draw(self, count):
+        return [[[self._database.next_value() for _ in range(count)]]]
 
     async def _write(self, write, supplied, guards_stamps=False):
         await Pause()
@@ -216,17 +213,12 @@ _ACTIONS = {
     b"commit and chain": Session._commit_and_chain,
     b"rollback": Session.rollback,
     transaction._BEGIN.sql: Session._begin,
-    transaction.SAVE.sql: Session._save,
-    transaction.UNDO.sql: Session._undo,
-    transaction.RELEASE.sql: Session._release,
     transaction.IMMEDIATE.sql: Session._nothing,
-    transaction._DISCARD_SEQUENCES.sql: Session._nothing,
     transaction._TAKE_ID.sql: Session._nothing,
     probe._START_AFRESH.sql: Session._start_afresh,
     probe._SETTINGS: Session._nothing,
     transaction._SETTINGS: Session._settings,
-    transaction._DRAW: Session._draw,
-    transaction._CLOCK.sql: Session._clock,
+    b"draw": Session._draw,
     b"nothing": Session._nothing,
     b"write": Session._write,
     b"call": Session._call,

@@ -135,13 +135,13 @@ class Queue:
     def commit(self, by_stream, results=()):
         """Commit what a batch leaves in the service's own tables, and return what `acknowledge` takes."""
         parts = sorted((part for parts in by_stream.values() for part in parts), key=lambda p: p.message.position)
-        batch, ledger = Batch(f"batch {secrets.token_hex(4)}", parts, by_stream, {}), self.installation.ledger
+        batch, ledger = Batch(f"batch {secrets.token_hex(4)}", parts, by_stream, {}), self.installation.ledger()
         with self._connection.transaction():
             self._connection.execute("select set_config('application_name', %s, true)", [batch.tag])
             for command in [ledger.claim(parts), *([ledger.keep_results(results)] if results else [])]:
                 reply = self._connection.pgconn.exec_params(command.sql, command.values)
                 assert reply.status != ExecStatus.FATAL_ERROR, reply.error_message
-        return batch, Outcome(list(results))
+        return Outcome(batch, results=list(results))
 
     def settle(self, by_stream, results=()):
         return self.leader.acknowledge([self.commit(by_stream, results)])

@@ -10,6 +10,7 @@ from pgsluice.wire.names import Name
 from pgsluice_coordinator.database import Database
 from pgsluice_coordinator.leader import lookups, tables
 from pgsluice_writer.catalog import graph
+from pgsluice_writer.catalog.facts import Declared
 from pgsluice_writer.catalog.load import find_changed, load_destinations
 from support import Stack, eventually
 from support.code import function, trigger
@@ -64,7 +65,7 @@ def installed(postgres):
 def test_a_fingerprint_changes_just_when_something_that_it_rests_on_does(installed, ddl):
     async def is_noticed():
         async with installation_of(installed).connection() as connection:
-            described = await load_destinations(connection, "pgsluice", [Name(None, "t")], {}, {})
+            described = await load_destinations(connection, "pgsluice", [Name(None, "t")], Declared())
             installed.sql(ddl)
             return bool(await find_changed(connection, "pgsluice", described))
 
@@ -249,7 +250,7 @@ def test_looking_a_table_up_reads_no_more_when_there_are_many(stack):
 
     async def look_up(tenants):
         async with installation_of(stack).connection() as connection:
-            await load_destinations(connection, "pgsluice", [Name(f"t{n}", "a") for n in range(tenants)], {}, {})
+            await load_destinations(connection, "pgsluice", [Name(f"t{n}", "a") for n in range(tenants)], Declared())
 
     def reads_for_each(known, tenants):
         for n in range(known, tenants):

@@ -13,7 +13,7 @@ from pgsluice.wire.names import LANES
 from pgsluice_coordinator.schedule.backlog import StreamState
 from pgsluice_coordinator.schedule.reads import plan_reads
 from pgsluice_coordinator.schedule.scheduler import Scheduler
-from pgsluice_coordinator.schedule.sizing import ANY_WORK, PLAIN_INSERT, Costs
+from pgsluice_coordinator.schedule.sizing import ANY_WORK, PLAIN_WORK, Costs
 from pgsluice_coordinator.schedule.window import Chunk
 from pgsluice_coordinator.settings import Settings
 from pgsluice_writer.batch import Content, Message, Outcome, Part
@@ -85,6 +85,11 @@ class Simulation:
             self.scheduler.backlog.update([state], (), self.now, False)
             rows -= count
 
+    def wait(self):
+        """A caller waits for a write that it has sent."""
+        for gathering in self.scheduler.backlog.gatherings.values():
+            gathering.note_waiting_caller(self.now)
+
     def run(self, seconds, load=lambda now: None):
         for _ in range(round(seconds / TICK)):
             load(self.now)
@@ -127,7 +132,7 @@ class Simulation:
         stream.take_in(Chunk(parts, parts[-1].message.position))
         # With no shapes, the channel cannot tell these by itself.
         stream.channel.may_share = True
-        stream.channel.first_guess = PLAIN_INSERT if self.database.row_seconds < 1e-4 else ANY_WORK
+        stream.channel.first_guess = PLAIN_WORK if self.database.row_seconds < 1e-4 else ANY_WORK
 
     def _advance(self):
         working = [state for state in self._running.values() if state[0] > 0]
@@ -149,7 +154,8 @@ class Simulation:
                 parts = sorted([*self._returned.pop(stream), *stream.window.parts], key=lambda part: part.numbers)
                 stream.window.parts, stream.window.rows = deque(parts), sum(part.rows for part in parts)
                 stream.window.bytes = sum(part.message.size for part in parts if part.stop == part.message.rows)
-                stream.stale, stream.channel.pace.released = False, "age"
+                stream.stale = False
+                stream.channel.pace.note_release("age")
 
     def _commit(self, flight, seconds):
         doom = Setback(Cause.PREDECESSOR, "") if flight.is_doomed else None
@@ -160,5 +166,5 @@ class Simulation:
         for part in flight.batch.parts:
             waits, message = self.trace.waits, part.message
             waits[message.channel] = max(waits.get(message.channel, 0), self.now - message.accepted_at)
-        outcome = Outcome(work_seconds=seconds, fixed_seconds=3 * self.database.link_seconds)
+        outcome = Outcome(flight.batch, work_seconds=seconds)
         self.scheduler.settle(flight, outcome, self.now)

@@ -2,8 +2,9 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from itertools import islice
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import islice, pairwise
 from typing import NamedTuple
 
 import msgspec
@@ -13,7 +14,7 @@ from pgsluice.wire.names import Name
 from pgsluice.wire.returned import ReturnedValues
 from pgsluice.wire.shape import Shape
 from pgsluice_writer.catalog.model import Destinations
-from pgsluice_writer.errors import Failure
+from pgsluice_writer.errors import Failure, Setback
 
 Encoded = msgspec.Raw | bytes
 News = tuple[str, Result | ReturnedValues]
@@ -86,19 +87,39 @@ class Batch:
     by_stream: Mapping[str, Sequence[Part]]
     destinations: Destinations
     """The tables and functions that it writes, as the catalog described them when it was cut."""
-    most_seconds: float | None = None
-    """How long it may run before it is given up, to be tried in smaller batches."""
     bystanders: Destinations = field(default_factory=dict)
     """Other tables that have writes waiting. It may pass those only if their descriptions, too, still hold."""
     is_shared: bool = False
     """It holds several destinations' partial batches, which could as well commit apart."""
-    is_unhurried: bool = False
-    """The load is steady, so writes are being gathered for far longer than the rests of `commit.resting` take."""
 
-    @property
+    def __post_init__(self) -> None:
+        for parts in self.by_stream.values():
+            # One mark can say how far a stream has been applied only if each batch takes its oldest writes.
+            assert parts and all(_follows(earlier, later) for earlier, later in pairwise(parts))
+
+    def before(self, write: Part) -> "Batch":
+        """The batch of those of its writes that come before this one."""
+        place = write.message.position, write.message.id
+        end = next(at for at, part in enumerate(self.parts) if (part.message.position, part.message.id) == place)
+        whole, last = self.parts[:end], self.parts[end]
+        begun = {id(last): Part(last.message, last.start, write.start)} if last.start < write.start else {}
+        kept = {id(part): part for part in whole} | begun
+        by_stream = {name: [kept[id(each)] for each in own if id(each) in kept] for name, own in self.by_stream.items()}
+        return replace(self, parts=list(kept.values()), by_stream={name: own for name, own in by_stream.items() if own})
+
+    @cached_property
+    def contents(self) -> set[Content]:
+        """Those of the writes that it has still to apply."""
+        return {part.message.content for part in self.parts if part.start < part.stop}
+
+    @cached_property
     def is_divisible(self) -> bool:
         """Whether it has more than one write or transaction still to apply."""
         return is_divisible(self.parts)
+
+
+def _follows(earlier: Part, later: Part) -> bool:
+    return earlier.stop == earlier.message.rows and earlier.message.position <= later.message.position
 
 
 def is_divisible(parts: Sequence[Part]) -> bool:
@@ -106,10 +127,19 @@ def is_divisible(parts: Sequence[Part]) -> bool:
     return sum(islice(units, 2)) > 1
 
 
+class Stop(NamedTuple):
+    """The first write of a batch that cannot go on, and why."""
+
+    part: Part
+    setback: Setback
+
+
 @dataclass
 class Outcome:
-    """The account of a batch whose every write is now committed or failed, durably."""
-
+    batch: Batch
+    """The writes that are now committed or failed, durably."""
+    setback: Setback | None = None
+    """If the worker was given more writes than those, why the rest go back to the queue."""
     results: list[News] = field(default_factory=list)
     failed: Counter[tuple[str, str]] = field(default_factory=Counter)
     """How many writes failed, by channel and SQLSTATE."""
@@ -120,11 +150,9 @@ class Outcome:
     forms: Counter[str] = field(default_factory=Counter)
     """How many writes were sent in each statement form."""
     work_seconds: float = 0.0
-    """The time that grows with the number of rows."""
-    fixed_seconds: float = 0.0
-    """The time of round trips and the commit. Waiting for the batch's turn is in neither figure."""
-    early_share: float = 1.0
-    """The share of its writes that could run while earlier batches were still open."""
+    """The time of its statements, less the round trips."""
+    scanning: set[Shape] = field(default_factory=set)
+    """The shapes whose statements scan a large table, however few their writes."""
     locks: "LockUse | None" = None
     """It is measured only for a table with many partitions."""
 

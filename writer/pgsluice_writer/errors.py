@@ -5,7 +5,6 @@ it goes to the failed table. A *setback* belongs to nobody: the batch goes back 
 """
 
 from enum import StrEnum
-from typing import Self
 
 import msgspec
 
@@ -53,30 +52,44 @@ class Cause(StrEnum):
 class Setback(Exception):
     """`reason` is fit for a log: it never holds a value."""
 
-    def __init__(self, cause: Cause, reason: str, table: Name | None = None) -> None:
-        """`table` is the one at fault, where that is known."""
+    def __init__(
+        self,
+        cause: Cause,
+        reason: str,
+        table: Name | None = None,
+        sqlstate: str | None = None,
+        may_be_size: bool = False,
+    ) -> None:
+        """`table` is the one at fault, where that is known. `may_be_size` says that a smaller batch might pass."""
         super().__init__(reason)
         self.cause, self.reason, self.table = cause, reason, table
-        self.may_be_one_write = False
-        """A write's own statement met the trouble, so the writes before it may be able to commit."""
-        self.may_be_size = False
-        """A smaller batch might have passed."""
-        self.must_reload = cause == Cause.HELD
+        self.sqlstate, self.may_be_size = sqlstate, may_be_size
+
+    @property
+    def must_reload(self) -> bool:
         """Its tables are to be described again, though their fingerprints may still hold."""
-        self.sqlstate: str | None = None
+        return self.cause == Cause.HELD or self.sqlstate == RECORD_CHANGED
 
     @property
     def is_from_description(self) -> bool:
         """A table's description held the batch, so a new one shows whether the hold has ended."""
         return self.cause == Cause.HELD and self.table is not None and self.sqlstate is None
 
-    def of_one_write(self) -> Self:
-        self.may_be_one_write = True
-        return self
 
-    def of_size(self) -> Self:
-        self.may_be_size = True
-        return self
+class Interrupted(Exception):
+    """A transaction was given up through no fault of its writes, and the worker can go on by taking them in order."""
+
+
+class Overdue(Interrupted):
+    """It ran far longer than any batch should."""
+
+
+class Stuck(Interrupted):
+    """A write's own statement met trouble that is not its fault. The setback stands if it meets that alone too."""
+
+    def __init__(self, setback: Setback, write: int) -> None:
+        super().__init__(setback.reason)
+        self.setback, self.write = setback, write
 
 
 INTERNAL_ERROR, NO_PRIVILEGE, NO_FUNCTION = "XX000", "42501", "42883"
@@ -121,15 +134,10 @@ def setback_for(failed: Failed) -> Setback | None:
     if is_of_a_write and code == INTERNAL_ERROR:
         return None  # Many extensions give bad input no code of its own.
     if found := _BY_CODE.get(code) or _BY_CLASS.get(code[:2]):
-        setback = Setback(found[0], f"{found[1]} (SQLSTATE {code})", failed.table)
-        setback.sqlstate = code
-        if code in _MAY_BE_SIZE:
-            return setback.of_size()
-        return setback.of_one_write() if is_of_a_write else setback
+        return Setback(found[0], f"{found[1]} (SQLSTATE {code})", failed.table, code, code in _MAY_BE_SIZE)
     if is_of_a_write:
         return None
     if code == GRANT_LOST:
         return Setback(Cause.HELD, failed.failure.message)
-    setback = Setback(*_OF_OWN_STATEMENTS.get(code, (Cause.HELD, f"it cannot be recorded (SQLSTATE {code})")))
-    setback.sqlstate, setback.must_reload = code, setback.must_reload or code == RECORD_CHANGED
-    return setback
+    cause, reason = _OF_OWN_STATEMENTS.get(code, (Cause.HELD, f"it cannot be recorded (SQLSTATE {code})"))
+    return Setback(cause, reason, sqlstate=code)

@@ -14,10 +14,10 @@ from pgsluice_writer.batch import Message, Part
 from pgsluice_writer.catalog.model import Destinations, Key, key_of
 from pgsluice_writer.catalog.query import query_destinations
 from pgsluice_writer.commit.execute import Execution, Tally
+from pgsluice_writer.commit.savepoints import AS_IF_COMMITTED, RELEASE, SAVE, UNDO
 from pgsluice_writer.commit.session import failure_of, reply_of
 from pgsluice_writer.commit.settings import FIND_RESERVED_PREFIXES, failing_reserved_settings, prefixes_in, set_local
-from pgsluice_writer.commit.targets import UndefinedTargets
-from pgsluice_writer.commit.transaction import AS_IF_COMMITTED, RELEASE, SAVE, UNDO
+from pgsluice_writer.commit.targets import with_targets
 from pgsluice_writer.decode.body import open_body
 from pgsluice_writer.decode.runs import Unit, units_of
 from pgsluice_writer.errors import Failed, Failure
@@ -37,8 +37,8 @@ class Applier:
         content = open_body(envelope.body, envelope.rows, envelope.channel)
         message = Message("", envelope.first, envelope.rows, envelope.body, content, envelope.channel)
         destinations = await self._describe(set(map(key_of, content.shapes)))
-        targets = UndefinedTargets(statement_for(shape, destinations) for shape in content.shapes)
-        targets.define(await self._replies(targets.commands))
+        statements = [statement_for(shape, destinations) for shape in content.shapes]
+        destinations = await with_targets(destinations, statements, self._replies)
         parts, failed, tally = [Part(message, 0, message.rows)], [], Tally()
         if content.options.settings:
             parts = failing_reserved_settings(parts, prefixes_in(*await self._replies([FIND_RESERVED_PREFIXES])))

@@ -1,5 +1,6 @@
 """How batches in flight wait for each other: to learn what each may touch, and to commit in order."""
 
+import math
 import time
 from collections.abc import Mapping, Sequence
 
@@ -27,7 +28,7 @@ class CommitOrder:
 
 
 class FlightTurn:
-    """A `pgsluice_writer.commit.attempt.Turn`, which says what each method is for. `Flight` explains the lists."""
+    """A `pgsluice_writer.commit.turn.Turn`, which says what each method is for. `Flight` explains the lists."""
 
     def __init__(self, flight: Flight, turns: Mapping[Flight, "FlightTurn"]) -> None:
         self._after = [turns[other] for other in flight.after]
@@ -39,6 +40,10 @@ class FlightTurn:
         self._touched = Touched.everything()
         self._announced, self._ended = anyio.Event(), anyio.Event()
         self._committed = False
+
+    @property
+    def clock_read_at(self) -> float:
+        return max((turn._touched.began_at for turn in self._after), default=-math.inf)
 
     async def earlier(self) -> Sequence[Touched]:
         for turn in self._after:
@@ -62,6 +67,11 @@ class FlightTurn:
             self._touched = touched
             self._announced.set()
 
+    def withdraw(self) -> None:
+        if not self._touched.is_everything:
+            self._touched.is_withdrawn, self._touched = True, Touched.everything()
+        self._announced.set()
+
     async def wait(self) -> None:
         for turn in self._after:
             await turn._ended.wait()
@@ -72,6 +82,8 @@ class FlightTurn:
         self._committed = committed
         self._after, self._untrusted, self._apart_from, self._beside, self._calls = [], [], [], [], []
         if committed:
-            self._touched = Touched()
+            self._touched = Touched(
+                began_at=time.monotonic() if self._touched.is_everything else self._touched.began_at
+            )
         self._announced.set()
         self._ended.set()

@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Collection
 
 from pgsluice_coordinator.queues import Source, Survey
-from pgsluice_coordinator.schedule.backlog import Channel, Read, Stream, StreamState
+from pgsluice_coordinator.schedule.backlog import Read, StreamState
+from pgsluice_coordinator.schedule.channel import Channel, Stream
 from pgsluice_coordinator.schedule.reads import plan_reads, wants_more
 from pgsluice_coordinator.schedule.scheduler import Scheduler
 from pgsluice_coordinator.schedule.window import Chunk
@@ -45,7 +46,11 @@ class Intake:
         self.strays -= asked
         # A queue that has forgotten writes may have been sent some of them again.
         replayed = self.latest is None or survey.losses != self.latest.losses
+        has_waiting_caller = self.latest is not None and survey.waits != self.latest.waits
         self.latest, self.surveyed_at = survey, time.monotonic()
+        if has_waiting_caller:
+            for gathering in self._backlog.gatherings.values():
+                gathering.note_waiting_caller(self.surveyed_at)
         grown = [state for state in survey.streams if state.name not in asked]
         self._fresh = {state.name: (self._last_before(state), state.fresh) for state in grown if state.fresh}
         self._backlog.update(survey.streams, asked, self.surveyed_at, replayed)

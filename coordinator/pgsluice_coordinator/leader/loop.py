@@ -7,7 +7,6 @@ and only this loop changes what the coordinator knows.
 import asyncio
 import heapq
 import math
-import os
 import time
 from dataclasses import replace
 from operator import attrgetter
@@ -23,13 +22,14 @@ from pgsluice_coordinator.leader.intake import Intake
 from pgsluice_coordinator.leader.lanes import Lanes
 from pgsluice_coordinator.leader.lookups import Lookups
 from pgsluice_coordinator.leader.tables import Tables
-from pgsluice_coordinator.leader.telling import tell_commit, tell_setback
+from pgsluice_coordinator.leader.telling import tell_commit, tell_miscounted, tell_setback, telling_steps
 from pgsluice_coordinator.leader.workers import Pool
-from pgsluice_coordinator.losses import MAX_DESTINATIONS, Backlog
+from pgsluice_coordinator.losses import MAX_DESTINATIONS, RowsByDestination
 from pgsluice_coordinator.queues import Source, Watch
 from pgsluice_coordinator.report import Report, channel_reports
 from pgsluice_coordinator.schedule.flight import Flight
 from pgsluice_coordinator.schedule.scheduler import Dispatch, Scheduler
+from pgsluice_coordinator.schedule.standing import State
 from pgsluice_coordinator.shared import Shared
 from pgsluice_writer.batch import Outcome
 from pgsluice_writer.errors import Cause, Setback
@@ -94,9 +94,8 @@ class LeaderLoop:
         while True:
             await self._surveyed.wait()
             now, gatherings = time.monotonic(), self._scheduler.backlog.gatherings.values()
-            first = min(gatherings, key=lambda each: (each.next_look_at(now), each.look_seconds))
-            patience = 0.0 if (look_at := first.next_look_at(now)) == math.inf else look_at - now
-            await self._source.wait_for_news(Watch(patience, first.look_seconds, first.is_awaited))
+            patience = 0.0 if (look_at := self._next_look_at) == math.inf else look_at - now
+            await self._source.wait_for_news(Watch(patience, any(each.is_awaited(now) for each in gatherings)))
             self._news, self._surveyed = True, anyio.Event()
             self.wake()
 
@@ -121,8 +120,6 @@ class LeaderLoop:
     async def _step(self) -> float:
         """Returns when the next is due, unless something happens sooner."""
         intake, scheduler = self._intake, self._scheduler
-        self._database.rests = scheduler.is_unhurried(time.monotonic())
-        self._offer_core()
         self._check_server()
         await self._settle()
         if self._shared.stopping:
@@ -133,7 +130,6 @@ class LeaderLoop:
             await self._survey()
         if time.monotonic() - self._noted_at >= TICK_SECONDS:
             await self._store_notes()
-        self._offer_core()
         self._lookups.step()
         filling = await intake.read(self._dispatch.needed)
         now = time.monotonic()
@@ -143,7 +139,6 @@ class LeaderLoop:
             pool, turn = self._lanes.pools[flight.lane], self._commit_order.turn_for(flight)
             self._shared.at_work[flight.batch.tag] = pool.give(flight, turn)
         self._tables.reload_before_retry(self._dispatch.retried)
-        self._offer_core()
         in_flight = [channel for flight in scheduler.flights for channel in flight.channels]
         if all(channel.destinations and not channel.paused for channel in in_flight):
             self._version_in_force = self._version
@@ -151,15 +146,15 @@ class LeaderLoop:
             return now
         return min(self._dispatch.wake_at, self._survey_due)
 
-    def _offer_core(self) -> None:
-        """To any process that is waiting for it. `commit.resting` says why."""
-        if self._scheduler.is_unhurried(time.monotonic()):
-            os.sched_yield()
+    @property
+    def _next_look_at(self) -> float:
+        return min(each.next_look_at(self._intake.surveyed_at) for each in self._scheduler.backlog.gatherings.values())
 
     @property
     def _survey_due(self) -> float:
         intake = self._intake
-        return intake.surveyed_at + SURVEY_SECONDS if self._news or (intake.latest and intake.latest.more) else math.inf
+        has_news = self._news or (intake.latest and intake.latest.more)
+        return min(self._next_look_at, intake.surveyed_at + SURVEY_SECONDS if has_news else math.inf)
 
     async def _survey(self) -> None:
         self._news = False
@@ -189,7 +184,7 @@ class LeaderLoop:
         await note_aliases_needed(self._database, needed)
 
     def _note_backlog(self) -> None:
-        backlog: Backlog = {}
+        backlog: RowsByDestination = {}
         for channel in heapq.nlargest(MAX_DESTINATIONS, self._scheduler.backlog.channels.values(), attrgetter("depth")):
             backlog[channel.name.destination] = (backlog.get(channel.name.destination) or 0) + channel.depth
         self._shared.leadership.high_water.backlog = backlog
@@ -205,32 +200,34 @@ class LeaderLoop:
 
     async def _settle(self) -> None:
         finished, self._finished = self._finished, []
-        settled, now, observer = [], time.monotonic(), self._shared.observer
+        outcomes, now, scheduler = [], time.monotonic(), self._scheduler
         for flight, result in finished:
             del self._shared.at_work[flight.batch.tag]
             self._commit_order.forget(flight)
+            setback = result if isinstance(result, Setback) else result.setback
             if isinstance(result, Outcome):
-                tell_commit(flight, result, observer, now, self._intake.queue_now)
+                tell_commit(flight, result, self._shared.observer, now, self._intake.queue_now)
                 self._aliases_needed.update(*(channel.aliases_needed for channel in flight.channels))
-                settled.append((flight.batch, _with_recalled_results(flight, result)))
-            else:
-                tell_setback(flight, result, observer)
-            self._scheduler.settle(flight, result, now)
-            if isinstance(result, Setback):
-                self._recover_from(result, flight)
-        if settled:
-            self.batches_committed += len(settled)
-            self._intake.strays.update(await self._source.acknowledge(settled))
+                outcomes.append(_with_recalled_results(flight, result))
+            if setback:
+                tell_setback(flight, setback, self._shared.observer)
+            with telling_steps(flight, scheduler):
+                tell_miscounted(scheduler.settle(flight, result, now))
+            if setback:
+                self._recover_from(setback, flight)
+        if outcomes:
+            self.batches_committed += len(outcomes)
+            self._intake.strays.update(await self._source.acknowledge(outcomes))
 
     def _recover_from(self, setback: Setback, flight: Flight) -> None:
         """Raises Setback where only a fresh start will do."""
         if setback.cause == Cause.RESTARTED:
             raise setback
         if setback.must_reload:
-            if not all(channel.pace.awaits_turn for channel in flight.channels):  # Those are reloaded in their turn.
+            if not all(channel.standing.state == State.HELD for channel in flight.channels):  # Those wait their turn.
                 self._tables.forget(flight.batch.destinations)
         elif setback.cause == Cause.CATALOG:
-            if flight.lead.pace.strikes > MAX_CATALOG_SETBACKS and self._tables.found_no_change:
+            if flight.lead.standing.strikes > MAX_CATALOG_SETBACKS and self._tables.found_no_change:
                 raise Setback(Cause.CATALOG, "its connections disagree about the tables, and are opened again")
             self._tables.suspect({**flight.batch.destinations, **flight.batch.bystanders})
 
@@ -238,7 +235,7 @@ class LeaderLoop:
 def _with_recalled_results(flight: Flight, outcome: Outcome) -> Outcome:
     """Results from before a crash go with the first acknowledgement that could pass their writes."""
     results = list(outcome.results)
-    for stream in flight.by_stream:
+    for stream in (each for each in flight.by_stream if each.name in outcome.batch.by_stream):
         results += stream.results
         stream.results = []
     return replace(outcome, results=results)

@@ -13,10 +13,9 @@ from typing import NamedTuple
 
 from pgsluice.wire.names import Name, parse_destination
 from pgsluice_coordinator.database import Database
-from pgsluice_coordinator.schedule.backlog import Channel
+from pgsluice_coordinator.schedule.channel import Channel
 from pgsluice_coordinator.schedule.scheduler import Scheduler
-from pgsluice_writer.catalog.aliases import Aliases
-from pgsluice_writer.catalog.facts import Reaches
+from pgsluice_writer.catalog.facts import Declared
 from pgsluice_writer.catalog.load import find_changed, load_destinations
 from pgsluice_writer.catalog.model import Destinations, Key, Table, keys_of
 
@@ -30,7 +29,7 @@ CHANNELS_A_LOOKUP = 250
 class Lookup:
     suspects: Destinations
     wanted: set[Key]
-    settings: tuple[Reaches, Aliases]
+    settings: Declared
     position: int
     """Every write up to here was sent before it began."""
     changed: set[Key] = field(default_factory=set)
@@ -41,7 +40,7 @@ class Lookup:
         if self.suspects:
             self.changed = await database.run(lambda connection: find_changed(connection, schema, self.suspects))
         if self.wanted:
-            self.loaded = await database.run(lambda each: load_destinations(each, schema, self.wanted, *self.settings))
+            self.loaded = await database.run(lambda each: load_destinations(each, schema, self.wanted, self.settings))
 
 
 class _Known(NamedTuple):
@@ -67,7 +66,7 @@ class Tables:
 
     def reload_before_retry(self, channels: Iterable[Channel]) -> None:
         """What mends a held table, such as a grant on its sequence, need not change its fingerprint."""
-        if held := [channel for channel in channels if channel.pace.setback and channel.pace.setback.must_reload]:
+        if held := [channel for channel in channels if (setback := channel.standing.setback) and setback.must_reload]:
             self.forget(_keys_of(held))
 
     def suspect(self, tables: Destinations) -> None:

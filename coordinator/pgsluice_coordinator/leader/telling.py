@@ -1,11 +1,16 @@
-"""Tells the log and the metrics how each batch ended."""
+"""Tells the log and the metrics how each batch ended, and what the scheduler made of that."""
 
 import logging
 from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache
 
 from pgsluice.wire.names import StreamName
 from pgsluice_coordinator.report import BatchReport, DestinationReport, Observer
+from pgsluice_coordinator.schedule.channel import Stream
 from pgsluice_coordinator.schedule.flight import Flight
+from pgsluice_coordinator.schedule.scheduler import Scheduler
 from pgsluice_writer.batch import Outcome
 from pgsluice_writer.catalog.model import keys_of
 from pgsluice_writer.errors import Cause, Setback
@@ -13,16 +18,17 @@ from pgsluice_writer.errors import Cause, Setback
 log = logging.getLogger("pgsluice")
 
 LATENCY_SAMPLES = 32
+_channel_named = lru_cache(maxsize=16_384)(StreamName.parse)
 _LEVELS = {Cause.HELD: logging.ERROR, Cause.CATALOG: logging.INFO, Cause.RESTARTED: logging.INFO}
 
 
 def tell_commit(flight: Flight, outcome: Outcome, observer: Observer, now: float, queue_now: float) -> None:
-    parts = flight.batch.parts
+    parts, destinations = outcome.batch.parts, _by_destination(outcome)
     sample = parts[:: len(parts) // LATENCY_SAMPLES + 1]
     report = BatchReport(
         lane=flight.lane,
-        destinations=_by_destination(flight, outcome),
-        rows=flight.rows,
+        destinations=destinations,
+        rows=sum(each.rows for each in destinations),
         trigger=flight.trigger,
         limit=flight.limit,
         seconds=now - flight.started,
@@ -42,16 +48,16 @@ def tell_commit(flight: Flight, outcome: Outcome, observer: Observer, now: float
         )
 
 
-def _by_destination(flight: Flight, outcome: Outcome) -> list[DestinationReport]:
+def _by_destination(outcome: Outcome) -> list[DestinationReport]:
     rows, failed, unmatched = Counter[StreamName](), Counter[str](), outcome.unmatched.copy()
-    for stream, parts in flight.by_stream.items():
-        rows[stream.channel.name] += sum([part.stop - part.start for part in parts])
+    for parts in outcome.batch.by_stream.values():
+        rows[_channel_named(parts[0].message.channel)] += sum([part.stop - part.start for part in parts])
     for (channel, _), count in outcome.failed.items():
         failed[channel] += count
     return [
         DestinationReport(
             name.destination,
-            exists=all(flight.batch.destinations[key].exists for key in keys_of(name)),
+            exists=all(outcome.batch.destinations[key].exists for key in keys_of(name)),
             rows=rows[name],
             failed=failed[name.channel],
             deduplicated=outcome.deduplicated[name.channel],
@@ -63,10 +69,30 @@ def _by_destination(flight: Flight, outcome: Outcome) -> list[DestinationReport]
 
 
 def tell_setback(flight: Flight, setback: Setback, observer: Observer) -> None:
-    earlier = flight.lead.pace.setback
+    earlier = flight.lead.standing.setback
     observer.retry(setback.cause)
     if setback.cause != Cause.PREDECESSOR and (earlier is None or earlier.reason != setback.reason):
-        level = logging.DEBUG if flight.is_narrowed_after(setback) else _LEVELS.get(setback.cause, logging.WARNING)
+        level = logging.DEBUG if flight.is_shared else _LEVELS.get(setback.cause, logging.WARNING)
         where = flight.lead.name.destination
         fields = {"destination": where, "sqlstate": setback.sqlstate, "cause": setback.cause}
         log.log(level, "%r waits, and will be tried again: %s", where, setback.reason, extra=fields)
+
+
+@contextmanager
+def telling_steps(flight: Flight, scheduler: Scheduler) -> Iterator[None]:
+    """Logs each change of state, and each large change of size, that the end of a flight brings."""
+    lead, guess = flight.lead, flight.lead.first_guess
+    states = {channel: channel.standing.state for channel in flight.channels}
+    before = scheduler.costs.size(lead.work, lead.width, guess)
+    yield
+    after = scheduler.costs.size(lead.work, lead.width, guess)
+    if flight.trigger == "full" and not before.rows / 2 < after.rows < 2 * before.rows:
+        log.info("%r: batches of %d to %d rows: limited by %s", lead.name.destination, before.rows, *after[:2])
+    for channel, state in states.items():
+        if (standing := channel.standing).state != state:
+            log.debug("%r: %s to %s: %s", channel.name.destination, state, standing.state, standing.moved_by)
+
+
+def tell_miscounted(streams: Iterable[Stream]) -> None:
+    for stream in streams:
+        log.warning("%r held more than the queue had counted: something else adds to it", stream.name)

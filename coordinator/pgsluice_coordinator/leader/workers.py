@@ -14,7 +14,6 @@ from pgsluice_writer.batch import Outcome
 from pgsluice_writer.commit.attempt import commit_batch
 from pgsluice_writer.commit.execute import report_bug
 from pgsluice_writer.commit.session import Session
-from pgsluice_writer.commit.transaction import Transactions
 from pgsluice_writer.errors import Cause, Failed, Setback
 
 RECONNECT_SECONDS = 0.5
@@ -40,7 +39,7 @@ class Pool:
         finished: Callable[[Flight, Outcome | Setback], None],
         changed: Callable[[], None],
     ) -> None:
-        self._options, self._ledger, self._incarnation = installation.options, installation.ledger, incarnation
+        self._options, self._ledger = installation.options, installation.ledger(incarnation)
         self._tasks, self._finished, self._changed = tasks, finished, changed
         self._workers: list[Worker] = []
         """The oldest comes first."""
@@ -82,14 +81,14 @@ class Pool:
                 elif worker.session is None:
                     await self._connect(worker)
                 else:
-                    await self._rest(worker, math.inf)
+                    await self._idle_for(worker, math.inf)
         finally:
             self._workers.remove(worker)
             self._changed()
             if worker.session:
                 await worker.session.close()
 
-    async def _rest(self, worker: Worker, seconds: float) -> None:
+    async def _idle_for(self, worker: Worker, seconds: float) -> None:
         with anyio.move_on_after(seconds):
             await worker.nudge.wait()
         worker.nudge = anyio.Event()
@@ -101,20 +100,21 @@ class Pool:
             self.cannot_connect = setback
         self._changed()
         if worker.session is None:
-            await self._rest(worker, RECONNECT_SECONDS)
+            await self._idle_for(worker, RECONNECT_SECONDS)
 
     async def _run(self, worker: Worker, flight: Flight, turn: FlightTurn) -> None:
         result: Outcome | Setback = Setback(Cause.CONNECTION, "the connection went silent")
         with worker.scope:
             result = await self._attempt(worker, flight, turn)
-        if isinstance(result, Setback) and worker.session:
-            await _recover(worker.session, result)
+        setback = result if isinstance(result, Setback) else result.setback
+        if setback and worker.session:
+            await _recover(worker.session, setback)
             if not worker.session.usable:
                 await worker.session.close()
                 worker.session = None
         worker.work = None
         self._finished(flight, result)
-        turn.end(isinstance(result, Outcome))
+        turn.end(committed=setback is None)
 
     async def _attempt(self, worker: Worker, flight: Flight, turn: FlightTurn) -> Outcome | Setback:
         try:
@@ -123,7 +123,7 @@ class Pool:
                     await worker.session.close()
                 worker.session = await Session.open(self._options)
             worker.session.blocked_by = []
-            return await commit_batch(Transactions(worker.session, flight.batch, self._ledger, self._incarnation), turn)
+            return await commit_batch(worker.session, flight.batch, self._ledger, turn)
         except Setback as setback:
             return setback.with_traceback(None)
         except Exception as error:

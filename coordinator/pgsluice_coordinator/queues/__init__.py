@@ -5,10 +5,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from pgsluice_coordinator.losses import Backlog, Loss
+from pgsluice_coordinator.losses import Loss, RowsByDestination
 from pgsluice_coordinator.schedule.backlog import Read, StreamState
 from pgsluice_coordinator.schedule.window import Chunk
-from pgsluice_writer.batch import Batch, Message, News, Outcome, Part
+from pgsluice_writer.batch import Message, News, Outcome, Part
 
 
 @dataclass
@@ -21,6 +21,8 @@ class Survey:
     """There are messages that it does not show yet."""
     losses: int = 0
     """How often producers have found that the queue had forgotten their writes."""
+    waits: int = 0
+    """It changes whenever a caller starts to wait for a write that may be in a gathering."""
     confirming: bool = False
     """Some receipts still wait for proof that their commit is durable."""
 
@@ -39,10 +41,6 @@ class Overview:
     """For Redis, all the memory that it uses, its maxmemory if it has one, and its host's memory."""
 
 
-Settled = tuple[Batch, Outcome]
-"""A batch whose commits are known to be durable."""
-
-
 @dataclass
 class HighWater:
     """How far a queue is known to have got. If it is ever found short of this, it has lost writes."""
@@ -51,7 +49,7 @@ class HighWater:
     """The id of the Redis. For the queue inside the database, it is the server's incarnation."""
     witnessed: int = 0
     position: int = 0
-    backlog: Backlog = field(default_factory=dict)
+    backlog: RowsByDestination = field(default_factory=dict)
 
 
 @dataclass
@@ -70,11 +68,9 @@ class Watch(NamedTuple):
     """How closely the leader wants the queue watched."""
 
     patience: float
-    """For so many seconds, only writes of high priority would be acted on."""
-    look_seconds: float
-    """A queue that is cheap to look at is looked at this often even so, to see whether writes still arrive."""
+    """For so many seconds, only a waiting caller or a write of high priority would be acted on."""
     is_awaited: bool
-    """Callers seem to be waiting for their writes, and any write would be acted on at once."""
+    """Callers are waiting for their writes."""
 
 
 class Source(Protocol):
@@ -108,7 +104,7 @@ class Source(Protocol):
     async def channels_before(self, calls: Sequence[Message]) -> list[frozenset[str]]:
         """For each call, at least the row channels in whose shared streams its producer has earlier writes."""
 
-    async def acknowledge(self, settled: Sequence[Settled]) -> list[str]:
+    async def acknowledge(self, outcomes: Sequence[Outcome]) -> list[str]:
         """Drop what was applied, and tell its receipts. Returns streams that hold more than a survey will show."""
 
     async def store_high_water(self) -> None:

@@ -30,7 +30,8 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from pgsluice.wire.names import Kind
-from pgsluice_coordinator.schedule.backlog import Backlog, Channel, Stream
+from pgsluice_coordinator.schedule.backlog import Backlog
+from pgsluice_coordinator.schedule.channel import Channel, Obstacle, Stream
 from pgsluice_coordinator.schedule.room import Room
 from pgsluice_coordinator.schedule.weight import must_wait
 from pgsluice_writer.batch import Part
@@ -48,7 +49,7 @@ class Cut:
     """What ended it: the limit of a Size, "bytes", "retry", "order", or "depth" if it took all that there was."""
     unread: list[Stream] = field(default_factory=list)
     """Reading these may let it go further."""
-    waits_for: tuple[Channel, Reason] | None = None
+    obstacle: Obstacle | None = None
     streams_seen: int = 0
 
     @property
@@ -213,7 +214,7 @@ class _Walk:
         channel = stream.channel
         if not self._is_for_this_lane(stream) or (stream.flying and self._slow_positions(stream)):
             return False
-        if stream.stale or channel.paused or channel.pace.held_until > self._now:
+        if stream.stale or channel.paused or channel.standing.must_wait(self._now):
             return False
         if self._weight_in_flight and must_wait(stream.next_weight, self._weight_in_flight):
             return False
@@ -225,7 +226,7 @@ class _Walk:
         return bool(stream.window)
 
     def _note_obstacle(self, obstacle: tuple[Stream, Reason]) -> None:
-        self._cut.waits_for = self._cut.waits_for or (obstacle[0].channel, obstacle[1])
+        self._cut.obstacle = self._cut.obstacle or Obstacle(obstacle[0].channel, obstacle[1])
 
     def _is_parked(self, stream: Stream, producer: str) -> bool:
         if obstacle := self._left.own_obstacle(stream.channel.effects, producer):
@@ -240,8 +241,6 @@ class _Walk:
             content = window.head.content
             if is_parked and is_parked(window.head.producer):
                 break
-            if room.rows_left < math.inf and not window.parts[0].rows:
-                room.rows_left = 0  # What is applied already is acknowledged first, whatever becomes of the rest.
             rows, limit = room.rows_for(content, stream.channel.first_guess)
             parts = window.take_whole(until, rows, room.bytes_left, is_parked) or self._take_some(stream, rows, limit)
             if parts:

@@ -7,12 +7,11 @@ bulk writes, and that no batch has to follow a call.
 
 from collections.abc import Iterable
 
-from pgsluice_coordinator.schedule.backlog import Channel
+from pgsluice_coordinator.schedule.channel import Channel
 from pgsluice_coordinator.schedule.cut import Cut
 from pgsluice_coordinator.schedule.pace import Trigger
 from pgsluice_coordinator.schedule.weight import weight_of
 from pgsluice_writer.batch import Batch
-from pgsluice_writer.errors import Setback
 from pgsluice_writer.order.effects import code_conflict, must_follow, union
 
 
@@ -35,8 +34,6 @@ class Flight:
         """A batch that it must follow has been set back, so it will roll back too."""
         self.company = 1
         """The most table batches that its lane has run at once beside it, itself included."""
-        self.siblings = 1
-        """The same, counting only the batches that its own channel leads."""
         self.after: list[Flight] = []
         """It commits after these, and does not commit unless they do."""
         self.apart_from: list[Flight] = []
@@ -51,7 +48,8 @@ class Flight:
             if other.is_doomed:
                 continue  # Following it would doom this one, and then each would doom the other's next try.
             if other.is_call:
-                self.calls += [other] if code_conflict(other.effects, self.effects) else []
+                if code_conflict(other.effects, self.effects):
+                    self.calls.append(other)
             elif other.outdated or (self.is_call and self._shares_a_producer_with(other)):
                 self.after.append(other)
             elif (self.lane, other.lane) == ("row", "bulk"):
@@ -62,10 +60,6 @@ class Flight:
     @property
     def is_shared(self) -> bool:
         return self.batch.is_shared
-
-    def is_narrowed_after(self, setback: Setback) -> bool:
-        """Whether it is tried again at once in smaller batches, since some of its writes may be able to commit."""
-        return self.is_shared or (setback.may_be_one_write and self.batch.is_divisible)
 
     def forget_earlier(self) -> None:
         """Or each flight would keep all before it alive."""

@@ -3,7 +3,8 @@
 from collections.abc import Collection
 
 from pgsluice.wire.names import LANES
-from pgsluice_coordinator.schedule.backlog import Backlog, Read, Stream
+from pgsluice_coordinator.schedule.backlog import Backlog, Read
+from pgsluice_coordinator.schedule.channel import Stream
 from pgsluice_coordinator.schedule.sizing import MAX_BATCH_BYTES, Costs
 
 # For each lane, as the queue counts bytes. Python needs up to four times that for one-row messages.

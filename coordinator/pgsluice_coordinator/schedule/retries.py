@@ -10,15 +10,14 @@ import math
 from collections import OrderedDict, defaultdict
 from dataclasses import dataclass, field
 
-from pgsluice_coordinator.schedule.backlog import Channel
-from pgsluice_coordinator.schedule.pace import MAX_BACKOFF_SECONDS
+from pgsluice_coordinator.schedule.channel import Channel
+from pgsluice_coordinator.schedule.standing import MAX_BACKOFF_SECONDS, State
 from pgsluice_writer.errors import Cause
 
-# A try costs a few milliseconds, so these take a few percent of a core. A round's tables are looked up together.
-ROUND_SECONDS, TURNS_A_ROUND = 0.5, 10
+# A try costs a few milliseconds, so a round of these takes a few percent of a core. So many also keep every worker
+# busy, and more at once would only lengthen each look for the next channel to serve.
+TURNS_A_ROUND = 40
 TURNS_FOR_A_COMMIT = 4
-# This many keep every worker busy. More would only lengthen each look for the next channel to serve.
-ENOUGH_TRYING = 64
 
 
 @dataclass
@@ -37,11 +36,11 @@ class _Line:
 
     def take_turns(self, now: float) -> list[Channel]:
         if now >= self.round_ends_at:
-            self.turns_left, self.round_ends_at = TURNS_A_ROUND, now + ROUND_SECONDS
+            self.turns_left, self.round_ends_at = TURNS_A_ROUND, now + MAX_BACKOFF_SECONDS
         taken = []
         while self.turns_left and self.next_turn_at <= now:
             channel, _ = self.due_at.popitem(last=False)
-            if channel.pace.awaits_turn:  # Otherwise its trouble was seen to end meanwhile.
+            if channel.standing.state == State.HELD:  # Otherwise its trouble was seen to end meanwhile.
                 taken.append(channel)
                 self.turns_left -= 1
         self.trying = {each for each in self.trying if each.streams and each not in self.due_at}.union(taken)
@@ -63,7 +62,7 @@ class Retries:
         for line in self._lines.values():
             if channel in line.trying:
                 line.trying.remove(channel)
-                if len(line.trying) + line.turns_left < ENOUGH_TRYING:
+                if len(line.trying) + line.turns_left < TURNS_A_ROUND:
                     line.turns_left += TURNS_FOR_A_COMMIT
 
     def take_turns(self, now: float) -> list[Channel]:

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 
 from pgsluice.wire.message import MAX_BOUND_VALUES
-from pgsluice_coordinator.schedule.sizing import MAX_BATCH_BYTES, Costs, Guess, Size
+from pgsluice_coordinator.schedule.sizing import MAX_BATCH_BYTES, TARGET_SECONDS, Costs, Guess, Size
 from pgsluice_writer.batch import Content, Part
 
 
@@ -12,8 +12,7 @@ class Room:
     def __init__(self, costs: Costs, most_rows: float = math.inf) -> None:
         self._costs = costs
         self._sizes: dict[tuple[str, int], Size] = {}
-        self._time_left, self._values_left = 1.0, MAX_BOUND_VALUES
-        """The first is a share of a full batch's time."""
+        self._values_left = MAX_BOUND_VALUES
         self.rows_left, self.bytes_left = most_rows, MAX_BATCH_BYTES
         self.rows_by_work = Counter[str]()
         self.expected_seconds = 0.0
@@ -24,7 +23,7 @@ class Room:
         if (size := self._sizes.get((work, width))) is None:
             size = self._sizes[work, width] = self._costs.size(work, width, guess)
         rows, limit = size.rows - self.rows_by_work[work], str(size.limit)
-        if (by_time := int(self._time_left * size.full_seconds / size.row_seconds + 1e-6)) < rows:
+        if (by_time := int((TARGET_SECONDS - self.expected_seconds) / size.row_seconds + 1e-6)) < rows:
             rows, limit = by_time, "growth" if limit == "growth" else "time"
         if (by_width := self._values_left // width) < rows:
             rows, limit = by_width, "width"
@@ -39,6 +38,5 @@ class Room:
         size = self._sizes[content.work, content.width or 1]
         self.rows_by_work[content.work] += rows
         self.expected_seconds += rows * size.row_seconds
-        self._time_left -= rows * size.row_seconds / size.full_seconds
         self._values_left -= rows * (content.width or 1)
         self.rows_left, self.bytes_left = self.rows_left - rows, self.bytes_left - size_in_bytes

@@ -1,23 +1,19 @@
 """How many workers a lane has: up with demand at once, down slowly, and no more than add throughput."""
 
 import math
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from pgsluice_coordinator.schedule.ramp import Throughput
 from pgsluice_coordinator.settings import Bounds
 
-# Bursts come in trains, and a connection costs more to open than to keep for a few seconds.
-CALM_SECONDS, STEP_DOWN_SECONDS = 5.0, 1.0
+# Bursts come in trains, so the pool believes a calm, a saturation or a lack of connections only once it has lasted.
+SETTLE_SECONDS, STEP_DOWN_SECONDS = 5.0, 1.0
 # A slow database also grows the queue, so a saturated pool tries another size and keeps the better one.
-# A burst that is over sooner than the first trial never pays for one.
-FIRST_TRIAL_SECONDS, MEASURE_SECONDS = 8.0, 2.5
-FIRST_REST_SECONDS, MAX_REST_SECONDS = 30.0, 480.0
-TRIAL_STEP = 0.75
+TRIAL_STEP, MEASURE_SECONDS = 0.75, 2.5
+# What a trial has found stands for this long.
+FINDING_SECONDS = 90.0
 # Shares of the change that perfect scaling would bring. The gap between them keeps noise from oscillating.
 KEEP_FEWER_BELOW, KEEP_MORE_ABOVE = 1 / 3, 1 / 2
-# What a trial found is dropped once the lane has not been saturated for this long.
-FORGET_SECONDS = 60.0
-RETRY_CONNECTIONS_SECONDS = 10.0
 
 
 class Load(NamedTuple):
@@ -33,6 +29,16 @@ class Decision(NamedTuple):
     reason: str
 
 
+@dataclass
+class Throughput:
+    """It is found by Little's law. Counting rows in a window would swing with each convoy of commits."""
+
+    since: float
+    rows: float = 0.0
+    seconds: float = 0.0
+    batches: int = 0
+
+
 class Scaler:
     def __init__(self) -> None:
         self.decision = Decision(0, "starting")
@@ -45,7 +51,10 @@ class Scaler:
 
     def observe(self, rows: int, company: int, started: float, now: float) -> None:
         """A full batch has committed, which ran as one of `company`."""
-        self._measure.add(rows, company, started, now)
+        if started >= (measure := self._measure).since:
+            measure.rows += rows * company
+            measure.seconds += now - started
+            measure.batches += 1
 
     def refused(self, connections: int, now: float) -> None:
         """Keep fewer than the server allowed, so that an application or an operator can still get in."""
@@ -53,7 +62,7 @@ class Scaler:
 
     def decide(self, load: Load, bounds: Bounds, now: float) -> Decision:
         demand, busy, calls = load
-        if bounds != self._bounds or now - self._saturated_at > FORGET_SECONDS:
+        if bounds != self._bounds or now - self._saturated_at > FINDING_SECONDS:
             self._bounds = bounds
             self._restart_trials(now)
         self._run_trials(demand, bounds, now)
@@ -68,8 +77,8 @@ class Scaler:
         elif workers > self.cap:
             # While batches end one by one, an idle worker stays for any small table.
             self.decision = Decision(max(self.cap, min(workers, busy + 1, bounds.max)), why)
-        elif now - self._calm_since >= CALM_SECONDS:
-            self._calm_since = now - CALM_SECONDS + STEP_DOWN_SECONDS
+        elif now - self._calm_since >= SETTLE_SECONDS:
+            self._calm_since = now - SETTLE_SECONDS + STEP_DOWN_SECONDS
             self.decision = Decision(workers - 1, "the backlog has drained")
         return self.decision
 
@@ -77,7 +86,7 @@ class Scaler:
         caps = [(bounds.max, f"the maximum is {bounds.max}")]
         if self._ceiling is not None:
             caps.append((max(self._ceiling, calls + 1), self._finding))
-        if now - self._refused_at < RETRY_CONNECTIONS_SECONDS:
+        if now - self._refused_at < SETTLE_SECONDS:
             caps.append((self._connections, "the database has no free connection"))
         return min(caps, key=lambda cap: cap[0])
 
@@ -86,26 +95,26 @@ class Scaler:
         self._finding = ""
         self._before: tuple[int, float] | None = None
         """During a trial, the size and throughput that it is compared with."""
-        self._downward, self._rest = True, FIRST_REST_SECONDS
-        self._next_trial, self._measure = now + FIRST_TRIAL_SECONDS, Throughput(now)
+        self._downward = True
+        self._next_trial, self._measure = now + SETTLE_SECONDS, Throughput(now)
 
     def _run_trials(self, demand: int, bounds: Bounds, now: float) -> None:
         workers, measure = self.cap, self._measure
         if demand < workers or self.decision.workers != workers:
             if demand < self.cap:
-                self._measure, self._next_trial = (Throughput(now), max(self._next_trial, now + FIRST_TRIAL_SECONDS))
+                self._measure, self._next_trial = (Throughput(now), max(self._next_trial, now + SETTLE_SECONDS))
                 if self._before:
                     self._ceiling, self._before = max(self._before[0], workers), None
             return
         self._saturated_at = now
         if now - measure.since < MEASURE_SECONDS or measure.batches < 2 * workers:
             return
-        self._measure = Throughput(now)
+        self._measure, rate = Throughput(now), measure.rows / measure.seconds
         if self._before:
-            self._judge(workers, measure.rate, bounds, now)
-        elif now >= self._next_trial and not self._try(workers, measure.rate, bounds):
+            self._judge(workers, rate, bounds, now)
+        elif now >= self._next_trial and not self._try(workers, rate, bounds):
             self._downward = not self._downward
-            self._try(workers, measure.rate, bounds)
+            self._try(workers, rate, bounds)
 
     def _try(self, workers: int, rate: float, bounds: Bounds) -> bool:
         size = int(workers * TRIAL_STEP) if self._downward else math.ceil(workers / TRIAL_STEP)
@@ -124,5 +133,4 @@ class Scaler:
         self._ceiling = more if helps else fewer
         self._finding = f"{more} workers were {'faster' if helps else 'no faster'} than {fewer}"
         if self._ceiling != workers or not self._try(workers, rate, bounds):
-            self._downward, self._next_trial = not self._downward, now + self._rest
-            self._rest = min(self._rest * 2, MAX_REST_SECONDS)
+            self._downward, self._next_trial = not self._downward, now + FINDING_SECONDS

@@ -1,4 +1,10 @@
-"""Decides, at each turn of the service's loop, how many workers each lane has and what the free ones do."""
+"""Decides, at each turn of the service's loop, how many workers each lane has and what the free ones do.
+
+- **When a batch goes.** A full one goes at once. For a partial one, see `gathering` and `pace`.
+- **How large it is.** See `sizing`. `cut` takes the writes, and `sharing` lets small batches share a commit.
+- **How many run at once.** As many as the pool has workers for, which `scaling` decides. `_most_batches` and
+  `_must_leave_a_worker` have the few hard limits.
+"""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -6,32 +12,26 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from pgsluice.wire.names import LANES, Lane
-from pgsluice_coordinator.schedule import sharing
-from pgsluice_coordinator.schedule.backlog import Backlog, Channel, Stream
+from pgsluice_coordinator.schedule import learning, sharing
+from pgsluice_coordinator.schedule.backlog import Backlog
+from pgsluice_coordinator.schedule.channel import Channel, Stream
 from pgsluice_coordinator.schedule.cut import Cut, cut
 from pgsluice_coordinator.schedule.flight import Flight
-from pgsluice_coordinator.schedule.owners import note_tried_in_vain, owners_to_try
+from pgsluice_coordinator.schedule.owners import MAX_STREAMS_WALKED, note_tried_in_vain, owners_to_try
 from pgsluice_coordinator.schedule.pace import Trigger
 from pgsluice_coordinator.schedule.retries import Retries
 from pgsluice_coordinator.schedule.room import Room
 from pgsluice_coordinator.schedule.scaling import Decision, Load, Scaler
-from pgsluice_coordinator.schedule.sizing import MAX_BATCH_BYTES, Costs, Size
+from pgsluice_coordinator.schedule.sizing import ANY_WORK, MAX_BATCH_BYTES, Costs, Size
+from pgsluice_coordinator.schedule.standing import LATELY_SECONDS, State
 from pgsluice_coordinator.settings import Settings
-from pgsluice_writer.batch import Batch, Outcome, Part, is_divisible
-from pgsluice_writer.errors import Cause, Setback
+from pgsluice_writer.batch import Batch, Outcome
+from pgsluice_writer.errors import Setback
 from pgsluice_writer.order.effects import must_follow
 
-# A busy channel leaves the last worker free while another has had writes this recently.
-COMPANY_SECONDS = 10.0
-REST_SECONDS = 60.0
-# After a write of high priority, more are expected for this long.
-URGENT_SECONDS = 10.0
-# This is many times what a batch should take, so its table has become far slower than it was.
-OVERDUE_SECONDS = 5.0
-# Looking in vain at blocked streams must not crowd out the others. Each round looks at so many, and a blocked
-# channel then rests ten times as long as looking at all blocked channels takes.
-MAX_WASTED_STREAMS = 5000
-LOOK_SECONDS, MAX_BLOCKED_SECONDS = 50e-6, 5.0
+# Looking in vain at blocked streams must not crowd out the others. So a blocked channel rests for this long for each
+# stream that it looked at and each channel that is blocked, which is ten times what looking at them all takes.
+BLOCKED_SECONDS_EACH = 50e-6
 
 
 @dataclass
@@ -42,8 +42,7 @@ class Dispatch:
     retried: list[Channel] = field(default_factory=list)
     """After lasting trouble, these may be served again from the next dispatch on."""
     wake_at: float = math.inf
-    waiting_channels: int = 1
-    """How many channels are waiting for another channel, plus one."""
+    blocked_channels: int = 0
     wasted: int = 0
     """How many streams were looked at for batches that could not be cut."""
     horizon: float = math.inf
@@ -60,20 +59,13 @@ class Scheduler:
         self._tags = tags or map(str, count(1))
         self._recent: dict[Lane, dict[Channel, float]] = {lane: {} for lane in LANES}
         """The last two channels that each lane served."""
-        self._urgent_at = -math.inf
-        """When a write of high priority was last served."""
 
     @property
     def only_held(self) -> bool:
         """Something is queued, and none of it can move until an operator acts."""
         channels = self.backlog.channels.values()
-        stuck = all(channel.destinations and (channel.needs_operator or channel.pace.waits_for) for channel in channels)
+        stuck = all(channel.destinations and (channel.needs_operator or channel.obstacle) for channel in channels)
         return stuck and not self.flights and any(channel.needs_operator for channel in channels)
-
-    def is_unhurried(self, now: float) -> bool:
-        """Writes are being gathered for their full time, so none would notice a few milliseconds more."""
-        is_steady = any(gathering.follows_steady for gathering in self.backlog.gatherings.values())
-        return is_steady and now - self._urgent_at > URGENT_SECONDS
 
     def flying(self, lane: Lane) -> list[Flight]:
         return [flight for flight in self.flights if flight.lane == lane]
@@ -85,8 +77,10 @@ class Scheduler:
         flying, bounds = self.flying(lane), self.settings.bounds(lane)
         riding = {lead for flight in flying if flight.is_shared for lead in flight.leads}
         demand = float(sum(flight.is_shared for flight in flying))
-        for channel in self._channels(lane):
-            if channel not in riding and (demand := demand + self._demand_of(channel, now)) > 2 * bounds.max:
+        for channel in self.backlog.channels.values():
+            if channel.lane == lane and channel not in riding:
+                demand += self._demand_of(channel, now)
+            if demand > 2 * bounds.max:
                 break  # The exact figure would cost much for nothing.
         self.demand[lane] = math.ceil(demand)
         load = Load(self.demand[lane], len(flying), sum(flight.is_call for flight in flying))
@@ -94,201 +88,161 @@ class Scheduler:
 
     def dispatch(self, free: Mapping[Lane, int], filling: set[Channel], now: float) -> Dispatch:
         """`free` counts idle workers. Channels in `filling` are being read, and will soon have a fuller batch."""
-        waiting = [channel for channel in self.backlog.channels.values() if channel.pace.waits_for]
-        result = Dispatch(waiting_channels=1 + len(waiting), horizon=self.backlog.horizon)
+        blocked = [channel for channel in self.backlog.channels.values() if channel.obstacle]
+        result = Dispatch(blocked_channels=len(blocked), horizon=self.backlog.horizon)
         for lane in LANES:
             result.wake_at = min(result.wake_at, self._release_gathering(lane, now))
-            room = free[lane]
-            candidates = self._worth_a_look(lane, result.horizon) if room else []
-            while room and candidates:
-                candidates.sort(key=lambda channel: channel.pace.rank(channel.priority, channel.has_held_shape))
-                served = []
-                for channel in candidates:
-                    before = len(result.needed)
-                    if room and (flight := self._serve(channel, filling, result, now)):
-                        result.flights.append(flight)
-                        served.append(channel)
-                        if any(stream.window.has_unread for stream in channel.streams.values()):
-                            filling = filling | {channel}
-                        room -= 1
-                    elif len(result.needed) > before:
-                        room -= 1  # Its worker is kept for it.
-                candidates = served
+            if free[lane]:
+                self._serve_lane(lane, free[lane], set(filling), result, now)
         result.retried = self._retries.take_turns(now)
         for channel in result.retried:
-            channel.pace.held_until = now
+            channel.standing.note_turn()
         result.wake_at = min(result.wake_at, now if result.retried else self._retries.next_turn_at)
         return result
 
-    def settle(self, flight: Flight, result: Outcome | Setback, now: float) -> None:
+    def settle(self, flight: Flight, result: Outcome | Setback, now: float) -> list[Stream]:
+        """Returns the streams that turned out to hold more than the queue had counted."""
+        outcome, setback = (result, result.setback) if isinstance(result, Outcome) else (None, result)
         self.flights.remove(flight)
-        self.backlog.weight_in_flight -= flight.weight
-        had_company = bool(flight.after)
         flight.forget_earlier()
-        for stream, parts in flight.by_stream.items():
-            stream.flying.remove((parts[0].message.position, flight.lead.name.kind))
-            stream.flying_rows -= (rows := sum([part.stop - part.start for part in parts]))
-            if isinstance(result, Setback):
-                stream.give_back(parts[0].message.position)
-            else:
-                self._release(stream, parts, rows, now)
-        if isinstance(result, Setback):
-            self._doom_followers(flight)
-            self._learn_from_setback(flight, result, now)
+        miscounted = list(learning.land(flight, outcome.batch if outcome else None, self.backlog, now))
+        if outcome:
+            learning.learn_from_commit(flight, outcome, self.costs, now)
+        if setback:
+            learning.doom_followers(flight, self.flights)
+            for channel in learning.learn_from_setback(flight, setback, self.costs, now):
+                if channel.standing.state == State.HELD:
+                    self._retries.add(channel, setback.cause, now)
         else:
-            self._learn_from_commit(flight, result, had_company, now)
+            self._note_whole_commit(flight, now)
+        return miscounted
 
     def tidy(self, now: float) -> None:
         """Forget channels that have long been empty, and have streams that cannot move looked at again."""
-        resting = self.backlog.resting
-        for name in [name for name, channel in resting.items() if now - channel.pace.waiting_since > REST_SECONDS]:
-            del resting[name]
+        emptied = self.backlog.emptied
+        for name in [name for name, channel in emptied.items() if now - channel.pace.waiting_since > LATELY_SECONDS]:
+            del emptied[name]
         for stream in self.backlog.streams.values():
             channel = stream.channel
             # The earlier writes that a call waited for may have committed, and left only other producers'.
-            may_be_free = bool(stream.earlier_channels and channel.pace.waits_for)
+            may_be_free = bool(stream.earlier_channels and channel.obstacle)
             if not stream.flying and (channel.paused or may_be_free or (stream.needs_upgrade and not stream.window)):
                 stream.stale = True
 
-    def _doom_followers(self, failed: Flight) -> None:
-        """Their writes count as queued again from now on, so that nothing which must follow those is cut."""
-        for flight in self.flights:
-            if any(other is failed or other.is_doomed for other in flight.after):
-                flight.is_doomed = True
-                for stream, parts in flight.by_stream.items():
-                    stream.give_back(parts[0].message.position)
-
-    def _release(self, stream: Stream, parts: list[Part], rows: int, now: float) -> None:
-        size = sum([part.message.size for part in parts if part.stop == part.message.rows])
-        stream.channel.pace.count(rows, now)
-        stream.depth, stream.bytes = max(0, stream.depth - rows), max(0, stream.bytes - size)
-        stream.oldest_accepted_at = parts[-1].message.accepted_at
-        if stream.window or stream.flying or stream.window.has_unread or stream.stale:
-            stream.window.forget_past_producers()
-        else:
-            self.backlog.remove(stream)
-
-    def _learn_from_setback(self, flight: Flight, setback: Setback, now: float) -> None:
-        for lead in flight.leads:
-            lead.pace.set_back(setback, 0 if flight.is_shared else flight.rows, now)
-        at_fault = [channel for channel in flight.channels if setback.table in channel.name.names]
-        if setback.cause == Cause.LOCKED and flight.is_shared and at_fault:
-            for channel in at_fault:
-                channel.pace.go_first(now)
-        elif setback.cause == Cause.LOCKED or (flight.is_shared and setback.cause != Cause.PREDECESSOR):
-            for channel in at_fault or flight.leads:
-                channel.pace.go_alone(now)
-        if setback.cause != Cause.PREDECESSOR and not flight.is_narrowed_after(setback):
-            for channel in at_fault or [flight.lead]:
-                channel.pace.hold(setback, now)
-                if channel.pace.awaits_turn:
-                    self._retries.add(channel, setback.cause, now)
-        if setback.may_be_size and not flight.is_shared:
-            self.costs.shrink(flight.rows_by_work)
-        elif setback.cause == Cause.CATALOG and not flight.is_shared:
-            self.costs.forget(flight.rows_by_work)
-
-    def _learn_from_commit(self, flight: Flight, outcome: Outcome, had_company: bool, now: float) -> None:
-        had_failures = {channel for channel, _ in outcome.failed}
+    def _note_whole_commit(self, flight: Flight, now: float) -> None:
         for channel in flight.channels:
             self._retries.note_commit(channel)
-            channel.pace.strikes, channel.pace.setback = 0, None
-            if channel.name.channel in had_failures:
-                channel.pace.go_alone(now)
-        is_measure = had_company and flight.trigger == "full"
-        for lead in flight.leads:
-            lead.pace.committed(flight.rows, outcome.early_share if is_measure else None)
         if flight.rows:
-            self.costs.learn(flight.rows_by_work, outcome.work_seconds, outcome.fixed_seconds)
             self.backlog.checked_until = max(self.backlog.checked_until, flight.checks_until)
-        if outcome.locks:
-            self.costs.learn_locks(flight.rows_by_work, outcome.locks)
         if flight.trigger == "full":
             self.scalers[flight.lane].observe(flight.rows, flight.company, flight.started, now)
-            self.costs.ramp(flight.lead.work).observe(flight.rows, flight.siblings, flight.started, now)
 
     def _release_gathering(self, lane: Lane, now: float) -> float:
         """Returns when it will next be due."""
         gathering = self.backlog.gatherings[lane]
-        gathering.is_beside_backlog = any(flight.trigger == "full" for flight in self.flights)
-        if now >= gathering.due_at:
-            channels, why = gathering.release()
+        if now >= gathering.due_at(now):
+            channels, why = gathering.release(now)
             for channel in channels:
-                channel.pace.released = why
-        return gathering.due_at
-
-    def _channels(self, lane: Lane) -> list[Channel]:
-        return [channel for channel in self.backlog.channels.values() if channel.lane == lane]
+                channel.pace.note_release(why)
+        return gathering.due_at(now)
 
     def _servable(self, lane: Lane) -> list[Channel]:
         """Thousands of others can wait for hours, so they must cost each dispatch as little as they can."""
-        free = (channel for channel in self.backlog.channels.values() if not channel.pace.awaits_turn)
+        free = (channel for channel in self.backlog.channels.values() if channel.standing.state is not State.HELD)
         return [channel for channel in free if channel.lane == lane and channel.destinations and not channel.paused]
-
-    def _worth_a_look(self, lane: Lane, horizon: float) -> list[Channel]:
-        """While thousands of tables are being looked up, most of the others can only wait for that to end."""
-        servable = self._servable(lane)
-        if horizon == math.inf:
-            return servable
-        return [channel for channel in servable if channel.has_read_writes or channel.last_position < horizon]
 
     def _demand_of(self, channel: Channel, now: float) -> float:
         """How many workers it could use."""
-        pace = channel.pace
-        if channel.paused or (pace.waits_for and channel.name.kind != "call"):
-            return pace.flying + (not channel.paused)
-        if not pace.flying and (not channel.destinations or self._will_share(channel, now)):
+        flying, is_call = channel.pace.flying, channel.name.kind == "call"
+        if channel.paused:
+            return flying
+        if channel.obstacle and not is_call:
+            return flying + 1
+        would_share = not channel.destinations or sharing.would_share(channel, self.costs, now)
+        if would_share and not flying and channel.priority != "high":
             return 1 / sharing.MAX_CHANNELS
-        if channel.name.kind == "call":
+        if is_call:
             return 1 if must_follow(channel.possible, channel.possible) else len(channel.streams)
         size = sum(stream.bytes for stream in channel.streams.values())
         batches = math.ceil(max(1, channel.depth / self.size(channel).rows, size / MAX_BATCH_BYTES))
-        return max(pace.flying, min(batches, self._most_batches(channel, now)))
+        return max(flying, min(batches, self._most_batches(channel)))
 
-    def _will_share(self, channel: Channel, now: float) -> bool:
-        is_quiet = channel.pace.is_untroubled(now) and channel.priority != "high"
-        return is_quiet and sharing.is_small(channel, self.costs)
-
-    def _most_batches(self, channel: Channel, now: float) -> float:
+    def _most_batches(self, channel: Channel) -> float:
         # Until its size is known, batches go one at a time: that measures each undisturbed, and takes moments.
-        if self.size(channel).limit == "growth":
+        if channel.standing.setback or self.size(channel).limit == "growth":
             return 1
-        return min(channel.pace.most_batches(now), self.costs.most_batches(channel.work))
+        return self.costs.most_batches(channel.work)
+
+    def _must_leave_a_worker(self, channel: Channel, now: float) -> bool:
+        """What is busy already, or may hold a worker for long, does not get the last one."""
+        cap, flying = self.scalers[channel.lane].cap, self.flying(channel.lane)
+        if len(flying) < max(1, cap - 1):
+            return False
+        if len(flying) >= cap and channel.pace.flying:
+            return True
+        if channel.name.kind == "call" or channel.standing.setback:
+            return sum(bool(flight.is_call or flight.lead.standing.setback) for flight in flying) >= cap - 1
+        others = [at for other, at in self._recent[channel.lane].items() if other is not channel]
+        return channel.pace.flying > 0 and now - max(others, default=-math.inf) < LATELY_SECONDS
+
+    def _serve_lane(self, lane: Lane, workers: int, filling: set[Channel], result: Dispatch, now: float) -> None:
+        """Each channel gets one batch before any gets a second."""
+        channels = self._servable(lane)
+        if result.horizon < math.inf:  # While thousands of tables are being looked up, most others can only wait.
+            channels = [each for each in channels if each.has_read_writes or each.last_position < result.horizon]
+        while workers and channels:
+            served = []
+            for channel in sorted(channels, key=_rank):
+                needed_before = len(result.needed)
+                if workers and (flight := self._serve(channel, filling, result, now)):
+                    result.flights.append(flight)
+                    served.append(channel)
+                    if any(stream.window.has_unread for stream in channel.streams.values()):
+                        filling.add(channel)
+                    workers -= 1
+                elif len(result.needed) > needed_before:
+                    workers -= 1  # Its worker is kept for it.
+            channels = served
 
     def _serve(self, channel: Channel, filling: set[Channel], result: Dispatch, now: float) -> Flight | None:
-        pace = channel.pace
         if self._must_leave_a_worker(channel, now):
             return None
-        if (until := max(pace.held_until, pace.blocked_until if pace.waits_for else -math.inf)) > now:
+        if channel.standing.must_wait(now) or (channel.obstacle and channel.blocked_until > now):
+            until = channel.standing.until if channel.standing.must_wait(now) else channel.blocked_until
             result.wake_at = min(result.wake_at, until)
             return None
         if channel.name.kind == "call":
             return self._cut(channel, "call", filling, result, now)
-        if pace.flying >= self._most_batches(channel, now):
+        if channel.pace.flying >= self._most_batches(channel) or not channel.has_more:
             return None
-        size = self.size(channel)
-        is_ramping = size.limit == "width" and pace.flying >= self.costs.ramp(channel.work).batches
-        if is_ramping and sum(stream.waiting_rows for stream in channel.streams.values()) >= size.rows:
-            return None  # Only full batches are held back, so that a backlog's last rows do not wait for nothing.
-        trigger = self._trigger(channel, channel in filling, now)
-        if trigger != "full" and result.horizon < math.inf and channel.last_position >= result.horizon:
+        if self._is_full(channel):
+            return self._cut(channel, "full", filling, result, now)
+        if channel in filling or (result.horizon < math.inf and channel.last_position >= result.horizon):
             return None  # It could take only some of its writes now, and all of them in a moment.
-        if not isinstance(trigger, str):
-            result.wake_at = min(result.wake_at, trigger)
-            return None
-        return self._cut(channel, trigger, filling, result, now)
+        if trigger := self._trigger(channel, now):
+            return self._cut(channel, trigger, filling, result, now)
+        result.wake_at = min(result.wake_at, channel.pace.due_at(channel.priority))
+        return None
+
+    def _is_full(self, channel: Channel) -> bool:
+        windows = [stream.window for stream in channel.streams.values()]
+        has_the_rows = sum(window.rows for window in windows) >= self.size(channel).rows
+        return has_the_rows or sum(window.bytes for window in windows) >= MAX_BATCH_BYTES
+
+    def _trigger(self, channel: Channel, now: float) -> Trigger | None:
+        if sum(stream.waiting_rows for stream in channel.streams.values()) >= self.size(channel).rows:
+            return "age"  # It has a full batch, which there is no room to read whole.
+        return channel.pace.trigger_at(channel.priority, now) if self.settings.wait_for_partial_batches else "flush"
 
     def _cut(
         self, channel: Channel, trigger: Trigger, filling: set[Channel], result: Dispatch, now: float
     ) -> Flight | None:
-        if result.wasted > MAX_WASTED_STREAMS:
+        if result.wasted > MAX_STREAMS_WALKED:
             result.wake_at = now
             return None
         wasted_before, is_urgent = result.wasted, channel.priority == "high"
-        if is_urgent:
-            self._urgent_at = now
         for owners in owners_to_try(self.backlog, channel):
-            taken = Cut(Room(self.costs, channel.pace.most_rows))
+            taken = Cut(Room(self.costs, ANY_WORK.rows if channel.standing.setback else math.inf))
             cut(self.backlog, channel, taken, now, result.horizon - 1, owners)
             if taken.parts:
                 channel.was_hurried = bool(owners)
@@ -298,14 +252,12 @@ class Scheduler:
                 return self._launch([channel, *company], taken, trigger, result.horizon, now)
             result.needed.update(taken.unread)
             result.wasted += taken.streams_seen
-            older = None if taken.unread else taken.waits_for
-            channel.pace.waits_for = older and f"{older[0].name.destination}, because {older[1]}"
-            channel.waits_on = older[0] if older else None
+            channel.obstacle = None if taken.unread else taken.obstacle
             if taken.unread:
                 return None
             note_tried_in_vain(channel, owners, now)
-        wasted = result.wasted - wasted_before
-        channel.pace.blocked_until = now + min(MAX_BLOCKED_SECONDS, wasted * result.waiting_channels * LOOK_SECONDS)
+        rest_seconds = (result.wasted - wasted_before) * (1 + result.blocked_channels) * BLOCKED_SECONDS_EACH
+        channel.blocked_until = now + min(LATELY_SECONDS / 2, rest_seconds)
         return None
 
     def _add_company(
@@ -316,47 +268,19 @@ class Scheduler:
         if len(self.backlog.channels) == 1 or not rules.admits(lead):
             return []
         for other in self._servable(lead.lane):
-            if (
-                taken.is_full
-                or taken.room.expected_seconds > sharing.MAX_SECONDS
-                or len(company) + 1 >= sharing.MAX_CHANNELS
-            ):
+            is_long = taken.room.expected_seconds > sharing.MAX_SECONDS
+            if taken.is_full or is_long or len(company) + 1 >= sharing.MAX_CHANNELS:
                 break
             if other is not lead and other not in filling and rules.admits(other) and other.last_position < horizon:
                 before = len(taken.parts)
                 cut(self.backlog, other, taken, now, horizon - 1)
-                company += [other] if len(taken.parts) > before else []
+                if len(taken.parts) > before:
+                    company.append(other)
         return company
-
-    def _trigger(self, channel: Channel, filling: bool, now: float) -> Trigger | float:
-        streams, size = channel.streams.values(), self.size(channel).rows
-        if not any(stream.window or stream.window.has_unread for stream in streams):
-            return math.inf
-        if sum(s.window.rows for s in streams) >= size or sum(s.window.bytes for s in streams) >= MAX_BATCH_BYTES:
-            return "full"
-        if filling:
-            return now
-        if sum(stream.waiting_rows for stream in streams) >= size:
-            return "age"
-        return channel.pace.due(channel.priority, self.settings.wait_for_partial_batches, now)
-
-    def _must_leave_a_worker(self, channel: Channel, now: float) -> bool:
-        """What is busy already, or may hold a worker for long, does not get the last one."""
-        lane, pace = channel.name.lane, channel.pace
-        cap = self.scalers[lane].cap
-        flying = self.flying(lane)
-        if len(flying) < max(1, cap - 1):
-            return False
-        if len(flying) >= cap and pace.flying:
-            return True
-        if channel.name.kind == "call" or pace.is_retrying:
-            return sum(flight.is_call or flight.lead.pace.is_retrying for flight in flying) >= cap - 1
-        others = [at for other, at in self._recent[lane].items() if other is not channel]
-        return pace.flying > 0 and now - max(others, default=-math.inf) < COMPANY_SECONDS
 
     def _launch(self, leads: list[Channel], taken: Cut, trigger: Trigger, horizon: float, now: float) -> Flight:
         lead, known_until = leads[0], int(min(self.backlog.last_position, horizon - 1))
-        flight = Flight(self._batch_of(leads, taken, known_until, now), leads, taken, trigger, now)
+        flight = Flight(self._batch_of(taken, len(leads) > 1, known_until), leads, taken, trigger, now)
         flight.checks_until = known_until
         flight.place_among(self.flights)
         self.flights.append(flight)
@@ -364,34 +288,33 @@ class Scheduler:
         company = [other for other in self.flying(flight.lane) if not other.is_call]
         for other in company:
             other.company = max(other.company, len(company))
-            if other.lead is lead:
-                other.siblings = max(other.siblings, lead.pace.flying + 1)
         for stream, parts in taken.by_stream.items():
             stream.flying.append((parts[0].message.position, lead.name.kind))
             stream.flying_rows += sum([part.stop - part.start for part in parts])
             channel, content = stream.channel, (stream.window.head if stream.window else parts[-1].message).content
-            channel.pace.waits_for, channel.work, channel.width = None, content.work, content.width
+            channel.obstacle, channel.work, channel.width = None, content.work, content.width
         for each in leads:
-            each.pace.dispatched(trigger, taken.limit, now)
-            if not any(stream.window or stream.window.has_unread for stream in each.streams.values()):
-                each.pace.released = None
+            each.obstacle = None
+            each.pace.note_dispatch(trigger, taken.limit, each.has_more, now)
         recent = self._recent[flight.lane]
         recent.pop(lead, None)
         self._recent[flight.lane] = dict([*recent.items(), (lead, now)][-2:])
         return flight
 
-    def _batch_of(self, leads: list[Channel], taken: Cut, known_until: int, now: float) -> Batch:
-        lead = leads[0]
-        overdue_seconds = OVERDUE_SECONDS * self.costs.patience(lead.work) + 20 * self.costs.fixed_seconds(lead.work)
+    def _batch_of(self, taken: Cut, is_shared: bool, known_until: int) -> Batch:
         last = max(parts[-1].message.position for parts in taken.by_stream.values())
-        channels, is_shared = {stream.channel for stream in taken.by_stream}, len(leads) > 1
+        channels = {stream.channel for stream in taken.by_stream}
         return Batch(
             tag=next(self._tags),
-            parts=sharing.in_lock_order(taken.parts, channels, now) if is_shared else taken.parts,
+            parts=taken.parts,
             by_stream={stream.name: parts for stream, parts in taken.by_stream.items()},
-            destinations={key: table for each in taken.by_stream for key, table in each.channel.destinations.items()},
-            most_seconds=overdue_seconds if is_divisible(taken.parts) else None,
+            destinations={key: table for channel in channels for key, table in channel.destinations.items()},
             bystanders=self.backlog.bystanders(channels, last, known_until),
             is_shared=is_shared,
-            is_unhurried=self.is_unhurried(now),
         )
+
+
+def _rank(channel: Channel) -> tuple[int, float]:
+    # A migration can hold thousands of tables at once. Healthy ones do not wait while each of those has its first try.
+    is_bound_to_be_held = channel.has_held_shape and not channel.standing.setback
+    return channel.pace.rank(channel.priority, LATELY_SECONDS if is_bound_to_be_held else 0.0)

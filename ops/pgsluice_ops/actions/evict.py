@@ -16,11 +16,9 @@ from pgsluice_ops.destinations import Spellings
 from pgsluice_ops.target import Connection, Target
 from pgsluice_writer.batch import Batch, Part
 from pgsluice_writer.catalog.model import Destinations, keys_of
+from pgsluice_writer.commit.attempt import fail_batch
 from pgsluice_writer.commit.session import Session
-from pgsluice_writer.commit.transaction import Transactions
-from pgsluice_writer.decode.runs import units_of
 from pgsluice_writer.errors import Failure
-from pgsluice_writer.ledger.failures import FailedWrite
 from pgsluice_writer.order.effects import Effects, Families, possible_effects, union
 
 EVICTED = Failure("SL100", "an operator moved this write out of the queue")
@@ -102,14 +100,11 @@ async def _move(
         [chunk] = await source.read([Read(state.name, position - 1, last, READ_BYTES, state.bytes)])
         unapplied, results = await source.recall(chunk.parts)
         if parts := list(_up_to_first_write(unapplied)) if first_only else unapplied:
-            batch = Batch(f"pgsluice evict {secrets.token_hex(4)}", parts, {state.name: parts}, {})
-            transactions = Transactions(session, batch, target.ledger)
-            failures = [FailedWrite(unit.part, EVICTED, unit.runs) for unit in units_of(_unapplied(parts), tables)]
-            await transactions.begin()
-            await transactions.commit([failure.part for failure in failures], failures=failures)
-            transactions.outcome.results += results
-            await source.acknowledge([(batch, transactions.outcome)])
-            moved += len(failures)
+            batch = Batch(f"pgsluice evict {secrets.token_hex(4)}", parts, {state.name: parts}, tables)
+            outcome = await fail_batch(session, batch, target.ledger(), EVICTED)
+            outcome.results += results
+            await source.acknowledge([outcome])
+            moved += sum(min(1, each.rows) if each.message.content.is_indivisible else each.rows for each in parts)
         if chunk.through < state.last:
             heapq.heappush(heap, (chunk.through + 1, state))
     return moved
@@ -121,7 +116,3 @@ def _up_to_first_write(parts: list[Part]) -> Iterator[Part]:
             yield part if part.message.content.is_indivisible else Part(part.message, part.start, part.start + 1)
             return
         yield part
-
-
-def _unapplied(parts: list[Part]) -> list[Part]:
-    return [part for part in parts if part.rows]

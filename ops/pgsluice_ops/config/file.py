@@ -34,18 +34,18 @@ _TYPE_WORDS = {str: "a name in quotes", bool: "true or false, unquoted", int: "a
 def to_toml(settings: Settings) -> str:
     document = asdict(settings) | {"row": asdict(settings.row), "bulk": asdict(settings.bulk)}
     document["aliases"] = msgspec.to_builtins(settings.aliases)
-    return tomli_w.dumps({k: v for k, v in document.items() if v not in (None, {}) and not k.startswith("paused")})
+    return tomli_w.dumps({k: v for k, v in document.items() if v not in (None, {}, ()) and not k.startswith("paused")})
 
 
 def from_toml(text: str) -> tuple[Settings, str | None]:
     """Returns the settings, and the preset that the file names. That preset fills in what is left out."""
     try:
         document = tomllib.loads(text)
-        aliases = document.pop("aliases", {})
+        aliases, merged = document.pop("aliases", {}), document.pop("merge_published", None)
         reaches, values = _flattened({"reaches": document.pop("reaches", {})}), _flattened(document)
     except (ValueError, RecursionError) as error:
         raise InvalidSetting(f"this is not TOML: {error}; `pgsluice config export` prints an example") from None
-    if not (values or reaches or aliases):
+    if not (values or reaches or aliases or merged is not None):
         raise InvalidSetting('there are no settings in it; for the defaults, write preset = "normal"')
     for key, value in values.items():
         _check(key, value)
@@ -55,7 +55,8 @@ def from_toml(text: str) -> tuple[Settings, str | None]:
         settings = with_preset(_overlaid(settings, values) if preset == FLUSH else settings, preset)
     elif preset not in (None, CUSTOM):
         raise InvalidSetting(f"there is no preset {preset!r}: use {', '.join(PRESETS)} or {CUSTOM}")
-    settings = relabelled(replace(_overlaid(settings, values), reaches=_reaches(reaches), aliases=_aliases(aliases)))
+    settings = replace(_overlaid(settings, values), reaches=_reaches(reaches), aliases=_aliases(aliases))
+    settings = relabelled(replace(settings, merge_published=_merge_published([] if merged is None else merged)))
     settings.check()
     return settings, preset
 
@@ -102,9 +103,18 @@ def _flattened(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def _reaches(values: dict[str, Any]) -> dict[str, tuple[str, ...]]:
     for key, tables in values.items():
+        if key == "reaches.merge_published":
+            raise InvalidSetting(_advice(key))
         if "." not in key or not isinstance(tables, list) or not all(isinstance(table, str) for table in tables):
             raise InvalidSetting(f'{key} must list tables under a function\'s name, as in [reaches] audit = ["log"]')
     return {key.removeprefix("reaches."): tuple(tables) for key, tables in values.items()}
+
+
+def _merge_published(tables: object) -> tuple[str, ...]:
+    try:
+        return msgspec.convert(tables, tuple[str, ...])
+    except msgspec.ValidationError:
+        raise InvalidSetting('merge_published must list tables, as in merge_published = ["views"]') from None
 
 
 def _aliases(document: object) -> dict[str, Alias]:
@@ -128,14 +138,18 @@ def _check(key: str, value: object) -> None:
 
 def _advice(key: str) -> str:
     section, _, last = key.rpartition(".")
-    if section and last in _TYPES:
+    if section and last in (*_TYPES, "merge_published"):
         return f"move {last} above the first [section]"
     if last.startswith("paused"):
         return "a file holds no pauses; use `pgsluice pause`"
     if re.search("batch|chunk", key, re.IGNORECASE) and not re.search("wait|partial", key, re.IGNORECASE):
         return "nobody sets a batch size, since it follows from each write's width and measured cost; remove it"
-    close = difflib.get_close_matches(key.lower(), _TYPES, 1, cutoff=0.75)
-    return f"did you mean {close[0]}?" if close else f"the keys are {', '.join(_TYPES)}, reaches and aliases"
+    close = difflib.get_close_matches(key.lower(), [*_TYPES, "merge_published"], 1, cutoff=0.75)
+    return (
+        f"did you mean {close[0]}?"
+        if close
+        else f"the keys are {', '.join(_TYPES)}, merge_published, reaches and aliases"
+    )
 
 
 def _overlaid(settings: Settings, values: dict[str, Any]) -> Settings:

@@ -14,7 +14,7 @@ from pgsluice_ops.status.screen import CROWDED_SHARE
 from pgsluice_ops.target import Connection, Target, answering
 from pgsluice_ops.text import byte_size, counted, listed
 from pgsluice_writer.errors import Cause
-from pgsluice_writer.ledger.schema import VERSION, installed_version
+from pgsluice_writer.ledger.schema import installed_version
 
 # Writes that have been held for less may only be waiting for a lock, or for a database that is restarting.
 STUCK_SECONDS = 60.0
@@ -43,9 +43,7 @@ async def _examine_database(target: Target, findings: list[Finding]) -> None:
             if findings[-1].level == "problem":
                 return
             findings.append(await database.check_connections(target, connection, installed))
-            findings += await check_tables(
-                target, connection, await installed_version(connection, target.name) == VERSION
-            )
+            findings += await check_tables(target, connection, await installed_version(connection, target.name) > 0)
             if installed:
                 findings += await database.check_indexes(target, connection)
                 findings += await _check_stranded(target, connection)

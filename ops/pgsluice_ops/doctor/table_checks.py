@@ -5,7 +5,7 @@ from pgsluice_ops.doctor.finding import Finding
 from pgsluice_ops.explain.operations import WAYS, typical_shapes
 from pgsluice_ops.target import Connection, Target
 from pgsluice_ops.text import listed
-from pgsluice_writer.catalog.closure import Packing
+from pgsluice_writer.catalog.closure import Need, Packing
 from pgsluice_writer.catalog.model import LostUse, Table
 from pgsluice_writer.statement.binding import bind
 from pgsluice_writer.statement.held import described
@@ -33,14 +33,14 @@ _UNDER_POLICIES = f"""
     group by c.oid order by 3, 1 limit {MAX_EXAMINED}"""
 
 
-async def check_tables(target: Target, connection: Connection, is_current: bool) -> list[Finding]:
-    """`is_current` says that the service's own tables are there, in this release's format."""
+async def check_tables(target: Target, connection: Connection, is_installed: bool) -> list[Finding]:
+    """`is_installed` says that the service's own tables are there."""
     async with connection.transaction():
-        if is_current:
+        if is_installed:
             await target.fetch(connection, _AS_THE_SERVICE)
         findings = [*await _check_role(target, connection), *await _check_policies(target, connection)]
-        lost = await target.fetch(connection, _LOST) if is_current else []
-    if is_current:
+        lost = await target.fetch(connection, _LOST) if is_installed else []
+    if is_installed:
         findings += await _check_grants(target, connection, [(Name(*row[:2]), LostUse(*row[2:])) for row in lost])
         findings += await _check_speed(target, connection)
     return findings
@@ -88,14 +88,14 @@ async def _check_speed(target: Target, connection: Connection) -> list[Finding]:
     tables = await target.tables_as_the_service(connection, busy)
     findings = []
     for name, used in busy.items():
-        if (slowest := _slowest(tables[name], used))[0] > Packing.SET_STATEMENT:
-            text = f"{name} is busy, and gets {WAYS[slowest[0]]}, because {slowest[1]}: see `pgsluice explain {name}`"
-            findings.append(Finding("speed", "warning", text))
+        if (slowest := _slowest(tables[name], used)).packing > Packing.SET_STATEMENT:
+            text = f"{name} is busy, and gets {WAYS[slowest.packing]}, because {slowest.reason}"
+            findings.append(Finding("speed", "warning", f"{text}: see `pgsluice explain {name}`"))
     return findings
 
 
-def _slowest(table: Table, privileges: list[str]) -> tuple[Packing, str]:
+def _slowest(table: Table, privileges: list[str]) -> Need:
     """Of the most ordinary write of each kind that it has had."""
     shapes = {shape.operation: shape for _, shape in reversed(list(typical_shapes(table)))}
     statements = [bind(shape, table) for operation, shape in shapes.items() if operation in privileges]
-    return max((each.packing for each in statements if not each.failure), default=(Packing.SET_STATEMENT, ""))
+    return max((each.need for each in statements if not each.failure), default=Need())

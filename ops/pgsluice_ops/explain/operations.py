@@ -24,9 +24,11 @@ class Operation(msgspec.Struct):
     runs_as: str
     because: str | None
     """Why it cannot be packed more closely."""
+    quicker_if: str | None
     in_parallel: bool
     in_order_because: str | None
     merges_repeats: bool
+    unmerged_because: str | None
     waits_for: list[str]
     """Whose older writes it follows, and why."""
 
@@ -74,20 +76,32 @@ def lines_of(explanation: Explanation) -> Iterator[str]:
     for each in explanation.operations:
         yield from ("", each.operation)
         yield f"  Runs as {each.runs_as}" + (f", because {each.because}." if each.because else ".")
+        if each.quicker_if:
+            yield f"  To make it quicker, {each.quicker_if}."
         order = f"Its writes keep their order, because {each.in_order_because}"
         yield f"  {'Writes to different rows can run on several workers' if each.in_parallel else order}."
         if each.merges_repeats:
             yield "  Repeated writes to one row are merged."
+        elif each.unmerged_because:
+            yield f"  Repeated writes to one row are not merged, because {each.unmerged_because}."
         yield from (f"  Waits for older writes to {line}." for line in each.waits_for)
 
 
 def _operation(label: str, statement: Statement, names: Mapping[Hashable, str], default_is_strict: bool) -> Operation:
-    packing, because = statement.packing
+    packing, because, remedy = statement.need
     if packing < Packing.TRANSACTION_EACH and statement.needs_own_transaction(default_is_strict):
         packing, because = Packing.TRANSACTION_EACH, f"the database's isolation level is strict, and {because}"
     in_order = _why_in_order(statement, packing)
     waits_for = list(_waits(statement, names))
-    return Operation(label, WAYS[packing], because or None, not in_order, in_order, statement.may_merge, waits_for)
+    how = WAYS[packing], because or None, remedy or None
+    unmerged = _why_published_stays_unmerged(statement)
+    return Operation(label, *how, not in_order, in_order, statement.may_merge, unmerged, waits_for)
+
+
+def _why_published_stays_unmerged(statement: Statement) -> str | None:
+    if not (statement.table.needs_every_version and statement.rules):
+        return None
+    return "a publication has the table. If its subscribers need only a row's last state, list it in `merge_published`"
 
 
 def _why_in_order(statement: Statement, packing: Packing) -> str | None:

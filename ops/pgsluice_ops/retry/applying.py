@@ -18,9 +18,8 @@ from pgsluice_ops.retry.stored import Stored
 from pgsluice_ops.target import Connection, Target
 from pgsluice_writer.batch import Part
 from pgsluice_writer.commit.execute import Execution
+from pgsluice_writer.commit.savepoints import AS_IF_COMMITTED
 from pgsluice_writer.commit.session import Session
-from pgsluice_writer.commit.targets import UndefinedTargets
-from pgsluice_writer.commit.transaction import AS_IF_COMMITTED
 from pgsluice_writer.errors import ALREADY_APPLIED, Cause, Failed, Failure, setback_for
 from pgsluice_writer.forms.command import Command, Reply
 from pgsluice_writer.forms.reference import Binder
@@ -68,9 +67,6 @@ class Applier:
 
     async def apply(self, writes: list[Stored]) -> None:
         await self._own([Command(b"begin")])
-        members = [member for each in writes for member in group_of(each, lambda _: True)]
-        targets = UndefinedTargets(run.statement for each in members for run in runs_of(each))
-        targets.define(await self._own(targets.commands))
         start, length = 0, len(writes)
         while start < len(writes):
             groups = self._groups(writes[start : start + length])
@@ -117,7 +113,7 @@ class Applier:
     async def _drop_repeats(self, groups: list[list[Stored]]) -> None:
         """A write whose key has been used is only removed. Its followers then find no row of its making."""
         if keyed := {digest: each for group in groups for each in group if (digest := _digest(each))}:
-            [reply] = await self._own([self._target.ledger.find_keys(keyed)])
+            [reply] = await self._own([self._target.ledger().find_keys(keyed)])
             for (used,) in reply.rows:
                 keyed[(used or b"").decode()].units = []
 
@@ -140,7 +136,7 @@ class Applier:
 
     async def _add(self, execution: Execution, group: list[Stored], first: int) -> None:
         """Every command names a write, so that an error shows which groups have committed."""
-        ledger = self._target.ledger
+        ledger = self._target.ledger()
         execution.add_own(_of_write(first, [*self._framing.before_group, *self._judge.opening(group)]))
         for index, each in enumerate(group, first):
             if each.id is None and self._rehearses:
@@ -208,7 +204,7 @@ class Applier:
             await self._own([Command(b"rollback")])
             self._rolled_back |= self._written
             return
-        await self._own([self._target.ledger.barrier, Command(b"commit")])
+        await self._own([self._target.ledger().barrier, Command(b"commit")])
         self._session.connection.check_durable()
         rows = [(each, why.sqlstate, self._describer.clean(why.message[:MAX_TEXT_LENGTH])) for each, why in stayed]
         if rows:

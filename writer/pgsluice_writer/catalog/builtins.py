@@ -5,8 +5,8 @@ from enum import Enum, auto
 
 from pgsluice_writer.catalog.facts import FIRST_USER_OID, Routine
 
-# These give the time at which the transaction, or the statement, began.
-CLOCK_FUNCTIONS = frozenset({"now", "transaction_timestamp", "statement_timestamp", "age"})
+# These give the time at which the transaction began.
+CLOCK_FUNCTIONS = frozenset({"now", "transaction_timestamp", "age"})
 CLOCK_KEYWORDS = frozenset({"current_timestamp", "localtimestamp", "current_time", "localtime"})
 NEVER_REPEAT = frozenset({"nextval", "gen_random_uuid", "uuid_generate_v1", "uuid_generate_v4", "uuidv4", "uuidv7"})
 
@@ -17,6 +17,9 @@ class Kind(Enum):
     DRAWS = auto()
     """Its results rise, so the order of its calls shows."""
     CLOCK = auto()
+    STATEMENT_CLOCK = auto()
+    RUNNING_CLOCK = auto()
+    """These give the time at which the transaction began, that at which the statement did, and the present time."""
     READS_SETTING = auto()
     SEES_TRANSACTION = auto()
     """It can tell one transaction from another, but reaches no table."""
@@ -26,7 +29,7 @@ class Kind(Enum):
 
 
 _HARMLESS = re.compile(
-    r"""random\w*|gen_random_uuid|uuidv[47]|pg_sleep\w*
+    r"""random\w*|gen_random_uuid|uuidv4|pg_sleep\w*
     | (date|time|timetz|timestamp|timestamptz|interval)(_\w+|tz)?|datetime\w*|extract|timezone|overlaps
     | make_(timestamptz|interval)|to_(char|date|number|timestamp)|generate_series|in_range
     | concat|concat_ws|format|quote_\w+|anytextcat|textanycat|length|convert\w*|array_to_string|array_(in|out)|text
@@ -36,8 +39,16 @@ _HARMLESS = re.compile(
     | suppress_redundant_updates_trigger|tsvector_update_trigger(_column)?""",
     re.VERBOSE,
 )
-_HARMLESS_IN_EXTENSIONS = re.compile(r"gen_random_(uuid|bytes)|gen_salt|uuid_generate_v\w+|unaccent")
-_DRAWS = frozenset({"nextval", "clock_timestamp", "timeofday"})
+_HARMLESS_IN_EXTENSIONS = re.compile(r"gen_random_(uuid|bytes)|gen_salt|uuid_generate_v[345]|unaccent")
+_UUIDS_THAT_RISE = re.compile(r"uuid_generate_v(1|1mc|6|7)")
+_BY_NAME = dict.fromkeys(CLOCK_FUNCTIONS, Kind.CLOCK) | {
+    "statement_timestamp": Kind.STATEMENT_CLOCK,
+    "clock_timestamp": Kind.RUNNING_CLOCK,
+    "timeofday": Kind.RUNNING_CLOCK,
+    "nextval": Kind.DRAWS,
+    "uuidv7": Kind.DRAWS,
+    "current_setting": Kind.READS_SETTING,
+}
 _SEES_TRANSACTION = re.compile(
     r"txid_\w+|pg_current_(xact_id\w*|snapshot|wal\w+)|pg_notify|pg_(try_)?advisory_xact\w+|current_query|currval|lastval"
 )
@@ -50,13 +61,11 @@ def kind_of(routine: Routine) -> Kind:
     if routine.oid >= FIRST_USER_OID:
         if name == "moddatetime":
             return Kind.CLOCK
+        if _UUIDS_THAT_RISE.fullmatch(name):
+            return Kind.DRAWS
         return Kind.HARMLESS if _HARMLESS_IN_EXTENSIONS.fullmatch(name) else Kind.UNKNOWN
-    if name in CLOCK_FUNCTIONS:
-        return Kind.CLOCK
-    if name in _DRAWS:
-        return Kind.DRAWS
-    if name == "current_setting":
-        return Kind.READS_SETTING
+    if name in _BY_NAME:
+        return _BY_NAME[name]
     if _HARMLESS.fullmatch(name):
         return Kind.HARMLESS
     if _SEES_TRANSACTION.fullmatch(name):

@@ -15,7 +15,8 @@ The last row is right by construction, so a mistake in recognising code only mak
 
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
-from enum import IntEnum
+from enum import IntEnum, StrEnum
+from typing import NamedTuple
 
 
 class Packing(IntEnum):
@@ -24,17 +25,45 @@ class Packing(IntEnum):
     TRANSACTION_EACH = 3
 
 
-@dataclass(frozen=True)
-class Closure:
+class Remedy(StrEnum):
+    """Each ends the sentence "to make it quicker, …"."""
+
+    NONE = ""
+    SEND_TIME = "use clock_timestamp() there, or have the application send the time"
+    STAMP_APART = "set the time in a trigger that does nothing else, or use clock_timestamp()"
+    ONE_CLOCK = "take all of the row's times from defaults, or all from one trigger"
+    MOVE_OUT = "move that work out of the write, into a write or a call of its own"
+    WRITE_TABLE = "write the underlying table itself"
+    LIST_TABLES = "list the function's tables under `reaches`, which at least frees other tables' writes"
+    NAME_TABLE = "create the table, or name it with its schema"
+    GRANT_SELECT = "grant the service SELECT on the whole table"
+    GRANT_DRAWING = "grant the service INSERT on the whole table, and USAGE on the sequence"
+    USE_KEY = "find the row by a unique key, which the write does not change"
+
+
+class Need(NamedTuple):
+    """How closely some writes may be packed."""
+
     packing: Packing = Packing.SET_STATEMENT
     reason: str = ""
-    """Why its writes cannot be packed more closely, naming the trigger, default or function."""
+    """Why not more closely, naming the trigger, default, column or function."""
+    remedy: Remedy = Remedy.NONE
+
+
+NO_NEED = Need()
+
+
+@dataclass(frozen=True)
+class Closure:
+    need: Need = NO_NEED
     reads: frozenset[Hashable] = frozenset()
     writes: frozenset[Hashable] = frozenset()
     unbounded: bool = False
     """Some of it cannot be read, so it may reach any table."""
     draws: bool = False
     """It draws values that rise as they are drawn, as `nextval` does."""
+    reads_running_clock: bool = False
+    """It reads a time that moves on within a transaction."""
     stamps: frozenset[str] = frozenset()
     """The columns of its own row that a trigger sets from the transaction's time."""
     calls_functions: bool = False
@@ -59,14 +88,13 @@ class Closure:
         many = [NO_CODE, *(each for each in closures if each is not NO_CODE)]
         if len(many) <= 2:
             return many[-1]
-        strictest = max(many, key=lambda each: (each.packing, each.unbounded))
         return cls(
-            packing=strictest.packing,
-            reason=strictest.reason,
+            need=max(many, key=lambda each: (each.need.packing, each.unbounded)).need,
             reads=frozenset().union(*(each.reads for each in many)),
             writes=frozenset().union(*(each.writes for each in many)),
             unbounded=any(each.unbounded for each in many),
             draws=any(each.draws for each in many),
+            reads_running_clock=any(each.reads_running_clock for each in many),
             stamps=frozenset().union(*(each.stamps for each in many)),
             calls_functions=any(each.calls_functions for each in many),
             has_triggers=any(each.has_triggers for each in many),

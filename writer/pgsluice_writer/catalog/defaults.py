@@ -15,9 +15,9 @@ from pgsluice_writer.catalog.trees import read_tree
 from pgsluice_writer.catalog.walk import closure_of
 
 _INTEGER_CASTS = {"int2", "int4", "int8"}
-# Built-in functions keep their OIDs. These are now, transaction_timestamp and statement_timestamp; the casts that round
+# Built-in functions keep their OIDs. These are now and transaction_timestamp; the casts that round
 # each kind of timestamp; the casts between the two kinds; and `timezone(text, timestamptz)`.
-_NOW, _ROUNDING, _TO_LOCAL, _FROM_LOCAL, _AT_TIME_ZONE = {1299, 2647, 2648}, {1961, 1967}, 2027, 2028, 1159
+_NOW, _ROUNDING, _TO_LOCAL, _FROM_LOCAL, _AT_TIME_ZONE = {1299, 2647}, {1961, 1967}, 2027, 2028, 1159
 # The outermost call comes first.
 _CALLS = re.compile(r":funcid (\d+)")
 _INTEGER = re.compile(r":consttype 23 [^}]*:constvalue 4 \[ (-?\d+) ")
@@ -29,7 +29,7 @@ _TIMESTAMP_KEYWORD = re.compile(r"\{SQLVALUEFUNCTION :op [3478] :type \d+ :typmo
 
 
 def with_default(attribute: Attribute, relation: Relation, facts: Facts, basis: Basis) -> Column:
-    column, text = attribute.column, attribute.default
+    column, text = replace(attribute.column, is_short_of_values=attribute.is_short_of_values), attribute.default
     # Through a view or a rule, a supplied value might not end where the default would have.
     may_supply = attribute.may_insert and relation.kind in "rp" and not relation.has_rules
     sequence = (attribute.sequence or 0) if may_supply and column.type in oids.INTEGERS else 0

@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from functools import partial
 
 from pgsluice.wire.names import Name
-from pgsluice_writer.catalog.closure import Closure, Packing
+from pgsluice_writer.catalog.closure import Closure, Need, Packing
 from pgsluice_writer.catalog.defaults import with_default
-from pgsluice_writer.catalog.facts import Facts, Index, Relation, is_forbidden
+from pgsluice_writer.catalog.facts import EVENTS, Facts, Index, Relation, is_forbidden
 from pgsluice_writer.catalog.fingerprint import Basis
 from pgsluice_writer.catalog.model import ConflictTarget, Overload, Table, UniqueIndex, Verb
-from pgsluice_writer.catalog.walk import Walk, assigned_by, closure_of
-
-_VERBS: tuple[Verb, ...] = ("insert", "update", "delete")
+from pgsluice_writer.catalog.reach import computed_columns, referenced_columns
+from pgsluice_writer.catalog.walk import Walk, closure_of
 
 
 def describe_table(relation: Relation, facts: Facts) -> Table:
@@ -19,7 +18,9 @@ def describe_table(relation: Relation, facts: Facts) -> Table:
     graph, oid = facts.graph, relation.oid
     members, families = graph.members(oid), graph.families([oid])
     basis = Basis(relations=set(members), referring=set(graph.ancestors(families)))
-    code = {verb: closure_of(facts, basis, partial(Walk.own_write, relation=relation, event=verb)) for verb in _VERBS}
+    code: dict[Verb, Closure] = {
+        event: closure_of(facts, basis, partial(Walk.own_write, relation=relation, event=event)) for event in EVENTS
+    }
     columns = [with_default(attribute, relation, facts, basis) for attribute in relation.attributes]
     referencing = frozenset(name for family in families for key in graph.keys_from[family] for name in key.referencing)
     is_rewritten = relation.kind not in "rp" or relation.has_rules or relation.has_foreign_member
@@ -30,12 +31,14 @@ def describe_table(relation: Relation, facts: Facts) -> Table:
         families=families,
         ancestors=graph.ancestors(families),
         descendants=graph.descendants(families),
+        needed_by_cascades=graph.needed_by_cascades(families),
         columns={column.name: column for column in columns},
         unique=tuple(_unique_index(index, relation) for index in relation.indexes if index.unique),
         referencing=referencing,
-        referenced=_referenced(relation, facts),
+        referenced=referenced_columns(relation, facts),
+        constrained=_constrained(relation) | referencing,
         watched=_watched(relation) | referencing,
-        computed={verb: _computed(relation, verb, facts) for verb in ("insert", "update")},
+        computed={verb: computed_columns(relation, verb, facts) for verb in ("insert", "update")},
         partition_columns=frozenset(relation.partition_columns),
         partitions=len(members) - 1 if relation.partition_columns else 0,
         is_hypertable=relation.is_hypertable,
@@ -45,7 +48,7 @@ def describe_table(relation: Relation, facts: Facts) -> Table:
         code=code,
         cascade_code=closure_of(facts, basis, lambda walk: walk.cascades_from(oid)),
         deletes_commute=graph.deletes_commute(graph.family(oid)),
-        has_deferrable_constraint=relation.has_deferrable_constraint,
+        needs_every_version=relation.is_published,
         forbidden=is_forbidden(relation.schema, relation.schema_note),
         basis=basis,
     )
@@ -60,7 +63,7 @@ def describe_function(name: Name, overloads: Sequence[Overload], facts: Facts) -
 
     allowed = tuple(each for each in overloads if not is_forbidden(each.schema, each.schema_note))
     basis = Basis(words={name})
-    alone = Closure(Packing.TRANSACTION_EACH, "a call is a transaction of its own")
+    alone = Closure(Need(Packing.TRANSACTION_EACH, "a call is a transaction of its own"))
     return Table(
         name=Name(overloads[0].schema, name.name) if overloads else name,
         exists=bool(overloads),
@@ -84,19 +87,10 @@ def _unique_index(index: Index, relation: Relation) -> UniqueIndex:
     return UniqueIndex(columns, index.is_plain, index.primary, index.deferrable, usable, index.name)
 
 
-def _referenced(relation: Relation, facts: Facts) -> frozenset[str]:
-    graph = facts.graph
-    if graph.is_hub(relation.oid):  # Its fingerprint does not show a new foreign key, which may use any unique index.
-        return frozenset(name for index in relation.indexes if index.unique for name in index.columns)
-    return frozenset(name for key in graph.keys_to[graph.family(relation.oid)] for name in key.referenced)
-
-
-def _computed(relation: Relation, event: str, facts: Facts) -> frozenset[str]:
-    computed = {each.column.name for each in relation.attributes if each.column.generated}
-    for trigger in relation.triggers:
-        if trigger.is_before_row and event in trigger.events and (routine := facts.routine(trigger.routine)):
-            computed |= assigned_by(trigger, routine, relation)
-    return frozenset(computed)
+def _constrained(relation: Relation) -> frozenset[str]:
+    unique = [index.columns for index in relation.indexes if index.unique]
+    domains = [each.column.name for each in relation.attributes if each.column.is_domain]
+    return frozenset(relation.checked).union(relation.generated_from, relation.partition_columns, domains, *unique)
 
 
 def _watched(relation: Relation) -> frozenset[str]:
@@ -104,6 +98,4 @@ def _watched(relation: Relation) -> frozenset[str]:
     # A generated column can fail on any value that it reads, and another encoding on any text.
     if not relation.is_utf8 or any(column.generated for column in columns):
         return frozenset(column.name for column in columns)
-    indexed = [index.columns for index in relation.indexes if index.unique or index.has_expressions]
-    domains = [column.name for column in columns if column.is_domain]
-    return frozenset(relation.checked).union(relation.partition_columns, domains, *indexed)
+    return _constrained(relation).union(*(index.columns for index in relation.indexes if index.has_expressions))

@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import msgspec
 
 from pgsluice.wire.names import Name
+from pgsluice_writer.catalog.aliases import Aliases
 from pgsluice_writer.catalog.graph import Graph
 from pgsluice_writer.catalog.model import Column
 
@@ -17,15 +18,37 @@ SCHEMA_NOTE = "Managed by pgsluice."
 
 Reaches = Mapping[str, tuple[str, ...]]
 """For functions whose code cannot be read, the tables that the configuration says they use."""
+Event = Literal["insert", "update", "delete"]
+EVENTS: tuple[Event, ...] = ("insert", "update", "delete")
+
+
+class Declared(msgspec.Struct, frozen=True):
+    """What the configuration adds to the catalog."""
+
+    reaches: Reaches = {}
+    aliases: Aliases = {}
+    merge_published: tuple[str, ...] = ()
+
+
+class Change(NamedTuple):
+    """What one statement in some code does to its target. Source has names for things, and a stored tree numbers."""
+
+    table: Name | int
+    event: Event
+    columns: frozenset[str] | frozenset[int] | None = None
+    """Those that it gives values. None if it may give any of them a value, or its default."""
 
 
 class Attribute(msgspec.Struct):
     column: Column
+    number: int = 0
     default: str | None = None
     """The stored tree of its default, or of its domain's."""
     is_identity: bool = False
     sequence: int | None = None
     """The one sequence that its default names, if the service may draw from it."""
+    is_short_of_values: bool = False
+    """That sequence is so short that a few batches which roll back could use it up."""
     may_insert: bool = True
 
 
@@ -49,12 +72,15 @@ class Index(msgspec.Struct):
 class Trigger(msgspec.Struct):
     name: str
     routine: int
-    events: list[Literal["insert", "update", "delete"]]
+    events: list[Event]
     is_before_row: bool
     deferrable: bool = False
     condition: str | None = None
     """The stored tree of its WHEN clause."""
     first_argument: str = ""
+    columns: list[str] = []
+    """Those of its UPDATE OF."""
+    transition_tables: list[str] = []
 
 
 class Expression(msgspec.Struct):
@@ -81,11 +107,13 @@ class Relation(msgspec.Struct):
     may_read_versions: bool = True
     """The service may select its system columns."""
     has_foreign_member: bool = False
-    has_deferrable_constraint: bool = False
+    is_published: bool = False
     attributes: list[Attribute] = []
     member_types: list[int] = []
     indexes: list[Index] = []
     checked: list[str] = []
+    generated_from: list[str] = []
+    """The columns that its checks read, and those that its generated columns do."""
     partition_columns: list[str] = []
     triggers: list[Trigger] = []
     expressions: list[Expression] = []
@@ -100,12 +128,19 @@ class Routine(msgspec.Struct):
     volatility: Literal["i", "s", "v"] = "v"
     is_trigger: bool = False
     search_path: str | None = None
-    """The search path that it sets for itself."""
+    """The search path that it sets for itself. For SECURITY DEFINER, it is otherwise the session's own."""
+    definer: str | None = None
+    """For SECURITY DEFINER, the role that `$user` then means."""
     trees: list[str] = []
     """The stored trees of its arguments' defaults, and of a body in standard SQL."""
     calls: list[int] = []
     """For an aggregate, the functions that it is made of."""
     types: list[int] = []
+
+    @property
+    def is_compiled(self) -> bool:
+        # Some of the server's own functions are written in SQL. They are judged by their names too.
+        return self.oid < FIRST_USER_OID or self.language in ("c", "internal")
 
 
 class Type(msgspec.Struct):

@@ -98,8 +98,20 @@ class Graph:
     def is_hub(self, relation: int) -> bool:
         return len(self.descendants(self.families([relation]))) > MAX_DESCENDANTS
 
-    def is_set_to_default(self, relation: int) -> bool:
-        return any("d" in (key.on_delete, key.on_update) for key in self.keys_from[self.family(relation)])
+    def columns_set_to_default(self, relation: int) -> set[str]:
+        keys = self.keys_from[self.family(relation)]
+        return {name for key in keys if "d" in (key.on_delete, key.on_update) for name in key.referencing}
+
+    def needed_by_cascades(self, families: frozenset[int]) -> frozenset[int]:
+        """A cascade may rewrite a child's column that is in another foreign key too. These are that key's parents."""
+        keys = (key for parent in families | self.descendants(families) for key in self.keys_to[parent])
+        return frozenset(
+            self.family(other.parent)
+            for key in keys
+            if key.on_update in "cd" or key.on_delete == "d"
+            for other in self.keys_from[self.family(key.child)]
+            if other != key and not set(other.referencing).isdisjoint(key.referencing)
+        )
 
     def swept_by(self, relation: int) -> frozenset[int]:
         """The relations that a cascade from this one can write."""

@@ -11,10 +11,10 @@ from psycopg import AsyncConnection, AsyncRawCursor
 from psycopg.errors import UntranslatableCharacter
 
 from pgsluice.errors import InvalidWrite
-from pgsluice.wire.names import Name, parse_target
+from pgsluice.wire.names import Name, parse_destination, parse_target
 from pgsluice_writer.catalog.aliases import Aliases, column_aliases, in_order_of_preference, names_of_table
 from pgsluice_writer.catalog.describe import missing_table
-from pgsluice_writer.catalog.facts import Reaches
+from pgsluice_writer.catalog.facts import Declared
 from pgsluice_writer.catalog.fingerprint import Watched, arguments_of, rank_of, schemas_sql, watched_in
 from pgsluice_writer.catalog.model import Destinations, FunctionName, Key, LostUse, Table, Use
 from pgsluice_writer.catalog.query import Fetch, find_tables, query_destinations
@@ -46,21 +46,21 @@ _RECORDS = """
 class _Record(msgspec.Struct):
     """What the service's own tables say of a table."""
 
-    uses: set[Use]
+    uses: frozenset[Use]
     lost: tuple[LostUse, ...]
     is_awaiting: bool
     renamed_to: Name | None
 
 
 async def load_destinations(
-    connection: AsyncConnection[Any], schema: str, keys: Collection[Key], reaches: Reaches, aliases: Aliases
+    connection: AsyncConnection[Any], schema: str, keys: Collection[Key], declared: Declared
 ) -> dict[Key, Table]:
     """`schema` is the installation's."""
     fetch = partial(_fetch, connection)
     legal = await _legal(connection, keys)
     async with connection.transaction():
         await _begin_snapshot(connection)
-        tables = await _describe(fetch, legal, reaches, aliases)
+        tables = await _describe(fetch, legal, declared)
         tables |= await _with_records(fetch, schema, {key: tables[key] for key in tables if isinstance(key, Name)})
         watched = {key: watched_in(table.basis) for key, table in tables.items()}
         versions = await _versions(connection, schema, chain.from_iterable(watched.values()))
@@ -73,15 +73,14 @@ async def load_tables(
     connection: AsyncConnection[Any], names: Collection[Name], aliases: Aliases | None = None
 ) -> dict[Name, Table]:
     """For an operator's tool, which needs no fingerprints, and may find the service's tables in an older format."""
-    tables = await load_for_tool(connection, names, {}, aliases or {})
+    tables = await load_for_tool(connection, names, Declared(aliases=aliases or {}))
     return {name: tables[name] for name in names}
 
 
 async def load_for_tool(
     connection: AsyncConnection[Any],
     keys: Collection[Key],
-    reaches: Reaches,
-    aliases: Aliases,
+    declared: Declared,
     session: Mapping[str, str] | None = None,
 ) -> dict[Key, Table]:
     """`session` has the service's role and search path, for a tool that must see what the service would."""
@@ -90,7 +89,7 @@ async def load_for_tool(
         await _begin_snapshot(connection)
         for name, value in (session or {}).items():
             await connection.execute("select set_config(%s, %s, true)", [name, value])
-        tables = await _describe(partial(_fetch, connection), legal, reaches, aliases)
+        tables = await _describe(partial(_fetch, connection), legal, declared)
     return {key: tables.get(key) or missing_table(_name_of(key)) for key in keys}
 
 
@@ -101,8 +100,9 @@ async def find_changed(connection: AsyncConnection[Any], schema: str, tables: De
     return {key for key, table in tables.items() if not table.fingerprint <= versions}
 
 
-async def _describe(fetch: Fetch, keys: Collection[Key], reaches: Reaches, aliases: Aliases) -> dict[Key, Table]:
+async def _describe(fetch: Fetch, keys: Collection[Key], declared: Declared) -> dict[Key, Table]:
     """A table that is missing under its key is described under another of its names, if it has one."""
+    reaches, aliases = declared.reaches, declared.aliases
     names = {key: names_of_table(key, aliases) for key in keys if isinstance(key, Name)}
     found = await find_tables(fetch, list({name for each in names.values() if len(each) > 1 for name in each}))
     present: dict[Key, Key] = {
@@ -111,6 +111,8 @@ async def _describe(fetch: Fetch, keys: Collection[Key], reaches: Reaches, alias
     described = await query_destinations(fetch, {present.get(key, key) for key in keys}, reaches)
     tables = {key: described[present.get(key, key)] for key in keys}
     for key, each in names.items():
+        if any(parse_destination(listed).may_be(tables[key].name) for listed in declared.merge_published):
+            tables[key] = replace(tables[key], needs_every_version=False)
         table = tables[key]
         table.basis.names.update(each)
         if aliases:

@@ -37,6 +37,8 @@ class Column(msgspec.Struct, frozen=True):
     """The type to cast a value to, to round it as storing it would."""
     modifier: int = -1
     """The length or precision, as the server encodes it."""
+    may_hold_time: bool = False
+    """In its text form, the word "now" may stand for the transaction's time."""
     is_enum: bool = False
     has_binary_form: bool = False
     """Its values can travel as they are stored. It is false for types whose text is all there is to them."""
@@ -51,6 +53,8 @@ class Column(msgspec.Struct, frozen=True):
     """Its default never repeats, like a sequence or a random UUID."""
     sequence: int = 0
     """If its default is just the next value of a sequence, and the service may draw that itself, the sequence's OID."""
+    is_short_of_values: bool = False
+    """Its sequence is so short that a few batches which roll back could use it up."""
     supplied_time: Literal["now", "utc"] | None = None
     """Set if its default is just the transaction's time, as an instant or in UTC, and the service may supply it."""
 
@@ -97,9 +101,6 @@ Use = tuple[str, str]
 """A privilege, and the column that it is used on, or "" for the table itself. "sequence" counts as a privilege."""
 
 
-EXECUTE: Use = ("execute", "")
-
-
 class LostUse(msgspec.Struct, frozen=True):
     """Something that an earlier write used, and that the service no longer has."""
 
@@ -126,12 +127,16 @@ class Table:
     ancestors: frozenset[Family] = frozenset()
     descendants: frozenset[Family] = frozenset()
     """The tables that it refers to by foreign keys, and those that refer to it, directly or through others."""
+    needed_by_cascades: frozenset[Family] = frozenset()
+    """The other parents of children whose keys a cascade from it may rewrite."""
     columns: Mapping[str, Column] = field(default_factory=dict)
     unique: tuple[UniqueIndex, ...] = ()
     """The primary key comes first."""
     referencing: frozenset[str] = frozenset()
     referenced: frozenset[str] = frozenset()
     """Its columns that are in foreign keys, and those that other tables' foreign keys point to."""
+    constrained: frozenset[str] = frozenset()
+    """Columns whose values a constraint, a domain, the partitioning or a generated column looks at."""
     watched: frozenset[str] = frozenset()
     """Columns in which a value of the right type can still be refused, or be noticed after it is overwritten."""
     computed: Mapping[Verb, frozenset[str]] = field(default_factory=dict)
@@ -151,7 +156,8 @@ class Table:
     """What other tables run when a key is removed from this one."""
     deletes_commute: bool = True
     """Deleting two rows in one statement is the same as deleting them in turn."""
-    has_deferrable_constraint: bool = False
+    needs_every_version: bool = False
+    """A publication has it, and the configuration does not let its writes be merged."""
     overloads: tuple[Overload, ...] = ()
     """For a function, those of its name that producers may call."""
     must_qualify: bool = False
@@ -165,12 +171,10 @@ class Table:
     renamed_to: Name | None = None
     """For a missing table that was written before, the name that it has now."""
     lost_uses: tuple[LostUse, ...] = ()
-    uses_on_record: set[Use] = field(default_factory=set)
-    searches_on_record: set[tuple[str, ...]] = field(default_factory=set)
-    """What the ledger has noted. These two grow as batches commit."""
+    uses_on_record: frozenset[Use] = frozenset()
     is_awaiting: bool = False
     """A failed write would have created a row in it. `ledger.followers` says what follows."""
-    target_sql: dict[int, str] = field(default_factory=dict)
+    target_sql: Mapping[int, str] = field(default_factory=dict)
     """By OID, the definitions of the conflict targets that need one. `commit.targets` fetches them."""
     similar: str | None = None
     """For a missing table, one that may have been meant."""

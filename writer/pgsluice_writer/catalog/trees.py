@@ -4,9 +4,25 @@ The trees name everything by OID, so nothing has to be resolved. Asking for thei
 """
 
 import re
+from collections.abc import Iterator
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from pgsluice_writer.catalog.facts import EVENTS, Change, Event
+
+# These do nothing but what the functions, relations and types that they name do. PostgreSQL 15 added EXPR to some
+# names, so that ending is left off. A kind that is not here may do anything.
+_KNOWN_NODES = re.compile(
+    r"""(VAR|CONST|PARAM|FUNC|NAMEDARG|OP|DISTINCT|NULLIF|SCALARARRAYOP|BOOL|SUBLINK|SUBSCRIPTINGREF|FIELDSELECT
+    | FIELDSTORE|RELABELTYPE|COERCEVIAIO|ARRAYCOERCE|CONVERTROWTYPE|COLLATE|CASE|WHEN|CASEWHEN|CASETEST|ARRAY|ROW
+    | ROWCOMPARE|COALESCE|MINMAX|SQLVALUEFUNCTION|XML|NULLTEST|BOOLEANTEST|COERCETODOMAIN|COERCETODOMAINVALUE
+    | SETTODEFAULT|NEXTVALUE|AGGREF|GROUPINGFUNC|GROUPINGSET|WINDOWFUNC|WINDOWCLAUSE|SORTGROUPCLAUSE|ROWMARKCLAUSE
+    | QUERY|ALIAS|RTE|RANGETBLENTRY|RTEPERMISSIONINFO|RANGETBLREF|RANGETBLFUNCTION|TABLEFUNC|TARGETENTRY|FROM|JOIN
+    | COMMONTABLE|CTESEARCHCLAUSE|CTECYCLECLAUSE|SETOPERATIONSTMT|ONCONFLICT|INFERENCEELEM|MERGEACTION|NOTIFYSTMT
+    | MERGESUPPORTFUNC|JSON|JSONFORMAT|JSONRETURNING|JSONVALUE|JSONCONSTRUCTOR|JSONISPREDICATE|JSONBEHAVIOR
+    | JSONTABLEPATH|JSONTABLEPATHSCAN|JSONTABLESIBLINGJOIN)(EXPR)?""",
+    re.VERBOSE,
+)
 _NODES = re.compile(r"\{([A-Z_]+)")
 _ROUTINES = re.compile(r":(?:funcid|opfuncid|aggfnoid|winfnoid) ([1-9]\d*)")
 _RELATIONS = re.compile(r":relid ([1-9]\d*)")
@@ -18,6 +34,11 @@ _NOW_AS_TEXT = re.compile(r":constvalue 7 \[ (?:-?\d+ ){4}(?:110|78) (?:111|79) 
 # A negative number is a system column. The first, ctid, and the last, tableoid, are -1 and -6.
 _SYSTEM_COLUMN = re.compile(r":varattno -[1-5] ")
 _NOT_A_SELECT = re.compile(r":commandType [2-9] ")
+_TOKEN = re.compile(r"[(){}]|(?:\\.|[^\s(){}\\])+", re.DOTALL)
+_EVENTS_BY_COMMAND: dict[str, tuple[Event, ...]] = {"2": ("update",), "3": ("insert",), "4": ("delete",)}
+
+Node = dict[str, Any]
+"""Its kind is under "", and each field's first value under the field's name, such as ":relid"."""
 
 
 class Tree(NamedTuple):
@@ -27,7 +48,11 @@ class Tree(NamedTuple):
     types: frozenset[int]
     reads_clock: bool
     reads_system_column: bool
-    changes_rows: bool
+    changes: frozenset[Change]
+
+    @property
+    def unknown_nodes(self) -> list[str]:
+        return sorted(node for node in self.nodes if not _KNOWN_NODES.fullmatch(node))
 
 
 @lru_cache(maxsize=4096)
@@ -39,5 +64,42 @@ def read_tree(text: str) -> Tree:
         types=frozenset(map(int, _TYPES.findall(text))),
         reads_clock=bool(_CLOCK.search(text) or ("{COERCEVIAIO" in text and _NOW_AS_TEXT.search(text))),
         reads_system_column=bool(_SYSTEM_COLUMN.search(text)),
-        changes_rows=bool(_NOT_A_SELECT.search(text)),
+        changes=frozenset(_changes(text) if _NOT_A_SELECT.search(text) else ()),
     )
+
+
+def _changes(text: str) -> Iterator[Change]:
+    for query in (node for node in _nodes(text) if node[""] == "QUERY" and node[":resultRelation"] != "0"):
+        table = int(query[":rtable"][int(query[":resultRelation"]) - 1][":relid"])
+        events = _EVENTS_BY_COMMAND.get(query[":commandType"], EVENTS)
+        names_values = len(events) == 1 and "{SETTODEFAULT" not in text
+        yield from (Change(table, each, _numbers(query[":targetList"]) if names_values else None) for each in events)
+        if (conflict := query[":onConflict"]) and conflict[":onConflictSet"]:
+            yield Change(table, "update", _numbers(conflict[":onConflictSet"]) if names_values else None)
+
+
+def _numbers(targets: list[Node] | None) -> frozenset[int]:
+    return frozenset(int(target[":resno"]) for target in targets or ())
+
+
+def _nodes(text: str) -> list[Node]:
+    """Every node of the tree. An absent value is None, and any other that is no node or list stays as its text."""
+    nodes, open_items = list[Node](), list[list[Any]]([[]])
+    for token in _TOKEN.findall(text):
+        if token in ("(", "{"):
+            open_items.append([])
+        elif token in (")", "}"):
+            items = open_items.pop()
+            nodes += [_node(items)] if token == "}" else []
+            open_items[-1].append(nodes[-1] if token == "}" else items)
+        else:
+            open_items[-1].append(None if token == "<>" else token)
+    return nodes
+
+
+def _node(items: list[Any]) -> Node:
+    node, rest = {"": items[0]}, iter(items[1:])
+    for item in rest:
+        if isinstance(item, str) and item.startswith(":"):
+            node[item] = next(rest, None)  # This may be a name that starts with a colon too.
+    return node

@@ -14,49 +14,39 @@ anything before the barrier has committed.
 After an error the server skips all the rest of the pipeline, so no mark can jump over a write that has not been
 settled. The command that failed names its write, and an error at COMMIT does too. The next stretch starts by recording
 that failure. A pooler may have given it another backend, and would hide a crash that took the unconfirmed commits in
-between, so `Transactions.begin` checks that there was none. A run of failures is left to `probe`.
+between, so `Transactions.begin` checks that there was none.
 """
 
-import time
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from pgsluice_writer.catalog.closure import Closure
 from pgsluice_writer.commit.execute import Execution
-from pgsluice_writer.commit.probe import follows_failures, probe_failures
-from pgsluice_writer.commit.transaction import Transactions
-from pgsluice_writer.decode.runs import Unit, statements_of, statements_that_ran
-from pgsluice_writer.errors import Cause, Failed, Setback
+from pgsluice_writer.commit.transaction import COMMIT, Transactions
+from pgsluice_writer.decode.runs import Unit, repeats_among, statements_of, statements_that_ran
+from pgsluice_writer.errors import Failed, Setback, Stuck
 from pgsluice_writer.forms.command import Command, Reply
 from pgsluice_writer.ledger.failures import FailedWrite
 from pgsluice_writer.ledger.returned import ReceiptValues, values_for_receipts
 
-# After a failure the rest of a stretch is sent in vain, so the next is short, and they then double.
-SHORT_STRETCH, LONG_STRETCH = 16, 512
-
-_COMMIT, _BEGIN, _COMMIT_AND_CHAIN = Command(b"commit"), Command(b"begin"), Command(b"commit and chain")
+_BEGIN, _COMMIT_AND_CHAIN = Command(b"begin"), Command(b"commit and chain")
 
 
-async def commit_each(transactions: Transactions, units: Sequence[Unit], taken: set[str]) -> None:
-    """`taken` has the digests of the idempotency keys that are used up. Those that commit here are added."""
-    start, length, began_at = 0, LONG_STRETCH, time.monotonic()
-    while start < len(units):
-        most_seconds = transactions.batch.most_seconds
-        if most_seconds is not None and time.monotonic() - began_at > most_seconds:
-            raise Setback(Cause.RESOURCES, "the batch ran far longer than expected").of_size()
-        stretch = units[start : start + length]
-        settled = await _Stretch(transactions, stretch, taken).commit(checks_catalog=start == 0)
-        start += settled
-        if settled < len(stretch) and follows_failures(units, start + 1):
-            await probe_failures(transactions, units, start + 1)
-        length = min(LONG_STRETCH, 2 * length) if settled == len(stretch) else max(SHORT_STRETCH, settled)
+class Reached(NamedTuple):
+    settled: int
+    """If that is not all of the units, the next has been given its failure, or has met this setback."""
+    setback: Setback | None = None
+
+
+async def commit_each(transactions: Transactions, units: Sequence[Unit]) -> Reached:
+    return await _Stretch(transactions, units).commit()
 
 
 class _Stretch:
     """It stands between an `Execution` and the session, and puts each write's commands in their transaction."""
 
-    def __init__(self, transactions: Transactions, units: Sequence[Unit], taken: set[str]) -> None:
-        self._transactions, self._units, self._taken = transactions, units, taken
-        self._repeats = _repeats(units, taken)
+    def __init__(self, transactions: Transactions, units: Sequence[Unit]) -> None:
+        self._transactions, self._units, self._repeats = transactions, units, set[int]()
         self._runs = [run for unit in units if not unit.failure for run in unit.runs]
         self._code = Closure.union(statement.code for statement in statements_of(self._runs))
         self._execution = Execution(self, transactions.binder, notes_misses=True, allowance=transactions.allowance)
@@ -71,15 +61,15 @@ class _Stretch:
         self._next = 0
         """The index of the first unit for which nothing has been sent."""
 
-    async def commit(self, checks_catalog: bool) -> int:
-        """Returns how many units are settled. If that is not all, the next one has been given its failure."""
+    async def commit(self) -> Reached:
         transactions, units = self._transactions, self._units
-        execution, settled = self._execution, len(units)
-        await self._begin(checks_catalog)
+        execution, settled, setback = self._execution, len(units), None
+        await self._begin()
+        self._repeats = repeats_among(units, await transactions.taken_keys({each.digest for each in units}))
         may_follow = await self._following.find_possible_followers(units, transactions.run_own)
         try:
             with transactions.timing_work():
-                execution.add_own([_COMMIT, _BEGIN])
+                execution.add_own([COMMIT, _BEGIN])
                 await self._add_units(may_follow)
                 execution.add_own(self._ending())
                 await execution.finish()
@@ -88,22 +78,25 @@ class _Stretch:
             settled, units[failed.write].failure = failed.write, failed.failure
             # A value that cannot be sent is found before its transaction is opened.
             settled = min(settled, self._next if self._open is None else self._open)
+        except Stuck as stuck:
+            settled, setback = stuck.write, stuck.setback
         reached_barrier, transactions.session.cancel_after_lock_seconds = settled == len(units), None
-        transactions.unfinished_code = None if reached_barrier else self._code
+        if not reached_barrier:
+            transactions.note_unfinished(self._code)
         on_record, indexes = statements_that_ran(self._runs) if reached_barrier else (), range(settled)
         transactions.account_for(on_record, self._failures(indexes), self._returned(indexes), [execution.tally])
-        self._note_keys(settled)
-        return settled
+        for part in (units[index].part for index in self._repeats if index < settled):
+            transactions.outcome.deduplicated[part.message.channel] += part.rows
+        return Reached(settled, setback)
 
     async def run(self, commands: Iterable[Command], replies: list[Reply]) -> None:
         await self._transactions.session.run(self._in_transactions(commands), replies, by_name=True)
 
-    async def _begin(self, checks_catalog: bool) -> None:
+    async def _begin(self) -> None:
         """The catalog is checked beforehand, since these writes may change it, as a partitioning trigger does."""
         transactions, ledger = self._transactions, self._ledger
-        checks = [ledger.check_catalog(transactions.batch.destinations.values()), *self._following.check()]
         holds = ledger.hold_receipts([unit.part for unit in self._units])
-        await transactions.begin(*checks if checks_catalog else (), *holds, ledger.open_for_one(self._tag, None))
+        await transactions.begin(*transactions.first_checks(), *holds, ledger.open_for_one(self._tag, None))
         if self._code.may_be_cancelled:
             transactions.session.cancel_after_lock_seconds = transactions.lock_seconds
 
@@ -158,7 +151,7 @@ class _Stretch:
         yield from self._up_to(len(self._units))
         yield self._transactions.settings(self._transactions.lock_seconds)
         yield from self._ledger.note_use(self._transactions.binder, statements_that_ran(self._runs))
-        yield from (self._ledger.barrier, _COMMIT)
+        yield from (self._ledger.barrier, COMMIT)
 
     def _is_settled(self, index: int) -> bool:
         return index in self._repeats or self._units[index].failure is not None
@@ -170,21 +163,3 @@ class _Stretch:
     def _returned(self, indexes: range) -> ReceiptValues:
         parts = [self._units[at].part for at in indexes]
         return values_for_receipts(parts, self._failures(indexes), self._execution.tally.returned)
-
-    def _note_keys(self, settled: int) -> None:
-        for index, unit in enumerate(self._units[:settled]):
-            if index in self._repeats:
-                self._transactions.outcome.deduplicated[unit.part.message.channel] += unit.part.rows
-            elif unit.digest and not unit.failure:
-                self._taken.add(unit.digest)
-
-
-def _repeats(units: Sequence[Unit], taken: set[str]) -> set[int]:
-    """The indexes of the units whose key is used up, supposing that each earlier one commits. If not, we stop there."""
-    repeats, claimed = set(), set()
-    for index, unit in enumerate(units):
-        if unit.digest in taken or unit.digest in claimed:
-            repeats.add(index)
-        elif unit.digest and not unit.failure:
-            claimed.add(unit.digest)
-    return repeats

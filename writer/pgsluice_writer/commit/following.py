@@ -56,15 +56,13 @@ class Following:
             self.expect_failures()
             yield self._ledger.note_awaiting(roots)
 
-    def of_shared(
-        self, parts: Sequence[Part], failures: Sequence[FailedWrite], digests: Collection[str], misses: Collection[Miss]
-    ) -> list[Command]:
+    def of_shared(self, parts: Sequence[Part], digests: Collection[str], misses: Collection[Miss]) -> list[Command]:
         """For a transaction that writes share. `digests` are the idempotency keys of the writes that ran."""
         may_matter = {each.table for each in self._changing if self._awaiting and _may_matter_if_it_hits(each)}
         if not (tables := self._awaiting & may_matter.union(table for table, _ in misses)):
             return []
         units = units_of([part for part in parts if self._searches(part, tables)], self._destinations)
-        ran = _that_ran(units, failures, digests)
+        ran = _that_ran(units, (), digests)
         return self._keeping([each for unit in ran for each in candidates_of(unit, tables, misses)])
 
     async def find_possible_followers(self, units: Sequence[Unit], run: RunOwn) -> set[int]:

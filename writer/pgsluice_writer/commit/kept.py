@@ -5,7 +5,7 @@ on to the types that its parameters first had, so all are dropped when a table i
 out of date even so fails, or its commit's check of the catalog does, and nothing is concluded from either.
 
 An update or delete also holds on to its way of finding rows, and reading a whole table is the best way only while the
-table is tiny. So those statements are planned afresh every few seconds, and after any that may have been slow.
+table is tiny. So those statements are planned afresh every second.
 """
 
 import math
@@ -20,9 +20,7 @@ Signature = tuple[bytes, Sequence[int]]
 
 # Each takes a few tens of kilobytes in the server.
 MAX_KEPT = 256
-SEARCH_SECONDS = 5.0
-# Beside statements that take this long, planning them costs little.
-SLOW_SECONDS = 0.02
+SEARCH_SECONDS = 1.0
 
 
 class KeptStatements:
@@ -49,10 +47,6 @@ class KeptStatements:
     def clear(self, is_certain: bool = True) -> None:
         """Call it when the server is told to drop them all. If it may not have, it is told again at the next BEGIN."""
         self.names, self._searches, self._count = {}, [], 0 if is_certain else MAX_KEPT + 1
-
-    def note_work(self, seconds: float) -> None:
-        if seconds > SLOW_SECONDS:
-            self._searches_expire_at = -math.inf
 
     def must_drop_for(self, tables: Destinations, now: float) -> bool:
         """Call it before writing to these tables. If it says so, all statements must be deallocated first."""

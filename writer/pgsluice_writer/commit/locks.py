@@ -2,17 +2,15 @@
 
 Alone, a write that waits for a row holds no other. A batch holds thousands, and the application may want one of those.
 If the application also has the row that the batch wants, they are in a deadlock that no single write could have caused.
+Even a batch of plain inserts can be in one, with an application that upserts the same keys.
 
 A session that waits looks for a deadlock just once, after `deadlock_timeout`, and is itself the victim if it finds one.
-So a batch *yields*: it waits only for a small part of that time, and then rolls back. The scheduler narrows it down,
-the writes before the contended one commit, and that one waits by itself. A batch that has held its locks for long, as
-while it waited for its turn, may be blocking a session whose look is about to come. Then it does not wait at all.
+So a batch *yields*: it waits only for a small part of that time, and then rolls back. `in_order` then finds the write
+that met the lock. A batch that has held its locks for long, as while it waited for its turn, may be blocking a session
+whose look is about to come. Then it does not wait at all.
 """
 
-from collections.abc import Collection
-
 from pgsluice_writer.forms.command import Command
-from pgsluice_writer.statement.statement import Statement
 
 # A locked table must not pin workers. A call that is restarted loses more, so it waits longer.
 LOCK_SECONDS, CALL_LOCK_SECONDS = 1.0, 30.0
@@ -44,15 +42,3 @@ def lock_seconds(has_calls: bool) -> float:
 
 def yielding_seconds(deadlock_seconds: float, is_shared: bool) -> float:
     return max(0.001, min(SHARED_YIELD_SECONDS if is_shared else LOCK_SECONDS, deadlock_seconds * YIELD_SHARE))
-
-
-def must_yield(statements: Collection[Statement]) -> bool:
-    """Even plain inserts lock their tables, and a migration may want two of those in the other order."""
-    return len({each.table.families for each in statements}) > 1 or any(map(_takes_contested_locks, statements))
-
-
-def _takes_contested_locks(statement: Statement) -> bool:
-    """A plain insert locks only its new row. Whoever waited for that would be sending a duplicate."""
-    effects = statement.effects
-    uses_other_rows = effects.needs_keys or effects.code_reads or effects.code_writes or statement.table.is_indirect
-    return statement.verb != "insert" or statement.shape.ignore_conflict or bool(uses_other_rows)

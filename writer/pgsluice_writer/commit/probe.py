@@ -13,13 +13,13 @@ from itertools import repeat, takewhile
 
 from pgsluice_writer.catalog.closure import Closure
 from pgsluice_writer.commit.settings import set_local
-from pgsluice_writer.commit.transaction import IMMEDIATE, Transactions
+from pgsluice_writer.commit.transaction import COMMIT, IMMEDIATE, Transactions
 from pgsluice_writer.decode.runs import Unit
 from pgsluice_writer.errors import setback_for
 from pgsluice_writer.forms.command import Command
 from pgsluice_writer.forms.json_values import with_json
 
-# Probing ends a shared transaction and costs two round trips, so it is not for bad rows that meet by chance.
+# Probing costs two round trips, so it is not for bad rows that meet by chance.
 FAILURES_IN_A_ROW = 3
 # The number doubles while every probe fails, so at most half of the work is in vain.
 FIRST_PROBES, MAX_PROBES = 8, 512
@@ -41,8 +41,8 @@ async def probe_failures(transactions: Transactions, units: Sequence[Unit], star
     """
     count = FIRST_PROBES
     while probed := list(takewhile(_can_probe, units[start : start + count])):
-        await transactions.begin(Command(b"commit"), Command(b"begin"))  # This one has the database's own isolation.
-        transactions.unfinished_code = Closure.union(run.statement.code for unit in probed for run in unit.runs)
+        await transactions.begin(COMMIT, Command(b"begin"))  # This one has the database's own isolation.
+        transactions.note_unfinished(Closure.union(run.statement.code for unit in probed for run in unit.runs))
         with transactions.timing_work():
             errors = await transactions.session.run_apart([_commands(transactions, each) for each in probed])
         for unit, error in zip(probed, errors, strict=True):

@@ -24,7 +24,7 @@ class Allowance:
     def use(self, size: int) -> None:
         self.used_bytes += size
         if self.used_bytes > MAX_BATCH_RETURNED_BYTES:
-            raise Setback(Cause.RESOURCES, "the batch returned more than a worker may hold").of_size()
+            raise Setback(Cause.RESOURCES, "the batch returned more than a worker may hold", may_be_size=True)
 
 
 class ReturnedByReceipt(dict[tuple[str, int], list[ReturnedRows] | None]):

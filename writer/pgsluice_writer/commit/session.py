@@ -25,6 +25,7 @@ from pgsluice_writer.forms.command import MANY_WRITES, Command, Reply
 
 # This many statements are sent before the event loop gets a turn, and an early error can stop the rest.
 COMMANDS_BETWEEN_LOOKS = 256
+CANCEL_AGAIN_SECONDS = 0.1
 # PgBouncer sets these for its client with SET, so RESET ALL loses them.
 _CLIENT_SETTINGS = ("client_encoding", "TimeZone", "DateStyle", "IntervalStyle", "standard_conforming_strings")
 DEALLOCATE = Command(b"deallocate all", replan=True)
@@ -43,8 +44,8 @@ class Session:
         """How many round trips it has made."""
         self.trip_seconds = connection.trip_seconds
         """The quickest of them."""
-        self.commit_seconds: float | None = None
-        """How long its last COMMIT took, of those that had a round trip to themselves."""
+        self.cancel_at = math.inf
+        """Whatever the server is still running for it at this time is cancelled."""
         self.backend = 0
         """The server process of its last transaction. Behind a pooler this changes."""
         self.silent_since: float | None = None
@@ -173,9 +174,16 @@ class Session:
         if writing:
             loop.add_writer(socket, ready.set)
         self.silent_since = time.monotonic()
+        # The server ignores a cancel that comes between two statements, so it is repeated.
+        seconds = max(self.cancel_at - self.silent_since, CANCEL_AGAIN_SECONDS)
+        timer = loop.call_later(seconds, ready.set) if seconds < math.inf else None
         try:
             await ready.wait()
+            if time.monotonic() >= self.cancel_at:
+                await self.connection.cancel_safe()
         finally:
+            if timer:
+                timer.cancel()
             self.silent_since = None
             loop.remove_reader(socket)
             if writing:
@@ -260,7 +268,7 @@ def failure_of(result: PGresult, is_parsing: bool) -> Failure:
 
     sqlstate, context = field(DiagnosticField.SQLSTATE), field(DiagnosticField.CONTEXT)
     if sqlstate == TRANSACTION_TIMEOUT:  # It ends the connection too.
-        raise Setback(Cause.RESOURCES, f"the transaction timed out (SQLSTATE {sqlstate})").of_size()
+        raise Setback(Cause.RESOURCES, f"the transaction timed out (SQLSTATE {sqlstate})", may_be_size=True)
     if sqlstate is None or field(DiagnosticField.SEVERITY_NONLOCALIZED) != "ERROR":
         raise Setback(Cause.CONNECTION, f"the database closed the connection (SQLSTATE {sqlstate or 'none'})")
     source = field(DiagnosticField.SOURCE_FUNCTION)

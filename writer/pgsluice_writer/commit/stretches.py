@@ -1,38 +1,37 @@
-"""How many writes `isolate` tries at once, and in which form. No I/O.
+"""How many writes to try at once, among writes of which some may be bad. No I/O.
 
-Only the reference form says which write failed, and it usually costs little. So a short stretch runs in that form, and
-only a long one in the fast forms. But where a write has to scan its table, the reference form scans it once for each
-write, and a fast form once for them all. There a stretch is short only if it has very few writes.
+The length doubles after each success. After trouble somewhere in a stretch it falls to a quarter, and stays there until
+that stretch is behind. After trouble at a known write, it becomes the gap that led up to that write.
 """
 
-FIRST_WRITES = 32
-MIN_WRITES_AFTER_FAILURE = 8
-# A short stretch has as many writes as the reference form runs in this time, within these bounds.
-SHORT_SECONDS, MIN_SHORT_WRITES, MAX_SHORT_WRITES = 0.05, 4, 256
+from pgsluice_writer.errors import Failed, Interrupted, Overdue, Stuck
+
+# A try that fails costs more than one that commits, so each takes less than half of what is under suspicion.
+NARROWING = 4
 
 
 class Stretches:
-    def __init__(self, may_scan: bool) -> None:
-        self.next_writes = FIRST_WRITES
-        self._may_scan = may_scan
-        self._short_writes = MIN_SHORT_WRITES if may_scan else MAX_SHORT_WRITES
-
-    def is_short(self, writes: int) -> bool:
-        return writes <= self._short_writes
-
-    def note_reference_time(self, writes: int, seconds: float) -> None:
-        if self._may_scan:
-            in_time = int(writes * SHORT_SECONDS / max(seconds, 1e-6))
-            self._short_writes = min(MAX_SHORT_WRITES, max(MIN_SHORT_WRITES, in_time))
+    def __init__(self, length: int) -> None:
+        self.length = length
+        self._suspects = 0
+        """How many of the next writes are known to hold a bad one."""
+        self.slow_suspects = 0
+        """The same for a slow write, which costs too much to look for by trying them together again."""
 
     def note_success(self, writes: int) -> None:
-        self.next_writes = max(self.next_writes, 2 * writes)
+        self._pass(writes)
+        if not self._suspects:
+            self.length = max(self.length, 2 * writes)
 
-    def note_failure_among(self, writes: int) -> None:
-        """A long stretch has failed."""
-        self.next_writes = max(self._short_writes, writes // 4)
+    def note_trouble_among(self, writes: int, trouble: Failed | Interrupted) -> None:
+        if isinstance(trouble, Overdue):
+            self.slow_suspects = writes
+        elif isinstance(trouble, Failed | Stuck):
+            self.length, self._suspects = max(1, writes // NARROWING), writes
 
-    def note_failure_after(self, good_writes: int) -> None:
-        """A short stretch has failed. The next tends to twice the usual gap between failures."""
-        expected = max(MIN_WRITES_AFTER_FAILURE, self.next_writes // 2 + good_writes)
-        self.next_writes = min(self._short_writes, expected)
+    def note_trouble_after(self, good_writes: int) -> None:
+        self._pass(good_writes)
+        self.length, self._suspects = max(self.length // 2, good_writes, 1), 0
+
+    def _pass(self, writes: int) -> None:
+        self._suspects, self.slow_suspects = max(0, self._suspects - writes), max(0, self.slow_suspects - writes)

@@ -1,7 +1,7 @@
 """Turns the parts of a batch into runs: consecutive writes of one statement, with their values decoded."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from collections.abc import Set as AbstractSet
 from operator import attrgetter
 
@@ -140,6 +140,17 @@ def joined(units: Iterable[Unit]) -> list[Run]:
         else:
             runs.append(replace(head, block=Block(list(head.block.rows))))
     return runs
+
+
+def repeats_among(units: Sequence[Unit], taken: Collection[str]) -> set[int]:
+    """The indexes of the units whose idempotency key is used up, supposing that each earlier one commits."""
+    repeats, claimed = set(), set(taken)
+    for index, unit in enumerate(units):
+        if unit.digest in claimed:
+            repeats.add(index)
+        elif unit.digest and not unit.failure:
+            claimed.add(unit.digest)
+    return repeats
 
 
 def statements_of(runs: Iterable[Run]) -> set[Statement]:

@@ -99,6 +99,8 @@ def _array_type(statement: Statement, at: int, values: Values) -> int:
     if not is_stored:
         # It is only compared with the column, or combined with it, so neither a domain nor a length applies.
         return 0 if values.has_null and at in statement.matched else column.array_type
+    if column.is_domain and column.modifier != -1 and column.name in statement.shape.newer_by and not statement.inserts:
+        return 0  # An array of the domain would round the value before it is compared.
     # An array's elements are read at once, but are cut to the column's length only where a row matches.
     if not (statement.inserts or column.modifier == -1 or column.domain_array_type or values.in_range):
         return 0

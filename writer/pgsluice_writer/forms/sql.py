@@ -7,6 +7,7 @@ from pgsluice.wire.names import quote_identifier
 from pgsluice.wire.returned import MAX_RETURNED_BYTES, MAX_RETURNED_ROWS
 from pgsluice_writer import oids
 from pgsluice_writer.catalog.model import Column
+from pgsluice_writer.forms.command import MANY_WRITES, Command
 from pgsluice_writer.forms.returned import for_receipt_sql, returning_sql
 from pgsluice_writer.statement.statement import Positions, Statement
 
@@ -79,6 +80,12 @@ def copy(statement: Statement) -> bytes:
     return f"copy {statement.table.name.sql} ({', '.join(_names(statement))}) from stdin (format binary)".encode()
 
 
+def lock(statement: Statement) -> Command:
+    """It takes the lock that the statement itself will."""
+    text = f"lock table only {statement.table.name.sql} in row exclusive mode"
+    return Command(text.encode(), write=MANY_WRITES, table=statement.shape.table)
+
+
 def _elements(parameter: str, column: Column) -> str:
     """`unnest` would flatten an array of arrays, so each of those travels as its text."""
     return f"pg_catalog.unnest({parameter})" + (f"::{column.type_sql}" if column.element_type else "")
@@ -147,14 +154,13 @@ def _as_stored(value: str, column: Column) -> str:
 
 
 def _stamp_guard(joined: str | None = None) -> str:
-    """It divides by zero at a row that a later transaction than ours has written. Our savepoints do not count.
+    """It divides by zero at a row that a later transaction than ours has written.
 
     A very old row can look new, since ids wrap around, and the bound makes that rare. Naming a `joined` value, which is
     never NULL, keeps the server from testing rows that the join would not match.
     """
-    writer = "(pg_catalog.pg_current_xact_id()::text::int8 - pg_catalog.age(t.xmin))::text::xid8"
-    is_ours = f"pg_catalog.pg_xact_status({writer}) = 'in progress'" + (f" or {joined} is null" if joined else "")
-    return f"case when pg_catalog.age(t.xmin) between -10000000 and -1 then 1 / ({is_ours})::int = 1 else true end"
+    zero = f"({joined} is null)::int" if joined else "0"
+    return f"1 / case when pg_catalog.age(t.xmin) between -10000000 and -1 then {zero} else 1 end = 1"
 
 
 def _assignments(statement: Statement, values: dict[int, str]) -> str:

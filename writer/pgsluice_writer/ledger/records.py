@@ -1,18 +1,19 @@
 """The statements with which a transaction accounts for its writes. No I/O."""
 
 import hashlib
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from pgsluice.wire.message import Result
 from pgsluice.wire.returned import ReturnedValues
 from pgsluice_writer.batch import Part
 from pgsluice_writer.catalog.fingerprint import arguments_of, rank_of
 from pgsluice_writer.catalog.load import VERSIONS
-from pgsluice_writer.catalog.model import EXECUTE, Table
+from pgsluice_writer.catalog.model import Table
 from pgsluice_writer.forms.arrays import array_literal
-from pgsluice_writer.forms.command import Command
+from pgsluice_writer.forms.command import MANY_WRITES, Command
 from pgsluice_writer.forms.reference import Binder
 from pgsluice_writer.ledger.failures import FailedRow
 from pgsluice_writer.ledger.followers import Candidate, Traits, literal_of
@@ -55,8 +56,11 @@ def _name_of(call: Statement) -> list[bytes | None]:
 
 
 class Ledger:
-    def __init__(self, name: str, queue_in_database: bool) -> None:
-        self.name, self._queue_in_database = name, queue_in_database
+    def __init__(self, name: str, queue_in_database: bool, incarnation: str | None = None) -> None:
+        """`incarnation` is the server that the leader has checked for losses. Writing to another could hide one."""
+        self.name, self._queue_in_database, self.incarnation = name, queue_in_database, incarnation
+        self._on_record = WeakKeyDictionary[Table, set[Hashable]]()
+        """The shapes whose uses have been recorded since each table was described."""
 
     def claim(self, parts: Sequence[Part]) -> Command:
         """It fails with ALREADY_APPLIED unless this transaction is the only one ever to apply `parts`."""
@@ -114,6 +118,11 @@ class Ledger:
             is_kept=True,
         )
 
+    def draw_ids(self, sequence: int, count: int, largest: int, is_wanted: bool) -> Command:
+        values = [b"%d" % each for each in (sequence, count, largest, is_wanted)]
+        sql = self._sql("select {schema}.draw_ids($1::oid, $2, $3, $4)")
+        return Command(sql, values, write=MANY_WRITES, wants_reply=True, is_kept=True)
+
     def find_keys(self, digests: Collection[str]) -> Command:
         sql = "select replace(digest::text, '-', '') from {schema}.idempotency_keys where digest = any($1)"
         command = self._with_arrays(sql, [(digest,) for digest in digests])
@@ -126,15 +135,21 @@ class Ledger:
 
     def note_use(self, binder: Binder, statements: Collection[Statement]) -> Iterator[Command]:
         """Record each privilege, column and search the first time that a table's writes use it."""
+        statements = [each for each in statements if each.shape not in self._on_record.get(each.table, ())]
         if uses := {(*each.table.name, *use) for each in statements for use in each.uses - each.table.uses_on_record}:
             yield self._with_arrays("select {schema}.note_uses($1, $2, $3, $4)", sorted(uses), is_kept=True)
         for each in statements:
-            if each.verb == "call" and EXECUTE not in each.table.uses_on_record:
+            if each.verb == "call":
                 yield Command(self._sql("select {schema}.note_call($1, $2)"), _name_of(each))
-        searches = {(*s.table.name, s.search) for s in statements if s.search not in ((), *s.table.searches_on_record)}
+        searches = {(*s.table.name, s.search) for s in statements if s.search}
         searched = self._sql("insert into {schema}.searches values ($1, $2, $3) on conflict do nothing")
         for schema, name, columns in sorted(searches):
             yield binder.bind(searched, [schema, name, list(columns)])
+
+    def note_recorded(self, statements: Iterable[Statement]) -> None:
+        """After `note_use` has committed."""
+        for each in statements:
+            self._on_record.setdefault(each.table, set()).add(each.shape)
 
     def check_lost_uses(self, table: Table) -> Command:
         """It fails with RECORD_CHANGED."""

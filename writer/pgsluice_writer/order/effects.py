@@ -9,6 +9,7 @@ compares two of them. When in doubt it keeps the order, which costs speed and ne
 | `update orders where code = …` | `update orders where id = …` | They may be the same row |
 | `insert users (id, email)` | `insert users (id, email)` | Different ids may want the same email |
 | `insert orders` | `insert items`, which refers to orders | The item may need that order |
+| `insert members` | `update projects`, which cascades to tasks | A task that moves may need that member |
 | `delete orders` | Any write to items | The delete cascades to items, or is refused by one |
 | `delete accounts` | `delete products`, where orders refer to both | One may remove the order that blocks the other |
 | `insert sales`, whose trigger writes stock | Anything that reads or writes stock | Their code shares a table |
@@ -22,13 +23,13 @@ The same rule orders channels and batches. Their effects are the union of their 
 key. So whatever must keep its order between two statements also keeps it between the channels that hold them.
 """
 
-from collections.abc import Hashable, Iterable
+import math
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
 from pgsluice_writer.catalog.model import Family, Table
-from pgsluice_writer.order.placed_rows import PlacedRows
 
 Families = frozenset[Family]
 _NONE: Families = frozenset()
@@ -151,7 +152,7 @@ def possible_effects(table: Table) -> Effects:
     return Effects(
         tables=own,
         creates_keys=own,
-        needs_keys=table.ancestors,
+        needs_keys=table.ancestors | table.needed_by_cascades,
         cascades_to=table.descendants,
         code_reads=code.reads,
         code_writes=code.writes,
@@ -164,10 +165,14 @@ class Touched:
     """All that one uncommitted batch may touch. Later batches start early only on what does not meet it."""
 
     effects: set[Effects] = field(default_factory=set)
-    rows: dict[Hashable, PlacedRows] = field(default_factory=dict)
+    rows: Mapping[Hashable, Mapping[Hashable, int]] = field(default_factory=dict)
     """The keys of its rows, for each `Effects.keyed_by`."""
     digests: set[str] = field(default_factory=set)
     """The digests of its idempotency keys."""
+    began_at: float = -math.inf
+    """If it uses the clock, its transaction had begun by this moment."""
+    is_withdrawn: bool = False
+    """The batch has since given this plan up, along with the ids and times that it drew."""
 
     @classmethod
     def everything(cls) -> "Touched":
@@ -178,4 +183,5 @@ class Touched:
         return EVERYTHING in self.effects
 
     def shares_a_row_with(self, other: "Touched") -> bool:
-        return any(self.rows[each].shares_a_row_with(other.rows[each]) for each in self.rows.keys() & other.rows.keys())
+        both = self.rows.keys() & other.rows.keys()
+        return any(not self.rows[each].keys().isdisjoint(other.rows[each].keys()) for each in both)

@@ -24,7 +24,7 @@ earlier batches have committed. A step may hold one row several times, in order;
 """
 
 from bisect import bisect_left
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import compress, groupby
 from operator import not_
@@ -34,7 +34,6 @@ import msgspec
 from pgsluice_writer.block import Block
 from pgsluice_writer.decode.runs import Returned, Run
 from pgsluice_writer.order.effects import Effects, Families, Touched, are_unrelated, must_follow
-from pgsluice_writer.order.placed_rows import PlacedRows, Span, span_of
 from pgsluice_writer.order.row_keys import row_keys
 from pgsluice_writer.statement.statement import Statement
 from pgsluice_writer.vectors import picked
@@ -85,9 +84,9 @@ def unplanned(run: Run) -> Step:
 class _Group:
     """Where the writes that have one `Effects` stand."""
 
-    placed_rows: PlacedRows
+    placed_rows: dict[Hashable, int]
     """The last step that touches each row. Groups with the same row key share this."""
-    busy_rows: list[PlacedRows]
+    busy_rows: list[Mapping[Hashable, int]]
     """The rows that each earlier batch touches."""
     concerns: Families | None
     floor: int = 0
@@ -106,7 +105,7 @@ class _Planner:
         """The numbers of each statement's steps, ascending."""
         self._groups: dict[Effects, _Group] = {}
         self._group_of: dict[Statement, _Group] = {}
-        self._placed_rows: dict[Hashable, PlacedRows] = {}
+        self._placed_rows: dict[Hashable, dict[Hashable, int]] = {}
         self._sources: dict[Returned, int] = {}
         self._transaction_step = 0
         """The last step that the present transaction has a write in."""
@@ -141,16 +140,13 @@ class _Planner:
         floor, placed = max(floor, group.floor), group.placed_rows
         if len(keys) == 1:
             for rows in group.busy_rows:
-                floor = max(floor, LATE) if rows.step_of(keys[0]) >= 0 else floor
-            self._put(run, statement, group, block, keys, max(floor, placed.step_of(keys[0])))
+                floor = max(floor, LATE) if keys[0] in rows else floor
+            self._put(run, statement, group, block, keys, max(floor, placed.get(keys[0], -1)))
             return
-        span = span_of(keys)
-        busy: set[Hashable] = set()
-        for rows in group.busy_rows:
-            busy |= rows.among(keys, span)
-        repeated = placed.among(keys, span)
+        busy = set[Hashable]().union(*(rows.keys() & keys for rows in group.busy_rows))
+        repeated = placed.keys() & keys if placed else set()
         if not (busy or repeated):
-            self._put(run, statement, group, block, keys, floor, span)
+            self._put(run, statement, group, block, keys, floor)
             return
         indexes: Iterable[int] = range(len(keys))
         if statement.commutes:
@@ -162,30 +158,22 @@ class _Planner:
             indexes = compress(indexes, is_contended)
         by_floor: dict[int, list[int]] = {}
         for index in indexes:
-            own_floor = max(floor, placed.step_of(keys[index]), LATE if keys[index] in busy else 0)
+            own_floor = max(floor, placed.get(keys[index], -1), LATE if keys[index] in busy else 0)
             by_floor.setdefault(own_floor, []).append(index)
             if not statement.commutes:
                 floor = own_floor
         for own_floor, members in sorted(by_floor.items()):
             self._put(run, statement, group, block.take(members), [keys[index] for index in members], own_floor)
 
-    def _put(
-        self,
-        run: Run,
-        statement: Statement,
-        group: _Group,
-        block: Block,
-        keys: Keys,
-        floor: int,
-        span: Span | None = None,
-    ) -> None:
+    def _put(self, run: Run, statement: Statement, group: _Group, block: Block, keys: Keys, floor: int) -> None:
         number = self._step_at_or_after(floor, statement, run.returned)
         step = self._steps[number]
         step.block.extend(block)
         step.runs += [run] * len(block)
         if keys:
             step.keys += keys
-            group.placed_rows.add(keys, number, span)
+            for key in keys:
+                group.placed_rows[key] = number
         if run.returned:
             self._sources[run.returned] = number
         if run.awaits:
@@ -215,7 +203,7 @@ class _Planner:
         if (group := self._groups.get(effects)) is None:
             busy_rows = [batch.rows[effects.keyed_by] for batch in self._earlier if effects.keyed_by in batch.rows]
             group = self._groups[effects] = _Group(
-                self._placed_rows.setdefault(effects.keyed_by, PlacedRows()), busy_rows, effects.concerns
+                self._placed_rows.setdefault(effects.keyed_by, {}), busy_rows, effects.concerns
             )
             if any(must_follow(older, effects) for batch in self._earlier for older in batch.effects):
                 group.floor = LATE

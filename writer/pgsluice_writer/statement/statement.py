@@ -3,7 +3,7 @@
 A `Statement` answers three questions, from the catalog alone and without seeing any value.
 
 1. What can its writes notice of each other? That is `effects`, which `order.effects` compares.
-2. How closely may they be packed? That is `packing`: many in a statement, a statement each, or a transaction each.
+2. How closely may they be packed? That is `need`: many in a statement, a statement each, or a transaction each.
 3. May repeated writes to one row be merged? That is `may_merge`.
 
 For example, take `update orders set status = $1 where id = $2` on a table with a unique `code`. Its row key is `id`,
@@ -17,7 +17,7 @@ from functools import cached_property
 
 from pgsluice.wire.names import Name
 from pgsluice.wire.shape import Shape
-from pgsluice_writer.catalog.closure import Closure, Packing
+from pgsluice_writer.catalog.closure import Closure, Need, Packing, Remedy
 from pgsluice_writer.catalog.model import Column, ConflictTarget, Table, UniqueIndex, Use, Verb
 from pgsluice_writer.errors import Failure
 from pgsluice_writer.order.effects import Effects, must_follow
@@ -207,6 +207,7 @@ class Statement:
         table, code, nothing = self.table, self.code, frozenset[object]()
         creates = self.inserts or table.is_indirect
         refers = creates or not self._altered.isdisjoint(table.referencing)
+        needed_by_cascades = table.needed_by_cascades if self.removes_keys else nothing
         has_supplied_ids = set(self.supplied).issuperset(self.suppliable_ids)
         return Effects(
             tables=table.families,
@@ -214,7 +215,7 @@ class Statement:
             contends_on_unique=bool(self.contended_indexes),
             draws_in_order=self.draws_other_values or not has_supplied_ids,
             creates_keys=table.families if creates else nothing,
-            needs_keys=table.ancestors if refers else nothing,
+            needs_keys=(table.ancestors if refers else nothing) | needed_by_cascades,
             cascades_to=table.descendants if self.removes_keys else nothing,
             code_reads=code.reads,
             code_writes=code.writes,
@@ -244,7 +245,7 @@ class Statement:
     @cached_property
     def sees_settings(self) -> bool:
         """Code that reads a setting is never in a set statement, so those need not carry their writes' settings."""
-        return self.code.packing > Packing.SET_STATEMENT
+        return self.code.need.packing > Packing.SET_STATEMENT
 
     @cached_property
     def picks_partition(self) -> bool:
@@ -261,62 +262,64 @@ class Statement:
             return False
         return self.shares_statements and not self.removes_keys and (self.inserts or self.finds_one_row)
 
+    @property
+    def may_scan(self) -> bool:
+        """Whether many writes could share one scan of the table, where no index serves."""
+        return bool(self.search) and self.shares_statements
+
     @cached_property
     def has_one_plan(self) -> bool:
         """The same plan suits all values: it needs no search, or only one by a unique key in a single table."""
         return self.inserts or (self.is_plain and not self.table.partitions)
 
     @cached_property
-    def packing(self) -> tuple[Packing, str]:
-        """How closely its writes may be packed, and why not more closely."""
-        if self.code.packing < Packing.TRANSACTION_EACH and self._stamp_could_pass_for_a_duplicate:
-            return Packing.TRANSACTION_EACH, "a trigger stamps a column of the key with the transaction's time"
-        if self.code.packing == Packing.STATEMENT_EACH and self.code.stamps:
-            return Packing.TRANSACTION_EACH, f"a trigger stamps its rows, and {self.code.reason}"
-        if self.code.packing > Packing.SET_STATEMENT:
-            return self.code.packing, self.code.reason
-        if reason := self._why_rows_cannot_share_a_statement():
-            return Packing.STATEMENT_EACH, reason
-        return Packing.SET_STATEMENT, ""
+    def need(self) -> Need:
+        if self.code.need.packing == Packing.TRANSACTION_EACH:
+            return self.code.need
+        if why := self._why_times_could_show() or self._why_ids_could_run_out():
+            return Need(Packing.TRANSACTION_EACH, *why)
+        if self.code.need.packing == Packing.SET_STATEMENT and (why := self._why_rows_cannot_share_a_statement()):
+            return Need(Packing.STATEMENT_EACH, *why)
+        return self.code.need
 
     @cached_property
     def shares_statements(self) -> bool:
-        return self.packing[0] == Packing.SET_STATEMENT
+        return self.need.packing == Packing.SET_STATEMENT
 
     def needs_own_transaction(self, default_is_strict: bool) -> bool:
         """Shared transactions are READ COMMITTED. Where the database's default is stricter, code could tell."""
-        if default_is_strict and self.code.packing > Packing.SET_STATEMENT:
-            return True
-        return self.packing[0] == Packing.TRANSACTION_EACH
+        return self.need.packing == Packing.TRANSACTION_EACH or (default_is_strict and self.sees_settings)
 
     @cached_property
     def may_merge(self) -> bool:
         """Whether nothing in the table can notice a value that a later write of this shape replaces."""
-        if self.verb not in ("update", "upsert") or not (self.shares_statements and self.commutes):
+        if self.verb not in ("update", "upsert") or self.table.needs_every_version:
+            return False
+        if not (self.shares_statements and self.commutes):
             return False
         is_watched = self.code.notices_each_write or not self._altered.isdisjoint(self.table.watched | self._compared)
         # The server checks the row that an upsert proposes, even if it then updates another.
         is_checked = any(self.columns[at].name in self.table.watched for at in self.inserted_only)
         return not (is_watched or is_checked or self.shape.if_newer or self.shape.skip_unchanged)
 
-    def _why_rows_cannot_share_a_statement(self) -> str | None:
+    def _why_rows_cannot_share_a_statement(self) -> tuple[str, Remedy] | None:
         if self.failure or not self.columns:
-            return "it has no values to put in an array"
+            return "it has no values to put in an array", Remedy.NONE
         if self.verb == "insert":
             return None
         if self.key_positions is None:
-            return "no key tells which rows its writes touch"
+            return "no key tells which rows its writes touch", Remedy.USE_KEY
         if self.removes_keys and not (self.verb == "delete" and self.table.deletes_commute):
-            return "one write's cascade could change what another finds"
+            return "one write's cascade could change what another finds", Remedy.NONE
         if self.verb == "upsert":
             # A deferrable index is checked only when the statement ends, by when a later row may have made way.
             deferrable = [index.name for index in self.table.unique if index.deferrable]
-            return f"the unique index {deferrable[0]} is deferrable" if deferrable else None
+            return (f"the unique index {deferrable[0]} is deferrable", Remedy.NONE) if deferrable else None
         # UPDATE … FROM takes rows in any order, and a unique index is checked after each.
         if self.code.draws:
-            return "its code draws values that must rise in order"
+            return "its code draws values that must rise in order", Remedy.MOVE_OUT
         changed = [index.name for index in self.table.unique if not self._altered.isdisjoint(index.columns)]
-        return f"it changes a column of the unique index {changed[0]}" if changed else None
+        return (f"it changes a column of the unique index {changed[0]}", Remedy.USE_KEY) if changed else None
 
     def _also_runs(self, verb: Verb) -> bool:
         """A row that moves to another partition is deleted from one and inserted into the other."""
@@ -334,15 +337,32 @@ class Statement:
         code = self.code
         return self.table.is_indirect or code.unbounded or not self.table.families.isdisjoint(code.reads | code.writes)
 
-    @cached_property
-    def _stamp_could_pass_for_a_duplicate(self) -> bool:
-        """Alone, two such rows would differ in their time. Any other collision fails, and is tried again alone."""
-        if not self.inserts:
-            return False
-        stamped = [index for index in self.table.unique if not self.code.stamps.isdisjoint(index.columns)]
-        if self.shape.ignore_conflict or self.defined_target:
-            return bool(stamped)
-        return any(set(each.columns) == set(self.conflict_target) for each in stamped)
+    def _why_times_could_show(self) -> tuple[str, Remedy] | None:
+        """In a shared transaction all stamps are equal, and supplied times come just before them."""
+        table, stamps, supplied = self.table, self.code.stamps, [column.name for column in self.suppliable_times]
+        if (stamps or supplied) and table.all_code.reads_running_clock:
+            return (
+                f"{min([*stamps, *supplied])} gets the transaction's time, beside a time that moves",
+                Remedy.ONE_CLOCK,
+            )
+        if not stamps:
+            return None
+        if self.code.need.packing == Packing.STATEMENT_EACH:
+            return f"a trigger stamps its rows, and {self.code.need.reason}", Remedy.SEND_TIME
+        if supplied and table.code["insert"].stamps:
+            return f"a trigger stamps a new row, and its {supplied[0]} defaults to the same time", Remedy.ONE_CLOCK
+        if compared := stamps & table.constrained or stamps.union(supplied).intersection(self.shape.newer_by):
+            return f"a trigger stamps its rows, and the time in {min(compared)} is compared", Remedy.SEND_TIME
+        return None
+
+    def _why_ids_could_run_out(self) -> tuple[str, Remedy] | None:
+        """The service checks for room only where it may draw. Elsewhere a batch that rolled back could use it all."""
+        if short := [each.name for each in self.omitted if each.is_short_of_values and each not in self.suppliable_ids]:
+            return (
+                f"the sequence of {short[0]} is short, and the service cannot tell what is left",
+                Remedy.GRANT_DRAWING,
+            )
+        return None
 
     @cached_property
     def _compared(self) -> frozenset[str]:

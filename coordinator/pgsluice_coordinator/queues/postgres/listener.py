@@ -5,10 +5,9 @@ service tells producers, through the sequence `asleep`, which writes it wants to
 
 | The writes come | It hears of | And looks |
 | --- | --- | --- |
-| One at a time | Each | Seldom, for a notice that it missed or that PgBouncer dropped |
-| In a crowd, which is gathered anyway | Those of `high` priority | As each gathering ends, and to find the next |
-| In a crowd whose callers wait for them | Those of `high` priority | Soon after each commit, and then ever less often |
-| In a crowd of `high` priority | None | All the time |
+| One at a time | Each, and a caller who waits | Seldom, for a notice that it missed or that PgBouncer dropped |
+| In a crowd, which is gathered anyway | Those of `high` priority, and a caller who waits | As each gathering ends |
+| In a crowd of `high` priority, or whose callers wait | None | All the time |
 """
 
 import math
@@ -63,10 +62,11 @@ class Listener:
 
     async def wait(self, patience: float, is_awaited: bool) -> None:
         connection, now = await self.connection(), time.monotonic()
-        if now - self._hurried_at < CROWD_SECONDS:
+        is_crowded = now - self._crowded_at < CROWD_SECONDS
+        if now - self._hurried_at < CROWD_SECONDS or (is_crowded and is_awaited):
             wanted = Wanted.NONE
         else:
-            wanted = Wanted.HIGH if now - self._crowded_at < CROWD_SECONDS else Wanted.ALL
+            wanted = Wanted.HIGH if is_crowded else Wanted.ALL
         if wanted != self._wanted:
             # One more survey follows, for what was appended just before producers could see this.
             await self._installation.fetch(connection, _TELL_PRODUCERS, int(wanted))
@@ -74,7 +74,7 @@ class Listener:
         elif wanted == Wanted.NONE:
             await anyio.sleep(HURRIED_POLL_SECONDS)
         else:
-            seconds = min(max(self._poll_seconds(wanted, is_awaited, now), patience), IDLE_POLL_SECONDS)
+            seconds = min(max(self._poll_seconds(wanted, now), patience), IDLE_POLL_SECONDS)
             async for _ in connection.notifies(timeout=seconds, stop_after=1):
                 pass
 
@@ -83,10 +83,10 @@ class Listener:
         if connection is not None:
             await connection.close()
 
-    def _poll_seconds(self, wanted: Wanted, is_awaited: bool, now: float) -> float:
+    def _poll_seconds(self, wanted: Wanted, now: float) -> float:
         quiet_seconds = now - self._active_at
         if wanted == Wanted.ALL:
             return max(quiet_seconds, CROWD_POLL_SECONDS)
         # As soon as a crowd is over, producers must be told to ring for each write again.
         seconds_left = self._crowded_at + CROWD_SECONDS - now
-        return max(min(quiet_seconds, seconds_left), HURRIED_POLL_SECONDS if is_awaited else CROWD_POLL_SECONDS)
+        return max(min(quiet_seconds, seconds_left), CROWD_POLL_SECONDS)

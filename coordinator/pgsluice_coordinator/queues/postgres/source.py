@@ -20,13 +20,13 @@ from pgsluice.queues.redis.link import DEFAULT_QUEUE_BYTES
 from pgsluice_coordinator.database import Database
 from pgsluice_coordinator.installation import SILENCE_SECONDS, Frequent, closing
 from pgsluice_coordinator.losses import Loss
-from pgsluice_coordinator.queues import Leadership, Overview, Settled, Survey, Watch
+from pgsluice_coordinator.queues import Leadership, Overview, Survey, Watch
 from pgsluice_coordinator.queues.postgres.high_water import check_high_water, publish_high_water
 from pgsluice_coordinator.queues.postgres.listener import IDLE_POLL_SECONDS, Listener
 from pgsluice_coordinator.queues.postgres.unseen import Unseen
 from pgsluice_coordinator.schedule.backlog import Read, StreamState
 from pgsluice_coordinator.schedule.window import Chunk
-from pgsluice_writer.batch import Message, News, Part
+from pgsluice_writer.batch import Message, News, Outcome, Part
 from pgsluice_writer.connection import Connection, connect
 from pgsluice_writer.decode.body import ContentReader
 from pgsluice_writer.errors import Setback
@@ -82,7 +82,7 @@ class PostgresSource:
         self._orphans: set[int] = set()
         self._orphans_sought_at = 0.0
         self._position: int | None = None
-        self._published = 0
+        self._published = self._waits = 0
         self._clock_offset = 0.0
 
     async def overview(self) -> Overview:
@@ -129,7 +129,9 @@ class PostgresSource:
             self._orphans = {each for (each,) in await self._fetch("select id from {schema}.unconfirmed")}
             self._orphans_sought_at = time.monotonic()
         more = self._position - before == PLACE_MESSAGES
-        return Survey(streams, time.monotonic() + self._clock_offset, more, confirming=bool(self._orphans))
+        return Survey(
+            streams, time.monotonic() + self._clock_offset, more, waits=self._waits, confirming=bool(self._orphans)
+        )
 
     async def peek(self, leader_runs: bool) -> list[StreamState]:
         while not leader_runs and (await self.survey()).more:
@@ -150,16 +152,16 @@ class PostgresSource:
         rows = await self._fetch(_CHANNELS_BEFORE, [call.producer for call in calls], [call.position for call in calls])
         return [frozenset(channels) for (channels,) in rows]
 
-    async def acknowledge(self, settled: Sequence[Settled]) -> list[str]:
-        confirmed = await self._fetch(_CONFIRM, [batch.tag for batch, _ in settled])
+    async def acknowledge(self, outcomes: Sequence[Outcome]) -> list[str]:
+        confirmed = await self._fetch(_CONFIRM, [each.batch.tag for each in outcomes])
         self._orphans.difference_update(each for (each,) in confirmed)
         self._listener.note_settled()
-        for stream, parts in (each for batch, _ in settled for each in batch.by_stream.items()):
+        for stream, parts in (each for outcome in outcomes for each in outcome.batch.by_stream.items()):
             if parts[-1].stop == parts[-1].message.rows:
                 self._unseen.note_applied(stream, parts[-1].message.position)
         if self._leadership:
             mark = self._leadership.high_water
-            streams = [parts for batch, _ in settled for parts in batch.by_stream.values()]
+            streams = [parts for each in outcomes for parts in each.batch.by_stream.values()]
             mark.position = max(mark.position, *(parts[-1].message.position for parts in streams))
         return []
 
@@ -188,16 +190,18 @@ class PostgresSource:
     async def _place(self, position: int) -> list[StreamState]:
         unseen = self._unseen
         where = Int8Multirange(unseen.ids), unseen.bulk_floor(), unseen.awaited_xids
-        if not (rows := await self._fetch(_PLACE, position, PLACE_MESSAGES, *where)):
+        *rows, (*_, ids, highest_id, own_xid, open_xids, self._waits) = await self._fetch(
+            _PLACE, position, PLACE_MESSAGES, *where
+        )
+        if open_xids is None:
             return []
-        *_, newest, _, _, _, ids, highest_id, own_xid, open_xids, looked_at = rows.pop()
         if ids is None:
             unseen.unpark(open_xids)
             return await self._place(position)
         by_stream: dict[str, list[Any]] = {}
         for row in sorted(rows, key=itemgetter(3)):
             by_stream.setdefault(row[0], []).append(row)
-        streams = [_placed_stream(each, newest, looked_at) for each in by_stream.values()]
+        streams = [_placed_stream(each) for each in by_stream.values()]
         count = max(stream.last for stream in streams) - position
         self._unseen.note(ids, highest_id, own_xid, open_xids, found_all=count < PLACE_MESSAGES)
         self._unseen.note_streams({stream.name: stream.last for stream in streams})
@@ -233,15 +237,13 @@ class PostgresSource:
                 raise InvalidSetting("a PostgreSQL queue must be in the database that it writes: use one URL for both")
 
 
-def _placed_stream(rows: list[Any], newest: float, looked_at: float) -> StreamState:
+def _placed_stream(rows: list[Any]) -> StreamState:
     """From the rows of `place_messages` for one stream, which are either its totals or its messages."""
     names, counts, sizes, heads, lasts, widths, times, producers, firsts, bodies, *_ = zip(*rows, strict=True)
     messages = zip(heads, producers, firsts, counts, bodies, times, sizes, repeat(0))
     fresh = None if bodies[0] is None else _chunk(names[0], lasts[-1], messages)
     extent = sum(counts), sum(sizes), heads[0], lasts[-1], max(widths), min(times)
-    # A message that waited in its sender's transaction, or a step of the clock, must not seem to come from afar.
-    first_age, last_age = (min(max(0.0, looked_at - at), IDLE_POLL_SECONDS) for at in (min(times), newest))
-    return StreamState(names[0], *extent, additional=True, fresh=fresh, ages=(first_age, last_age))
+    return StreamState(names[0], *extent, additional=True, fresh=fresh)
 
 
 def _chunk(stream: str, last: int, rows: Iterable[Sequence[Any]]) -> Chunk:

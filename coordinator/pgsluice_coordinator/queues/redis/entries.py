@@ -7,9 +7,8 @@ import msgspec
 
 from pgsluice.wire.message import Result
 from pgsluice.wire.values import UNDECODABLE
-from pgsluice_coordinator.queues import Settled
 from pgsluice_coordinator.schedule.backlog import StreamState
-from pgsluice_writer.batch import Batch, Content, Message, Part
+from pgsluice_writer.batch import Batch, Content, Message, Outcome, Part
 from pgsluice_writer.decode.body import ContentReader, is_producer
 from pgsluice_writer.ledger.records import channel_id
 
@@ -73,14 +72,14 @@ def end_of_read(fences: list[bytes], most_bytes: int, last: int) -> int:
     return min(last, within[-1] if within else marks[0][1])
 
 
-def acknowledgement(settled: Sequence[Settled]) -> bytes:
+def acknowledgement(outcomes: Sequence[Outcome]) -> bytes:
     """The first argument of acknowledge.lua."""
     by_stream: dict[str, list[Part]] = {}
     results: dict[str, list[Result]] = {}
     returned: list[tuple[str, msgspec.Raw]] = []
     marks: dict[tuple[str, str], int] = {}
-    for batch, outcome in settled:
-        for stream, parts in batch.by_stream.items():
+    for outcome in outcomes:
+        for stream, parts in outcome.batch.by_stream.items():
             by_stream.setdefault(stream, []).extend(parts)
             for producer, last in {part.message.producer: part for part in parts}.items():
                 key = producer, last.message.channel

@@ -17,16 +17,17 @@ from pgsluice.wire.message import RECEIPT_SECONDS, Result
 from pgsluice.wire.returned import RETURNED_SECONDS, ReturnedValues
 from pgsluice_coordinator.database import Database
 from pgsluice_coordinator.losses import Loss, record_loss
-from pgsluice_coordinator.queues import HighWater, Leadership, Overview, Settled, Survey, Watch
+from pgsluice_coordinator.queues import HighWater, Leadership, Overview, Survey, Watch
 from pgsluice_coordinator.queues.redis import entries as stored
 from pgsluice_coordinator.queues.redis.client import RedisClient
 from pgsluice_coordinator.queues.redis.erasures import Audit, Holding, Pending
 from pgsluice_coordinator.queues.redis.history import Commit, erased_writes
 from pgsluice_coordinator.queues.redis.tenancy import SET_FIELD, Tenancy
 from pgsluice_coordinator.schedule.backlog import Read, StreamState
+from pgsluice_coordinator.schedule.gathering import LOOK_SECONDS
 from pgsluice_coordinator.schedule.reads import ROUND_BYTES
 from pgsluice_coordinator.schedule.window import Chunk
-from pgsluice_writer.batch import Message, News, Part
+from pgsluice_writer.batch import Message, News, Outcome, Part
 from pgsluice_writer.errors import Cause, Setback
 from pgsluice_writer.forms.arrays import array_literal
 from pgsluice_writer.ledger.records import channel_id
@@ -116,14 +117,14 @@ class RedisSource:
         if reply is None:
             raise Setback(Cause.OVERTAKEN, "the queue was emptied, restored or adopted")
         await self._check_erased(reply)
-        position, witnessed, now, losses, reported, self._last_ring, *flat = reply
+        position, witnessed, now, losses, reported, waits, self._last_ring, *flat = reply
         self._asleep, self._position = position == self._position, position
         if leadership:
             await self._raise_high_water(leadership.high_water, witnessed, position)
             if losses != reported:
                 await tenancy.record_forgotten_writes(losses)
         streams = list(map(stored.stream_state, flat[::3], flat[1::3], flat[2::3]))
-        return Survey(streams, now / stored.POSITIONS_A_SECOND, losses=losses)
+        return Survey(streams, now / stored.POSITIONS_A_SECOND, losses=losses, waits=waits)
 
     async def peek(self, leader_runs: bool) -> list[StreamState]:
         self._position = 0
@@ -170,12 +171,12 @@ class RedisSource:
         records = await self._redis.execute([("HGETALL", self._redis.key("producer", call.producer)) for call in calls])
         return list(map(stored.channels_before, calls, records))
 
-    async def acknowledge(self, settled: Sequence[Settled]) -> list[str]:
-        self._commits.extend(filter(None, (stored.last_commit(batch) for batch, _ in settled)))
+    async def acknowledge(self, outcomes: Sequence[Outcome]) -> list[str]:
+        self._commits.extend(filter(None, (stored.last_commit(each.batch) for each in outcomes)))
         if not self._commits:
             # These writes are dropped on the word of earlier commits, which the database must then never lose.
             self._commits.extend(await self._database.fetch(_LAST_COMMITS))
-        arguments = stored.acknowledgement(settled), RECEIPT_SECONDS, msgspec.msgpack.encode(list(self._commits))
+        arguments = stored.acknowledgement(outcomes), RECEIPT_SECONDS, msgspec.msgpack.encode(list(self._commits))
         bounds = RETURNED_SECONDS, int(default_queue_bytes(self._redis.connection.info) * RECEIPTS_SHARE)
         if (strays := await self._redis.run(ACKNOWLEDGE, *arguments, *bounds, repeatable=False)) is None:
             raise Setback(Cause.OVERTAKEN, "something else has changed the queue")
@@ -192,7 +193,7 @@ class RedisSource:
         if self._ringing is None:
             read = "XREAD", "BLOCK", BLOCK_MILLISECONDS, "STREAMS", self._bell.key("bell"), self._last_ring
             self._ringing = asyncio.create_task(self._bell.execute([read]))
-        await asyncio.wait([self._ringing], timeout=None if self._asleep else min(watch.patience, watch.look_seconds))
+        await asyncio.wait([self._ringing], timeout=None if self._asleep else min(watch.patience, LOOK_SECONDS))
         if self._ringing.done():
             ringing, self._ringing = self._ringing, None
             ringing.result()

@@ -1,17 +1,18 @@
 #!lua flags=allow-oom
 -- The streams that have grown since a position, and those named. Returns nil if the queue is not the one attached to.
 -- Returns "erased" if a named stream may lack entries that the service has not applied.
--- Otherwise returns {position, witnessed, now, losses, losses reported, bell, then name, last position, state ...}.
+-- Otherwise returns {position, witnessed, now, losses, losses reported, waits, bell, then name, last position, state ...}.
 -- ARGV: database, leader or "" for a tool, "1" if the leader's lease is sure, since, then names.
 -- Each write costs a sync of the disk, so these two are renewed only this often, in microseconds.
 local WITNESS_EVERY, VOUCH_EVERY = 50000, 2000000
 local totals = redis.call('HMGET', QUEUE,
-  'database', 'position', 'losses', 'losses_reported', 'asleep', 'witnessed', 'leader', 'leader_at')
+  'database', 'position', 'losses', 'losses_reported', 'asleep', 'witnessed', 'leader', 'leader_at', 'waits')
 local position, witnessed, is_leader, named = tonumber(totals[2]) or 0, tonumber(totals[6]) or 0, ARGV[2] ~= '', {}
 if is_leader and (totals[1] ~= ARGV[1] or totals[7] ~= ARGV[2]) or position < tonumber(ARGV[4]) then return nil end
 
 local bell = redis.call('XREVRANGE', PREFIX .. 'bell', '+', '-', 'COUNT', 1)[1]
-local reply = {position, witnessed, now(), tonumber(totals[3]) or 0, tonumber(totals[4]) or 0, bell and bell[1] or '0'}
+local reply = {position, witnessed, now(), tonumber(totals[3]) or 0, tonumber(totals[4]) or 0, tonumber(totals[9]) or 0,
+  bell and bell[1] or '0'}
 
 local function add(name, last, state)
   for _, value in ipairs({name, last, state}) do reply[#reply + 1] = value end

@@ -147,8 +147,6 @@ class Tenancy:
 
     async def _read_marks(self, remembered: HighWater) -> list[tuple[HighWater, bool]]:
         """Read these before the queue's record, or another leader's progress in between would look like a loss."""
-        if await self._database.fetch("select to_regclass('{schema}.high_water') is null") == [(True,)]:
-            return []  # A tool is looking at tables that the service has not upgraded yet.
         rows = await self._database.fetch(_MARKS, str(self._redis.connection.address))
         marks = [(HighWater(*mark), same_address) for *mark, same_address in rows]
         if remembered.queue and (not marks or marks[0][0].queue == remembered.queue):

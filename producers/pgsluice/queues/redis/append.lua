@@ -1,26 +1,27 @@
 #!lua
 -- Appends all of a send's messages, or none.
 -- ARGV: producer, previous, idle, default limit; then channel, first, rows, width, body for each message; and last,
--- if the producer has them, the send's token and "1" if the producer may be told to start again under a new name.
--- With a token it returns the token, or {token, why not, ...}. Without, it returns nil or the channel with no room.
+-- the send's token, and "1" if the producer may be told to start again under a new name.
+-- It returns the token, or {token, why not, ...}.
 -- Most sends hold one message, and each redis.call costs as much as the rest of the script, so the first
 -- message's fields are fetched along with the totals.
 local call, tonumber = redis.call, tonumber
 local producer, producer_key, previous = ARGV[1], PREFIX .. 'producer:' .. ARGV[1], tonumber(ARGV[2])
-local token = #ARGV % 5 == 1 and ARGV[#ARGV - 1] or nil
+if #ARGV % 5 ~= 1 then return redis.error_reply('ERR a send must end with its token, and a 0 or a 1') end
+local token = ARGV[#ARGV - 1]
 -- Redis allocates 4 KiB for a stream's first entry. The rest of its overhead is its key, and its producer's.
 local FENCE_BYTES, ENTRY_OVERHEAD_BYTES, STREAM_OVERHEAD_BYTES = 262144, 64, 6144
 
 local known = call('HMGET', producer_key, 'sent', 'open', 'open_bulk', ARGV[5], 'token', 'open_calls')
 local sent, open, open_bulk = tonumber(known[1]) or 0, tonumber(known[2]) or 0, tonumber(known[3]) or 0
 local open_calls = tonumber(known[6]) or 0
-if token and token == known[5] or not token and tonumber(ARGV[6]) <= sent then
+if token == known[5] then
   -- A resend. The write gives a WAIT that follows something to wait for.
   call('HINCRBY', producer_key, 'resends', 1)
   return token
 end
-if token and sent > previous then return {token, 'diverged', sent, known[5] or ''} end
-if token and not known[1] and ARGV[#ARGV] == '1' and (previous > 0 or ARGV[3] == '1') then
+if sent > previous then return {token, 'diverged', sent, known[5] or ''} end
+if not known[1] and ARGV[#ARGV] == '1' and (previous > 0 or ARGV[3] == '1') then
   if ARGV[3] ~= '1' then call('HINCRBY', QUEUE, 'losses', 1) end
   return {token, 'forgotten'}
 end
@@ -64,7 +65,7 @@ end
 
 local bulk_bytes, must_ring = tonumber(totals[5]) or 0, totals[7] == '1'
 local was_open, channels, streams, entries = open > 0, {}, {}, {}
-local queue_fields, producer_fields = {'position', '', 'bytes', ''}, {'sent', '', 'token', token or ''}
+local queue_fields, producer_fields = {'position', '', 'bytes', ''}, {'sent', '', 'token', token}
 
 local function put(fields, name, value)
   local count = #fields
@@ -104,7 +105,7 @@ for i = 5, #ARGV - 4, 5 do
   if kind ~= 'row' then
     free, bulk_bytes = math.min(free, limit * 0.75 - bulk_bytes - size), bulk_bytes + size
   end
-  if channel.bytes > 3 * free then return token and {token, 'full', name} or name end
+  if channel.bytes > 3 * free then return {token, 'full', name} end
   bytes, channel.bytes, stream.id = bytes + size, channel.bytes + size, int(position)
   channel.last = rows == 1 and ARGV[i + 1] or int(first + rows - 1)
   queue_fields[2], producer_fields[2] = stream.id, channel.last

@@ -4,7 +4,7 @@
 --   stream:<stream>    the messages. An entry's id is its position, which rises across all streams
 --   fences:<stream>    sorted set: bytes added so far, by position, so that a reader can bound its reads
 --   active             sorted set: streams with entries, by their last position
---   bell               a stream of one entry, rung for a service that has said it is asleep, and for high priority
+--   bell               a stream of one entry, rung for a sleeping service, for high priority, and by a waiting caller
 --   committed          sorted set: the channels that were last committed to, by when
 --   producer:<id>      hash: the last number and token accepted, and the channels with writes pending
 --   pending            sorted set: the producers that have writes pending

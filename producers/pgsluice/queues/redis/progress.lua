@@ -1,4 +1,4 @@
-#!lua flags=no-writes
+#!lua flags=allow-oom
 -- What became of some spans of sequence numbers.
 -- For each it returns {sent, pending, forgotten, verdict, failed, returned, the token of its producer's last send}.
 -- ARGV, for each span: producer, channel or "" for all, first, last, and 1 if its write asked for values.
@@ -34,12 +34,22 @@ local function erased_among(packed, channel, first, last)
   end
 end
 
+-- The service then stops gathering. It is told once for each send, so a long wait does not keep it from gathering.
+-- This is only a hint, and so is kept from the append-only file, whose sync would take longer than all the rest.
+local function say_that_a_caller_waits(producer_key, sent)
+  redis.set_repl(redis.REPL_NONE)
+  redis.call('HSET', producer_key, 'waited', int(sent))
+  redis.call('HINCRBY', QUEUE, 'waits', 1)
+  redis.call('XADD', PREFIX .. 'bell', 'MAXLEN', '1', '*', 'b', '')
+end
+
 local function progress(producer, channel, first, last, returns)
   local producer_key, verdicts_key = PREFIX .. 'producer:' .. producer, PREFIX .. 'verdicts:' .. producer
   local known = redis.call('HMGET', producer_key,
-    'sent', 'forgotten', 'verdicts', 'done:' .. channel, 'token', 'open', 'erased')
+    'sent', 'forgotten', 'verdicts', 'done:' .. channel, 'token', 'open', 'erased', 'waited')
   local sent, forgotten, token = tonumber(known[1]) or 0, tonumber(known[2]) or 0, known[5] or ''
   if is_pending(producer_key, channel, last, sent, known[4], known[6]) then
+    if tonumber(known[8]) ~= sent then say_that_a_caller_waits(producer_key, sent) end
     return {sent, 1, forgotten, false, 0, false, token}
   end
 

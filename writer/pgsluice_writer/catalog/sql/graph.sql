@@ -1,5 +1,6 @@
 -- The graph.Edges around the relations in the parameter: what lies below them, their ancestors, their descendants,
--- and the kin of all those. It does not go down again from an ancestor, which may have thousands of other children.
+-- their descendants' other parents, and the kin of all those. It does not go down again from a parent, which may have
+-- thousands of other children.
 with recursive reached(relation, direction) as (
     select unnest($1::int8[]::oid[]), 'own'
     union
@@ -12,11 +13,12 @@ with recursive reached(relation, direction) as (
         join pg_depend on classid = 'pg_rewrite'::regclass and objid = pg_rewrite.oid
         where direction = 'own' and ev_class = relation and refclassid = 'pg_class'::regclass
         union all
-        select confrelid, 'up' from pg_constraint where direction <> 'down' and conrelid = relation and contype = 'f'
+        select confrelid, case direction when 'down' then 'beside' else 'up' end from pg_constraint
+        where direction <> 'beside' and conrelid = relation and contype = 'f'
         union all
         -- No index finds the foreign keys that point to a table, but each has triggers on it.
         select (select conrelid from pg_constraint where oid = tgconstraint and contype = 'f' and confrelid = relation), 'down'
-        from pg_trigger where direction <> 'up' and tgrelid = relation
+        from pg_trigger where direction in ('own', 'down') and tgrelid = relation
         offset 0) next(relation, direction)
     where next.relation is not null),
 nearby(relations) as (select array(select distinct relation from reached))

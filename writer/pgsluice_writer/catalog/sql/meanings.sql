@@ -9,7 +9,7 @@ lateral (
 lateral (
     select 'relation', oid, relnamespace from pg_class
     where relname = word and relnamespace between low and high
-        and relkind in ('r', 'p', 'f', 'v', 'm') and relpersistence <> 't'
+        and relkind in ('r', 'p', 'f', 'v', 'm', 'S') and relpersistence <> 't'
     union all
     -- A function whose one argument is a row can also be written as if it were a column of that row.
     select case when pronargs - pronargdefaults <= 1 and oid >= 16384

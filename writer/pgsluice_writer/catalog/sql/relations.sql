@@ -12,7 +12,13 @@ select json_build_object(
     'is_hypertable', hypertable.is_one,
     'may_read_versions', has_table_privilege(c.oid, 'select') is true,
     'has_foreign_member', exists(select from pg_class where oid = any(wanted.members) and relkind = 'f'),
-    'has_deferrable_constraint', exists(select from pg_constraint where conrelid = any(wanted.members) and condeferrable),
+    'is_published', exists(select from pg_publication) and exists(
+        select from unnest(wanted.members || array(select pg_partition_ancestors(c.oid)::oid)) related
+        where exists(select from pg_publication where puballtables)
+            or exists(select from pg_publication_rel where prrelid = related)
+            -- This is pg_publication_namespace, which PostgreSQL 14 lacks.
+            or exists(select from pg_depend where classid = 6237 and refclassid = 'pg_namespace'::regclass
+                and refobjid = (select relnamespace from pg_class where oid = related))),
     'attributes', array(
         select json_build_object(
             'column', json_build_object(
@@ -29,6 +35,9 @@ select json_build_object(
                     select from pg_type element where element.oid = base.typelem and element.typcategory in ('S', 'V'))
                     then -1 else base.modifier end),
                 'modifier', base.modifier,
+                'may_hold_time', base.oid <> 'date'::regtype and exists(
+                    select from pg_type held where held.oid in (base.oid, base.typelem)
+                        and (held.typcategory in ('D', 'R', 'C') or held.typtype = 'd')),
                 'is_enum', base.typtype = 'e',
                 'has_binary_form', base.typcategory not in ('S', 'E') and base.typsend::oid <> 0 and not exists(
                     select from pg_type element where element.oid = base.typelem and element.typsend::oid = 0),
@@ -40,22 +49,27 @@ select json_build_object(
                 'indexed', exists(
                     select from pg_index join pg_attribute on attrelid = indrelid and attnum = any(indkey)
                     where indrelid = any(wanted.members) and attname = a.attname)),
+            'number', a.attnum,
             'default', coalesce(d.adbin, t.typdefaultbin)::text,
             'is_identity', a.attidentity <> '',
             'may_insert', has_column_privilege(c.oid, a.attnum, 'insert') is true,
-            'sequence', case when a.attidentity <> '' or d.oid is not null then (
-                select min(seqrelid::int8) from pg_sequence
-                where seqrelid = any(array(
-                    select refobjid from pg_depend
-                    where classid = 'pg_attrdef'::regclass and objid = d.oid and refclassid = 'pg_class'::regclass
-                    union all
-                    select objid from pg_depend
-                    where refclassid = 'pg_class'::regclass and refobjid = c.oid and refobjsubid = a.attnum
-                        and classid = 'pg_class'::regclass and deptype = 'i'))
-                having count(*) = 1 and bool_and(has_sequence_privilege(seqrelid, 'usage, update'))) end)
+            -- The table is locked before ids are drawn, which takes a grant on all of it.
+            'sequence', case when has_table_privilege(c.oid, 'insert') then drawn.only_sequence end,
+            'is_short_of_values', drawn.is_short is true)
         from pg_attribute a
         join pg_type t on t.oid = a.atttypid
         left join pg_attrdef d on d.adrelid = c.oid and d.adnum = a.attnum
+        cross join lateral (
+            select case when count(*) = 1 and bool_and(has_sequence_privilege(seqrelid, 'usage, update'))
+                    then min(seqrelid::int8) end,
+                bool_or(abs((seqmax::numeric - seqmin) / seqincrement) < 1e7 and not seqcycle)
+            from pg_sequence where (a.attidentity <> '' or d.oid is not null) and seqrelid = any(array(
+                select refobjid from pg_depend
+                where classid = 'pg_attrdef'::regclass and objid = d.oid and refclassid = 'pg_class'::regclass
+                union all
+                select objid from pg_depend
+                where refclassid = 'pg_class'::regclass and refobjid = c.oid and refobjsubid = a.attnum
+                    and classid = 'pg_class'::regclass and deptype = 'i'))) drawn(only_sequence, is_short)
         cross join lateral (
             with recursive chain(oid, modifier) as (
                 select a.atttypid, a.atttypmod
@@ -103,6 +117,11 @@ select json_build_object(
         select distinct attname from pg_constraint
         join pg_attribute on attrelid = conrelid and (attnum = any(conkey) or 0 = any(conkey))
         where conrelid = any(wanted.members) and contype = 'c'),
+    'generated_from', array(
+        select distinct source.attname from pg_attribute made
+        join pg_attrdef on adrelid = made.attrelid and adnum = made.attnum
+        join pg_attribute source on source.attrelid = made.attrelid and adbin::text ~ (':varattno ' || source.attnum || ' ')
+        where made.attrelid = any(wanted.members) and made.attgenerated <> ''),
     'partition_columns', array(
         select distinct attname from pg_partitioned_table
         join pg_attribute on attrelid = partrelid and (attnum = any(partattrs) or 0 = any(partattrs))
@@ -114,6 +133,8 @@ select json_build_object(
         select distinct jsonb_build_object(
             'name', tgname, 'routine', tgfoid::int8, 'is_before_row', tgtype & 67 = 3, 'deferrable', tgdeferrable,
             'condition', tgqual::text, 'first_argument', split_part(encode(tgargs, 'escape'), e'\\000', 1),
+            'columns', array(select attname from pg_attribute where attrelid = tgrelid and attnum = any(tgattr)),
+            'transition_tables', array_remove(array[tgoldtable, tgnewtable], null),
             -- Code that names a table may truncate it, which is taken for a kind of delete.
             'events', array(
                 select event from (values (4, 'insert'), (16, 'update'), (8 | 32, 'delete')) x(bits, event)

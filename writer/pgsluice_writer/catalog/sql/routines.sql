@@ -1,10 +1,16 @@
 -- One facts.Routine for each OID in the parameter.
 select json_build_object(
-    'oid', p.oid::int8, 'name', p.proname, 'schema', n.nspname, 'language', l.lanname, 'volatility', p.provolatile,
+    'oid', p.oid::int8, 'name', p.proname, 'schema', n.nspname, 'volatility', p.provolatile,
+    -- Under this old setting a backslash can hide a quote, so the source cannot be split as usual.
+    'language', case when strpos(p.prosrc, chr(92)) > 0 and p.oid >= 16384 and (
+            not current_setting('standard_conforming_strings')::bool or p.proconfig::text ~ 'standard_conforming_strings')
+        then l.lanname || ' with nonstandard strings' else l.lanname end,
     'source', case when p.oid >= 16384 and l.lanname in ('sql', 'plpgsql') then p.prosrc else '' end,
     'is_trigger', p.prorettype = 'trigger'::regtype,
-    'search_path', (select split_part(setting, 'search_path=', 2) from unnest(p.proconfig) setting
-        where starts_with(setting, 'search_path=')),
+    'search_path', coalesce(
+        (select split_part(setting, 'search_path=', 2) from unnest(p.proconfig) setting where starts_with(setting, 'search_path=')),
+        case when p.prosecdef or p.proconfig::text ~ '[{,]"?role=' then current_setting('search_path') end),
+    'definer', case when p.prosecdef then pg_get_userbyid(p.proowner) end,
     'trees', array(
         select tree from unnest(array[p.proargdefaults::text, p.prosqlbody::text]) tree
         where tree is not null and p.oid >= 16384),

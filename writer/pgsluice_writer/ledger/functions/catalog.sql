@@ -61,14 +61,22 @@ declare
     -- TimescaleDB makes a chunk, with its foreign keys, inside the insert that first needs it. So what this transaction
     -- has added does not count. Its savepoints' ids follow its own.
     own bigint := pg_current_xact_id_if_assigned()::text::bigint;
+    -- These are the publications, and the schemas that they have. It is null if there are none.
+    publications bigint := (select sum(hashint8(xmin::text::int8)) from pg_publication);
     hidden_calls bigint;
     numbers bigint[];
 begin
+    if publications is not null then
+        publications := publications + (select coalesce(sum(hashint8(xmin::text::int8)), 0) from pg_depend where classid = 6237);
+    end if;
     numbers := array(
         select (select hash_record(row(
                     relation, has_schema_privilege(namespace, 'usage'), row_security_active(relation),
                     has_any_column_privilege(relation, 'insert'), has_any_column_privilege(relation, 'update'),
-                    has_any_column_privilege(relation, 'select'), has_table_privilege(relation, 'delete')))::int8
+                    has_any_column_privilege(relation, 'select'), has_table_privilege(relation, 'delete'),
+                    has_table_privilege(relation, 'insert'), publications, case when publications is not null then (
+                        select count(*) from pg_partition_ancestors(relation) join pg_publication_rel on prrelid = relid) end
+                ))::int8
                 from {schema}.relation_named(schemas[at], names[at], path))
         from generate_subscripts(names, 1) at
     ) || array(
@@ -85,6 +93,7 @@ begin
                 where tgrelid = c.oid and relhastriggers and (not tgisinternal or tgfoid >= 16384)
             union all select xmin::text::int8 from pg_rewrite where ev_class = c.oid and relhasrules
             union all select xmin::text::int8 from pg_policy where polrelid = c.oid and relrowsecurity
+            union all select xmin::text::int8 from pg_publication_rel where prrelid = c.oid and publications is not null
             union all select xmin::text::int8 from pg_inherits
                 where inhparent = c.oid and relhassubclass and not {schema}.is_own(xmin::text::int8, own)
             ) catalog(version) where c.oid = relation)

@@ -100,17 +100,18 @@ begin
 end $$;
 
 -- Appends one send, in a transaction of its own. The send is accepted if `last_token` comes back as its own token.
--- With no token, a send is taken for a repeat by its numbers alone.
-create or replace function {schema}.take_send(
+create or replace function {schema}.send(
     sender text, send_token text, previous bigint, idle boolean, weigh boolean,
     channels text[], firsts bigint[], counts integer[], widths integer[], bodies bytea[],
     out full_channel text, out room bigint, out room_anywhere bigint, out last_sent bigint, out last_token text)
-language plpgsql as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
 declare
     last bigint := firsts[cardinality(firsts)] + counts[cardinality(counts)] - 1;
 begin
-    perform {schema}.commit_durably();
-    if weigh then
+    perform {schema}.require_grant('{schema}.append'), {schema}.commit_durably();
+    if send_token is null then
+        raise 'a send needs a token' using errcode = 'null_value_not_allowed';
+    elsif weigh then
         select * into full_channel, room, room_anywhere from {schema}.room_for(channels, {schema}.size_of(bodies));
     end if;
     -- Nearly every send follows on from the last. This waits for an earlier attempt that is still committing.
@@ -118,7 +119,7 @@ begin
     where id = sender and sent = previous and firsts[1] > previous and full_channel is null;
     if not found then
         select * into last_sent, last_token from {schema}.lock_producer(sender);
-        if firsts[1] <= last_sent or (send_token is not null and last_sent > previous) then
+        if firsts[1] <= last_sent or last_sent > previous then
             full_channel := null;
             return;
         elsif full_channel is not null then
@@ -133,17 +134,6 @@ begin
     perform {schema}.add_messages(sender, channels, firsts, counts, widths, bodies);
     last_sent := last;
     last_token := send_token;
-end $$;
-
-create or replace function {schema}.send(
-    sender text, send_token text, previous bigint, idle boolean, weigh boolean,
-    channels text[], firsts bigint[], counts integer[], widths integer[], bodies bytea[],
-    out full_channel text, out room bigint, out room_anywhere bigint, out last_sent bigint, out last_token text)
-language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
-begin
-    perform {schema}.require_grant('{schema}.append');
-    select * into full_channel, room, room_anywhere, last_sent, last_token
-    from {schema}.take_send(sender, send_token, previous, idle, weigh, channels, firsts, counts, widths, bodies);
 end $$;
 
 -- The usual send, of one row-lane message that follows on from the last, at two thirds of the cost. Most of that cost is in
@@ -209,26 +199,14 @@ begin
     select * into full_channel, room, room_anywhere from {schema}.room_for(channels, adding);
 end $$;
 
--- The entry point for producers that have no tokens. `previous` is null in the caller's own transaction.
+-- It does nothing but hold a producer's grant. The parameters are those under which that was given.
 create or replace function {schema}.append(
     sender text, previous bigint, idle boolean, weigh boolean,
     channels text[], firsts bigint[], counts integer[], widths integer[], bodies bytea[],
     out full_channel text, out room bigint, out transaction_id text, out top_transaction_id text)
-language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+language plpgsql as $$
 begin
-    if previous is null then
-        if weigh and current_setting('transaction_isolation') <> 'serializable' then
-            select left_over.full_channel, left_over.room into full_channel, room
-            from {schema}.room_for(channels, {schema}.size_of(bodies)) left_over;
-        end if;
-        if full_channel is null then
-            transaction_id := {schema}.add_messages(sender, channels, firsts, counts, widths, bodies);
-        end if;
-        top_transaction_id := pg_current_xact_id_if_assigned();
-    else
-        select sent.full_channel, sent.room into full_channel, room
-        from {schema}.take_send(sender, null, previous, idle, weigh, channels, firsts, counts, widths, bodies) sent;
-    end if;
+    raise 'append only holds a grant: call send, which takes a token, or upgrade the producer' using errcode = 'feature_not_supported';
 end $$;
 
 grant execute on function {schema}.send, {schema}.send_one, {schema}.enlist, {schema}.weigh to public;

@@ -1,9 +1,22 @@
 -- What the receipts of the queue inside the database call. producing.sql explains the grants.
 
+-- The service then stops gathering. Only a new write can be in a gathering, so a long wait does not keep it from that.
+create or replace function {schema}.say_that_a_caller_waits(sender text, floor bigint, high bigint) returns void
+language plpgsql as $$
+begin
+    if not current_setting('transaction_read_only')::boolean and (
+        select accepted_at > clock_timestamp() - interval '0.25 s' from {schema}.queue
+        where producer = sender and first between floor and high order by first desc limit 1)
+    then
+        perform set_config('synchronous_commit', 'off', true), nextval('{schema}.waits'),
+            case when pg_sequence_last_value('{schema}.asleep') > 0 then pg_notify('{name}', '') end;
+    end if;
+end $$;
+
 -- What became of a producer's sequence numbers `low` to `high`, in one channel or in all.
--- No message that starts below `floor` holds any of them. With `is_brief`, it says no more of writes that are pending.
+-- No message that starts below `floor` holds any of them. It says no more of writes that are pending.
 create or replace function {schema}.progress_of_span(
-    sender text, in_channel text, floor bigint, low bigint, high bigint, transaction_id bigint, is_brief boolean,
+    sender text, in_channel text, floor bigint, low bigint, high bigint, transaction_id bigint,
     out sent bigint, out pending boolean, out forgotten bigint, out transaction_status text,
     out failed_first bigint, out failed_last bigint, out failed_state text, out failed_message text)
 language plpgsql as $$
@@ -19,7 +32,8 @@ begin
         select from {schema}.unconfirmed
         where producer = sender and is_enlisted = (low >= {first_enlisted})
             and reach >= {schema}.reach_of(low, transaction_id) and numbers && int8range(low, high, '[]'));
-    if pending and is_brief then
+    if pending then
+        perform {schema}.say_that_a_caller_waits(sender, floor, high);
         sent := high;
         forgotten := 0;
         return;
@@ -46,7 +60,7 @@ begin
         select *, 0, null into sent, pending, forgotten, transaction_status,
             failed_first, failed_last, failed_state, failed_message, failed, returned
         from {schema}.progress_of_span(
-            senders[at], nullif(channels[at], ''), floors[at], lows[at], highs[at], nullif(transaction_ids[at], 0), true);
+            senders[at], nullif(channels[at], ''), floors[at], lows[at], highs[at], nullif(transaction_ids[at], 0));
         if failed_first is not null and channels[at] like 'bulk:%' then
             select sum(greatest(0, least(last, highs[at]) - greatest(first, lows[at]) + 1)) into failed from (
                 select distinct first, last from {schema}.verdicts
@@ -68,16 +82,15 @@ begin
     end loop;
 end $$;
 
--- The entry point for producers that ask about one span, and do not know where its first message starts.
+-- It does nothing but hold a producer's grant. The parameters are those under which that was given.
 create or replace function {schema}.progress(
     sender text, in_channel text, low bigint, high bigint, transaction_id bigint,
     out sent bigint, out pending boolean, out forgotten bigint, out transaction_status text,
     out failed_first bigint, out failed_last bigint, out failed_state text, out failed_message text)
-language sql security definer set search_path = pg_catalog, pg_temp {by_lookup} as $$
-    select * from {schema}.progress_of_span(
-        sender, in_channel, (select coalesce(max(first), low) from {schema}.queue where producer = sender and first <= low),
-        low, high, transaction_id, false)
-$$;
+language plpgsql as $$
+begin
+    raise 'progress only holds a grant: call progress_of_spans, or upgrade the producer' using errcode = 'feature_not_supported';
+end $$;
 
 -- The row in `enlisted` that covers a number, if there is one.
 create or replace function {schema}.enlistment_of(sender text, number bigint) returns setof {schema}.enlisted
@@ -98,9 +111,7 @@ begin
     exception when invalid_parameter_value then
         status := 'aborted';  -- The id has not been given out again yet.
     end;
-    if number < {first_enlisted} then
-        return status;  -- `append` leaves no proof.
-    elsif exists(select from {schema}.enlistment_of(sender, number)) then
+    if exists(select from {schema}.enlistment_of(sender, number)) then
         return 'committed';
     end if;
     return case status when 'in progress' then status else 'aborted' end;

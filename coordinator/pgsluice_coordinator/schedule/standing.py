@@ -1,0 +1,93 @@
+"""How a channel stands after its recent batches: its states, and the one table of how it moves between them.
+
+| State | Its writes |
+| --- | --- |
+| `FLOWING` | Go when they are due, and may share a commit with other destinations' |
+| `APART` | Go when they are due, but by themselves, since they have lately disturbed a commit |
+| `BACKING_OFF` | Wait after a setback, twice as long each time |
+| `HELD` | Wait until `retries` gives the channel a turn, since the trouble has lasted |
+| `TRYING` | Go in one small batch, to see whether the trouble is over |
+"""
+
+import math
+from enum import StrEnum
+
+from pgsluice_writer.errors import Cause, Setback
+
+FIRST_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS = 0.05, 2.0
+# What has happened within this time is expected to happen again.
+LATELY_SECONDS = 10.0
+
+
+class State(StrEnum):
+    FLOWING = "flowing"
+    APART = "apart"
+    BACKING_OFF = "backing off"
+    HELD = "held"
+    TRYING = "trying"
+
+
+class Event(StrEnum):
+    COMMIT = "a batch committed"
+    DISTURBANCE = "it had a bad write, or trouble in a shared commit"
+    SETBACK = "a batch was set back"
+    LASTING_SETBACK = "its trouble has lasted"
+    TIME_UP = "its time is up"
+    MENDED = "its table is whole again"
+
+
+_AFTER_TROUBLE = {Event.SETBACK: State.BACKING_OFF, Event.LASTING_SETBACK: State.HELD}
+# An event that is not listed changes nothing.
+_NEXT: dict[State, dict[Event, State]] = {
+    State.FLOWING: {**_AFTER_TROUBLE, Event.DISTURBANCE: State.APART},
+    State.APART: {**_AFTER_TROUBLE, Event.DISTURBANCE: State.APART, Event.TIME_UP: State.FLOWING},
+    State.BACKING_OFF: {**_AFTER_TROUBLE, Event.TIME_UP: State.TRYING},
+    State.HELD: {Event.TIME_UP: State.TRYING, Event.MENDED: State.FLOWING},
+    State.TRYING: {**_AFTER_TROUBLE, Event.COMMIT: State.APART, Event.MENDED: State.FLOWING},
+}
+
+
+class Standing:
+    def __init__(self) -> None:
+        self.state, self.until = State.FLOWING, math.inf
+        """The state ends by itself at that time."""
+        self.moved_by: Event | None = None
+        self.setback: Setback | None = None
+        """Its last setback, until its writes flow again."""
+        self.strikes = 0
+        """How many setbacks it has had in a row."""
+
+    def at(self, now: float) -> State:
+        if now >= self.until:
+            self._move(Event.TIME_UP)
+        return self.state
+
+    def must_wait(self, now: float) -> bool:
+        return self.at(now) in (State.BACKING_OFF, State.HELD)
+
+    def note_commit(self, now: float) -> None:
+        self._move(Event.COMMIT, now + MAX_BACKOFF_SECONDS)
+
+    def note_disturbance(self, now: float, is_to_blame: bool) -> None:
+        """If it is not known whose the trouble was, all go apart for just long enough to show that."""
+        self._move(Event.DISTURBANCE, now + (LATELY_SECONDS if is_to_blame else MAX_BACKOFF_SECONDS))
+
+    def note_setback(self, setback: Setback, now: float) -> None:
+        backoff = FIRST_BACKOFF_SECONDS * 2 ** min(self.strikes, 16)
+        self.setback, self.strikes = setback, self.strikes + 1
+        if setback.cause == Cause.HELD or backoff >= MAX_BACKOFF_SECONDS:
+            self._move(Event.LASTING_SETBACK)
+        else:
+            self._move(Event.SETBACK, now + backoff)
+
+    def note_turn(self) -> None:
+        self._move(Event.TIME_UP)
+
+    def note_mended(self) -> None:
+        self._move(Event.MENDED)
+
+    def _move(self, event: Event, until: float = math.inf) -> None:
+        if following := _NEXT[self.state].get(event):
+            self.state, self.until, self.moved_by = following, until, event
+        if self.state in (State.FLOWING, State.APART):
+            self.setback, self.strikes = None, 0

@@ -1,0 +1,105 @@
+"""Commits many writes in one transaction, regrouped by a plan. Only its success means anything.
+
+It begins, draws its ids and times, plans its steps, and announces what it will touch. It runs its early steps while
+earlier batches are still open, waits for them to commit, runs its late steps, and commits all of it with its marks.
+Both functions raise Failed or Interrupted if the writes have to be taken in order instead.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+from pgsluice_writer.batch import Part, is_divisible
+from pgsluice_writer.commit.execute import report_bug
+from pgsluice_writer.commit.supply import Supply, demand_of
+from pgsluice_writer.commit.transaction import Transactions
+from pgsluice_writer.commit.turn import Turn, wait_for_whole_turn
+from pgsluice_writer.decode.runs import Run, Unit, joined, repeats_among, statements_of, statements_that_ran
+from pgsluice_writer.errors import Interrupted
+from pgsluice_writer.order.effects import Touched
+from pgsluice_writer.order.plan import Plan, Step, plan, unplanned
+
+# For a larger batch, one more round trip is little beside the time of its statements.
+MAX_WRITES_SENT_WITH_COMMIT = 256
+
+
+async def commit_units(transactions: Transactions, units: Sequence[Unit], turn: Turn) -> None:
+    """It leaves out each write whose idempotency key an earlier one has."""
+    digests = {unit.digest for unit in units if unit.digest}
+    if any(not digests.isdisjoint(each.digests) for each in await turn.earlier()):
+        await turn.wait()
+    taken = await transactions.taken_keys(digests)
+    if (repeats := repeats_among(units, taken)) and len(digests) < sum(bool(unit.digest) for unit in units):
+        turn.withdraw()  # If the first write under a key fails, a repeat that is not in the plan takes its place.
+    runs = joined(unit for index, unit in enumerate(units) if index not in repeats)
+    await commit_runs(transactions, [unit.part for unit in units], runs, turn, digests - taken)
+    left_out = Counter[str]()
+    for part in (units[index].part for index in repeats):
+        left_out[part.message.channel] += part.rows
+    transactions.outcome.deduplicated += left_out
+
+
+async def commit_runs(
+    transactions: Transactions, parts: Sequence[Part], runs: list[Run], turn: Turn, digests: Collection[str] = ()
+) -> None:
+    """`digests` are those of the idempotency keys that it is to take."""
+    supply = await _begin(transactions, runs, is_divisible(parts), turn)
+    earlier = await turn.earlier()
+    planned = _plan_or_keep_order(supply.applied_to(runs) if supply else runs, earlier)
+    planned.touched.digests, planned.touched.began_at = set(digests), transactions.began_at
+    await turn.give_way(planned.touched)
+    turn.announce(planned.touched)
+    if not (planned.early or supply):
+        await turn.wait()  # It has not begun, and so holds nothing meanwhile.
+        planned, earlier = Plan(planned.late, [], planned.touched), []
+    if not (earlier or transactions.following.notes_misses) and _can_go_with_commit(planned.early):
+        await transactions.commit(parts, statements_that_ran(runs), digests, last_steps=planned.early)
+        return
+    await transactions.execute(planned.early)
+    await turn.wait()
+    if supply and any(each.is_withdrawn for each in earlier):
+        raise Interrupted("an earlier batch has drawn later ids and times than these")
+    await transactions.execute(planned.late)
+    await transactions.commit(parts, statements_that_ran(runs), digests)
+
+
+async def _begin(transactions: Transactions, runs: list[Run], is_many: bool, turn: Turn) -> Supply | None:
+    """Ids and times must rise from batch to batch, so a batch that uses any begins only after the earlier ones have.
+
+    Returns None if it need not begin yet. Its BEGIN then goes with its first statement.
+    """
+    statements, earlier = statements_of(runs), await turn.earlier()
+    server_draws = any(each.draws_other_values for each in statements)
+    demand = demand_of(runs, draws_ids=not server_draws)
+    uses_order = bool(demand.ids or demand.times or transactions.has_stamps)
+    is_lone = not (is_many or earlier)  # Leaving its defaults to the server then saves a round trip.
+    if server_draws or (uses_order and is_lone):
+        await wait_for_whole_turn(turn)
+    elif uses_order and any(each.is_everything for each in earlier):
+        await turn.wait()
+    await turn.give_way(Touched())
+    if uses_order and not is_lone:
+        return await transactions.begin_and_draw(demand, turn.clock_read_at)
+    await transactions.begin_with_next()
+    return None
+
+
+def _plan_or_keep_order(runs: list[Run], earlier: Sequence[Touched]) -> Plan:
+    try:
+        return plan(runs, earlier)
+    except Exception as error:
+        report_bug("the planner", error)
+    steps = list(map(unplanned, runs))
+    for step in steps:
+        step.statement = step.statement.without_row_keys  # With no keys to compare, each row gets a statement.
+    return Plan([], steps, Touched.everything())
+
+
+def _can_go_with_commit(steps: list[Step]) -> bool:
+    """Then its rows stay locked only while the server works, and never while a reply travels or waits to be read.
+
+    The steps must be sure to be quick, since a batch cannot be given up once its COMMIT has been sent.
+    """
+    rows = sum(len(step.block) for step in steps)
+    if not 0 < rows <= MAX_WRITES_SENT_WITH_COMMIT or any(step.returned or step.awaits for step in steps):
+        return False
+    return all(step.statement.is_plain and not step.statement.table.partitions for step in steps)

@@ -1,0 +1,34 @@
+"""A batch's place among the uncommitted batches that it must follow, or that must follow it."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from pgsluice_writer.order.effects import Touched
+
+
+class Turn(Protocol):
+    @property
+    def clock_read_at(self) -> float:
+        """The last moment at which an earlier batch is known to have read the server's clock."""
+
+    async def earlier(self) -> Sequence[Touched]:
+        """What the uncommitted batches before it may touch."""
+
+    async def give_way(self, touched: Touched) -> None:
+        """Wait for any bulk batch or short call that it may overtake, but should not run beside."""
+
+    def announce(self, touched: Touched) -> None:
+        """Tell later batches what this one may touch, and so let them draw and begin. Only the first call counts."""
+
+    def withdraw(self) -> None:
+        """Say that it may touch anything after all, and may draw again. Later batches then start nothing early."""
+
+    async def wait(self) -> None:
+        """Wait until all earlier batches have committed. Raises Setback if one has not."""
+
+
+async def wait_for_whole_turn(turn: Turn) -> None:
+    """For a batch that cannot say what it will touch, or when it will draw."""
+    turn.withdraw()
+    await turn.give_way(Touched.everything())
+    await turn.wait()
