@@ -18,7 +18,7 @@ from pgsluice_writer.connection import Connection, connect
 from pgsluice_writer.ledger.records import Ledger
 from pgsluice_writer.ledger.schema import own_sql
 
-# Tables of format 1 have no column for it, and only batches from Redis left marks in them.
+# A new service asks this before it has migrated. Format 1 has no such column, and only Redis's batches left marks.
 _USES_REDIS = """select coalesce(to_jsonb(installation) ->> 'queue' = 'redis', exists(select from {schema}.marks))
                  from {schema}.installation"""
 # One of the service's own connections is taken for dead after this much silence, and is opened again.

@@ -29,9 +29,7 @@ FIRST_RETRY_SECONDS, MAX_RETRY_SECONDS = 0.05, 1.0
 
 _NOTE_QUEUE = """update {schema}.installation set queue = %s from set_config('synchronous_commit', 'local', true)
                  where queue is distinct from %s"""
-_NOTE_SESSION = (
-    "select {schema}.note_session(), {schema}.note_cluster(), set_config('synchronous_commit', 'local', true)"
-)
+_NOTE_SESSION = "select {schema}.note_session(), set_config('synchronous_commit', 'local', true)"
 
 
 class Service:

@@ -18,10 +18,10 @@ def plant(sql, redis, table, body):
     """Append as a producer in another language would, with a sound envelope."""
     producer, channel = f"planted-{secrets.token_hex(4)}", f"row:{table}"
     if redis:
-        arguments = (producer, 0, 0, DEFAULT_QUEUE_BYTES, channel, 1, 1, 1, body)
-        assert redis.client.eval(APPEND.source, 1, "{pgsluice}:queue", *arguments) is None
+        arguments = (producer, 0, 0, DEFAULT_QUEUE_BYTES, channel, 1, 1, 1, body, "token", 0)
+        assert redis.client.eval(APPEND.source, 1, "{pgsluice}:queue", *arguments) == b"token"
     else:
-        append = "select pgsluice.append(%s, 0, false, false, %s, '{1}', '{1}', '{1}', %s)"
+        append = "select pgsluice.send(%s, 'token', 0, false, false, %s, '{1}', '{1}', '{1}', %s)"
         sql(append, [producer, [channel], [body]])
 
 

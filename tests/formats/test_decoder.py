@@ -14,7 +14,6 @@ from formats.bodies import format_1, format_2
 from pgsluice.errors import InvalidWrite
 from pgsluice.wire.names import Name
 from pgsluice_coordinator.queues.redis.entries import parts_of
-from pgsluice_ops.retry.corrections import Corrections, Edits, corrected
 from pgsluice_writer import oids
 from pgsluice_writer.batch import Content, Message
 from pgsluice_writer.catalog.model import Column, Table, UniqueIndex
@@ -24,6 +23,7 @@ from pgsluice_writer.forms.json_values import with_json
 from pgsluice_writer.forms.reference import Binder
 from pgsluice_writer.ledger.failures import Describer, FailedWrite
 from pgsluice_writer.order.plan import plan
+from pgsluice_writer.retry.corrections import Corrections, Edits, corrected
 
 TABLE = Table(
     Name("s", "t"),

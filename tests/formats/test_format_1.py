@@ -5,8 +5,9 @@ import json
 import anyio
 import pytest
 
+from faults.planting import plant
 from formats.bodies import format_1, format_2
-from formats.released import ReleasedProducer, restore, text_of, unmigrated
+from formats.released import restore, text_of, unmigrated
 from pgsluice_coordinator.service import Service
 from support import QUEUES
 from support.twins import contents, drain_here, installation_of
@@ -39,7 +40,9 @@ def test_messages_marks_keys_failed_writes_and_configuration_open_whole(old):
     assert (failed["sqlstate"], failed["payload"]) == ("42703", {"values": {"id": 99, "added": "later"}})
 
     old.sql("alter table things add added text")
-    old.cli("failed", "retry", "--all", "--yes")
+    old.cli("failed", "retry", "--all", "--yes", check=False)
+    assert old.sql("select retry_sqlstate from pgsluice.failed") == [("SL104",)]  # No followers were kept for it.
+    old.cli("failed", "retry", "--all", "--yes", "--overwrite")
     old.producer().insert("log", {"n": -2}, idempotency_key="once")
     drain_here(old)
     with old.connect() as connection:
@@ -63,15 +66,13 @@ def test_joined_calls_each_run_from_the_backlog_and_from_the_failed_table(old):
 
 def test_both_formats_keep_their_order_in_one_stream(old):
     old.sql(text_of("schema.sql") + "create table log (id serial, n int unique)")
-    with ReleasedProducer(old.queue_url) as released:
-        released.append("row:log", format_1("insert", "log", ["n"], [[0]]))
-        drain_here(old)
-        current = old.producer()
-        for n in range(1, 30, 3):
-            released.append("row:log", format_1("insert", "log", ["n"], [[-n]]))
-            current.update("log", {"n": n}, where={"n": -n})
-            released.append("row:log", format_2("insert", "log", ["n"], [[-n - 1]]))
-            released.append("row:log", format_1("update", "log", ["n"], [[n + 1, -n - 1]], where=["n"]))
-            current.insert("log", {"n": n + 2})
     drain_here(old)
-    assert old.value("select array_agg(n order by id) from log") == list(range(31))
+    current = old.producer()
+    for n in range(0, 30, 3):
+        plant(old.sql, old.redis, "log", format_1("insert", "log", ["n"], [[-n - 1]]))
+        current.update("log", {"n": n}, where={"n": -n - 1})
+        plant(old.sql, old.redis, "log", format_2("insert", "log", ["n"], [[-n - 2]]))
+        plant(old.sql, old.redis, "log", format_1("update", "log", ["n"], [[n + 1, -n - 2]], where=["n"]))
+        current.insert("log", {"n": n + 2})
+    drain_here(old)
+    assert old.value("select array_agg(n order by id) from log") == list(range(30))

@@ -134,5 +134,5 @@ def test_a_producer_that_does_not_import_pgsluice(stack):
     assert stack.sql("select * from readings order by id") == [
         (1, Decimal("9.50"), datetime(2031, 1, 2, 3, 4, 5, tzinfo=UTC)),
         (2, None, None),
-        (3, None, None),
+        *((key, None, None) for key in range(3, 201)),
     ]

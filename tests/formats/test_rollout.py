@@ -46,12 +46,18 @@ def test_only_a_new_leader_migrates_and_writes_never_stop(postgres, queue, relea
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         with subprocess.Popen([sys.executable, "-c", PRODUCER], env=stack.env | release.env, **pipes) as producer:
             wait_for_more_writes(stack)
-            for command in (["bounds", "--max", "3"], ["pause", "log"], ["failed", "retry", "--all", "--dry-run"]):
+            for command in (
+                ["bounds", "--max", "3"],
+                ["pause", "log"],
+                ["failed", "retry", "--all", "--dry-run"],
+                ["status"],
+            ):
                 assert "upgrade `pgsluice serve` first" in stack.cli(*command, check=False).stderr
+            assert "upgrade `pgsluice serve` first" in stack.cli("status").stdout
             stack.serve(ready=False)
             eventually(lambda: stack.value("select count(*) from pgsluice.processes") == 2, "the new one stands by")
             wait_for_more_writes(stack)
-            assert stack.status()["running"] and stack.value(version) == VERSION - 1
+            assert stack.value(version) == VERSION - 1
             old_leader.terminate()
             eventually(lambda: stack.value(version) == VERSION, "the new one migrates")
             wait_for_more_writes(stack)
@@ -59,3 +65,25 @@ def test_only_a_new_leader_migrates_and_writes_never_stop(postgres, queue, relea
         assert stack.value("select array_agg(n order by id) from log") == list(range(sent))
         assert stack.sql("table total") == [(1, sent)] and stack.sql("table pgsluice.losses") == []
         assert "newer pgsluice" in release.cli(stack, "serve", "--until-empty", check=False).stderr
+
+
+def test_the_last_releases_failed_writes_and_followers_open_whole(postgres, release):
+    writes = """if True:
+        from pgsluice import Producer
+        with Producer() as db:
+            db.insert("log", {"m": 1})
+            db.update("total", {"m": 2}, where={"id": 9})
+            for key in (1, 2):
+                db.insert("total", {"id": key, "m": 0})
+            db.increment("total", {"n": 5}, where={"id": 1})
+            db.increment("total", {"n": 7}, where={"id": 2})
+    """
+    with unmigrated(postgres, "redis", DDL + "; insert into total values (9, 0)") as stack:
+        release.run(stack, "-c", writes)
+        release.cli(stack, "serve", "--until-empty")
+        stack.drain()
+        retry = ("failed", "retry", "--all", "--yes", "--rename", "m=n")
+        assert "2 applied, 2 kept back" in stack.cli(*retry, check=False).stdout
+        stack.cli(*retry, "--overwrite")
+        assert stack.sql("select * from total order by id") == [(1, 5), (2, 7), (9, 2)]
+        assert stack.sql("select n from log") == [(1,)] and stack.sql("table pgsluice.followers") == []

@@ -1,36 +1,18 @@
 """A retry applies what is safe, keeps back what would undo something later, and loses nothing."""
 
 import random
+import re
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from decimal import Decimal
 
 import pytest
 
-from pgsluice import Add
-from pgsluice_writer.commit import locks
+from ops.retrying import ORDERS, REPAIR, WAYS, orders, reasons, retry
+from pgsluice import Add, Greatest
+from pgsluice_writer.commit.session import Session
 from support import QUEUES, eventually
 from support.code import function, trigger
-
-ORDERS = "create table orders (id int primary key, total int check (total >= 0), status text);"
-# This gives each write a transaction of its own.
-AUDITED = "create table audit (at bigint);" + trigger(
-    "after insert or update or delete", "orders", "insert into audit values (txid_current()); return null"
-)
-REPAIR = "alter table orders drop constraint orders_total_check"
-WAYS = pytest.mark.parametrize("code", ["", AUDITED], ids=["batched", "a transaction each"])
-
-
-def retry(op, *options, code=0):
-    return op("failed", "retry", "--all", "--yes", *options, code=code).stdout
-
-
-def orders(op):
-    return op.sql("select * from orders order by id")
-
-
-def reasons(op):
-    return [code for (code,) in op.sql("select retry_sqlstate from pgsluice.failed order by id")]
 
 
 @WAYS
@@ -91,149 +73,9 @@ def test_failures_on_one_row_go_in_order_even_in_separate_commands(operate):
         db.upsert("orders", {"id": key, "totl": Add(3)})
     op.drain()
     for failed_id in (1, 2, 3, 6):
-        op("failed", "retry", failed_id, "--rename", "totl=total")
+        op("failed", "retry", failed_id, "--yes", "--rename", "totl=total")
     retry(op, "--rename", "totl=total", code=1)
     assert (orders(op), reasons(op)) == ([(1, 3, None), (2, 3, None)], ["SL101", "SL102"])
-
-
-@WAYS
-@pytest.mark.parametrize("queue", QUEUES)
-@pytest.mark.parametrize("same_batch", [True, False])
-def test_writes_that_missed_a_failed_insert_follow_it(operate, queue, code, same_batch):
-    op = operate(ORDERS + code + "insert into orders values (99, 0, 'other')", queue=queue)
-    db = op.stack.producer()
-    with op.serving():
-        if same_batch:
-            op("pause", "orders")
-        db.insert_many("orders", [{"id": n, "total": -1, "status": f"s{n}"} for n in range(1, 9)])
-        if not same_batch:
-            db.flush(check=False)
-        with db.buffered() as buffer:
-            for _ in range(10):
-                buffer.increment("orders", {"total": 1}, where={"id": "1"})
-            for _ in range(2):
-                buffer.increment("orders", {"total": 5}, where={"id": 2}, idempotency_key="once")
-            buffer.delete("orders", where={"id": 3})
-            buffer.update("orders", {"total": 40}, where={"status": "s4"})
-            buffer.update("orders", {"total": 1}, where={"id": 1000})
-        with db.transaction() as tx:
-            tx.increment("orders", {"total": 1}, where={"id": 99})
-            tx.update("orders", {"status": "paid"}, where={"id": 5})
-        last = db.delete_many("orders", [{"id": n} for n in (6, 7, 500, 501)])
-        if same_batch:
-            op("resume", "orders")
-        last.wait(20)
-        db.flush(check=False)
-        assert (op.json("status")["failed"], op.value("select count(*) from pgsluice.followers")) == (8, 16)
-        op.sql(REPAIR)
-        assert "16 later writes" in retry(op)
-    expected = [(1, 9, "s1"), (2, 4, "s2"), (4, 40, "s4"), (5, -1, "paid"), (8, -1, "s8"), (99, 1, "other")]
-    assert orders(op) == expected
-    assert op.sql("table pgsluice.followers") == op.sql("table pgsluice.awaiting") == []
-
-
-def test_a_failed_write_takes_its_place_among_the_followers(operate):
-    op = operate(ORDERS)
-    db = op.stack.producer()
-    db.insert("orders", {"id": 1, "totl": 1})
-    db.increment("orders", {"total": 1}, where={"id": 1})
-    db.update("orders", {"totl": 10}, where={"id": 1})
-    db.increment("orders", {"total": 1}, where={"id": 1})
-    op.drain()
-    op("failed", "retry", 2, "--rename", "totl=total", code=1)
-    assert reasons(op) == [None, "SL103"]
-    retry(op, "--rename", "totl=total")
-    assert orders(op) == [(1, 11, None)]
-
-
-def test_an_operator_sees_how_a_retry_ended_and_what_a_discard_would_take_along(operate):
-    op = operate(ORDERS)
-    db = op.stack.producer()
-    db.insert("orders", {"id": 1, "totl": 1})
-    db.update("orders", {"status": "paid"}, where={"id": 1})
-    db.insert("orders", {"id": 1, "total": 2})
-    op.drain()
-    retry(op, "--rename", "totl=total", code=1)
-    assert "when retried: 23505" in op("failed", "list", "--sqlstate", "23").stdout
-    [write] = op.json("failed", "show", "--sqlstate", "42703")
-    assert write["follower_writes"] == [{"update": {"values": {"status": "paid"}, "where": {"id": 1}}}]
-    assert "paid" in op("failed", "show", 1).stdout
-    assert "1 later write that found no row would go too" in op("failed", "discard", 1, "--yes").stdout
-
-
-def test_an_insert_does_not_bring_back_a_row_that_was_sent_again_and_deleted(operate):
-    op = operate(ORDERS)
-    db = op.stack.producer()
-    db.insert("orders", {"id": 1, "total": -1})
-    db.insert("orders", {"id": 1, "total": 1})
-    db.delete("orders", where={"id": 1})
-    op.drain()
-    op.sql(REPAIR)
-    retry(op, code=1)
-    assert (orders(op), reasons(op)) == ([], ["SL102"])
-
-
-def test_followers_never_touch_a_row_that_the_retry_did_not_make(operate):
-    op = operate(ORDERS)
-    db = op.stack.producer()
-    db.insert("orders", {"id": 1, "total": -1}, on_conflict="ignore")
-    db.update("orders", {"status": "stale"}, where={"id": 1})
-    db.insert("orders", {"id": 1, "total": 1, "status": "fresh"})
-    op.drain()
-    op.sql(REPAIR)
-    retry(op)
-    assert orders(op) == [(1, 1, "fresh")]
-
-
-def test_a_follower_that_fails_becomes_a_failed_write(operate):
-    op = operate(ORDERS)
-    db = op.stack.producer(application="shop")
-    db.insert("orders", {"id": 1, "totl": 1})
-    db.increment("orders", {"total": -5}, where={"id": 1})
-    db.update("orders", {"status": "paid"}, where={"id": 1})
-    op.drain()
-    retry(op, "--rename", "totl=total", code=1)
-    assert orders(op) == [(1, 1, "paid")]
-    assert op.sql("select operation, sqlstate, application from pgsluice.failed") == [("increment", "23514", "shop")]
-
-
-def test_followers_are_bounded_and_their_insert_is_then_kept_back(operate):
-    op = operate(ORDERS)
-    db = op.stack.producer()
-    db.insert("orders", {"id": 1, "total": -1})
-    with db.buffered() as buffer:
-        for _ in range(1500):
-            buffer.increment("orders", {"total": 1}, where={"id": 1})
-    op.drain()
-    assert op.value("select count(*) from pgsluice.followers") == 1000
-    op.sql(REPAIR)
-    retry(op, code=1)
-    assert reasons(op) == ["SL104"]
-    op("failed", "discard", "--all", "--yes")
-    assert op.sql("table pgsluice.followers") == op.sql("table pgsluice.awaiting") == []
-
-
-def test_a_retry_waits_for_a_batch_that_may_have_missed_its_row(operate, monkeypatch):
-    monkeypatch.setattr(locks, "LOCK_SECONDS", 60)
-    gate = trigger("before update", "orders", "perform pg_advisory_xact_lock(7); return new")
-    op = operate(ORDERS + "insert into orders values (2, 0);" + gate)
-    db = op.stack.producer()
-    db.insert("orders", {"id": 1, "totl": 1})
-    op.drain()
-    with db.transaction() as tx:
-        tx.update("orders", {"status": "paid"}, where={"id": 1})
-        tx.update("orders", {"status": "paid"}, where={"id": 2})
-    with op.stack.connect() as holder, ThreadPoolExecutor(1) as pool:
-        holder.execute("select pg_advisory_xact_lock(7)")
-        with op.serving():
-            eventually(lambda: op.sql("select 1 from pg_locks where not granted"), "the batch has missed the row")
-            retrying = pool.submit(op.stack.cli, "failed", "retry", "--all", "--rename", "totl=total")
-            waiting = "select 1 from pg_locks where not granted and locktype = 'advisory' and objid <> 7"
-            eventually(lambda: op.sql(waiting), "the retry waits for the batch")
-            holder.commit()
-            retrying.result()
-            tx.receipt.wait(20)
-    assert orders(op) == [(1, 1, "paid"), (2, 0, "paid")]
 
 
 def test_names_and_values_can_be_put_right(operate):
@@ -248,7 +90,7 @@ def test_names_and_values_can_be_put_right(operate):
         tx.insert("t", {"id": tx.insert("t", {"id": 5, "price": 6})["price"], "doc": "{"})
     op.drain()
     assert "none of these" in op.refusal("failed", "retry", "--all", "--table", "u=t")
-    op("failed", "retry", "--destination", "tt", "--table", "tt=t")
+    op("failed", "retry", "--destination", "tt", "--table", "tt=t", "--yes")
     op(
         "failed",
         "retry",
@@ -257,6 +99,7 @@ def test_names_and_values_can_be_put_right(operate):
         "price=0",
         "--drop",
         "gone",
+        "--yes",
     )
     op.sql("""update pgsluice.failed set payload = jsonb_set(payload, '{values,price}', '9.50') where sequence = 3;
               update pgsluice.failed set payload = replace(payload::text, 'prize', 'price')::jsonb where sequence = 4;
@@ -344,15 +187,6 @@ def test_a_view_has_no_versions_so_its_updates_are_kept_back(operate):
     assert orders(op) == [(1, -1, None)]
 
 
-def test_another_clusters_transaction_ids_are_not_believed(operate):
-    op = operate(ORDERS + "insert into orders values (1, 0)")
-    op.stack.producer().update("orders", {"total": -1}, where={"id": 1})
-    op.drain()
-    op.sql("update pgsluice.installation set cluster = cluster + 1;" + REPAIR)
-    retry(op, code=1)
-    assert reasons(op) == ["SL101"]
-
-
 def test_a_retry_that_is_killed_and_repeated_applies_each_write_once(operate):
     op = operate("create table t (n int)")
     op.stack.producer().insert_many("t", [{"m": n} for n in range(3000)])
@@ -360,13 +194,109 @@ def test_a_retry_that_is_killed_and_repeated_applies_each_write_once(operate):
     op.sql(trigger("before insert", "t", "if new.n = 1000 then perform pg_advisory_xact_lock(7); end if; return new"))
     with op.stack.connect() as holder, ThreadPoolExecutor(1) as pool:
         holder.execute("select pg_advisory_xact_lock(7)")
-        retrying = pool.submit(op.stack.cli, "failed", "retry", "--all", "--rename", "m=n", check=False)
+        retrying = pool.submit(op.stack.cli, "failed", "retry", "--all", "--yes", "--rename", "m=n", check=False)
         eventually(
             lambda: op.sql("select pg_terminate_backend(pid) from pg_locks where not granted"), "it is under way"
         )
         assert "Stopped after at least" in retrying.result().stderr
     retry(op, "--rename", "m=n")
     assert op.sql("select count(*), count(distinct n) from t") == [(3000, 3000)]
+
+
+def test_counters_are_recovered_and_nothing_else_is_overwritten(operate):
+    op = operate(ORDERS + "insert into orders values (1, 0, 'new'), (2, 0, 'new'), (3, 0, 'new')")
+    db = op.stack.producer()
+    db.increment("orders", {"totl": 5}, where={"id": 1})
+    db.update("orders", {"totl": Add(1), "status": "stale"}, where={"id": 1})
+    db.upsert("orders", {"id": 2, "totl": Greatest(9)})
+    db.increment("orders", {"totl": 5}, where={"id": 3}, create=True)
+    with db.transaction() as tx:
+        tx.increment("orders", {"totl": 100}, where={"id": 2})
+        tx.update("orders", {"status": "stale"}, where={"id": 2})
+    db.increment("orders", {"total": 1}, where={"id": 2}, create=True)
+    op.drain()
+    op.sql("update orders set total = total + 1, status = 'cancelled'; delete from orders where id = 3")
+    advice = op("failed", "retry", "--all", "--yes", "--rename", "totl=total", code=1).stderr
+    assert "--counters applies the 2 " in advice and "--overwrite" not in advice
+    assert "2 would be applied" in retry(op, "--rename", "totl=total", "--counters", "--dry-run")
+    retry(op, "--rename", "totl=total", "--counters", code=1)
+    assert (orders(op), reasons(op)) == ([(1, 6, "cancelled"), (2, 9, "cancelled")], ["SL101", "SL102", "SL101"])
+
+
+def test_an_overwrite_says_what_it_will_take_and_keeps_that(operate):
+    op = operate(
+        ORDERS
+        + "insert into orders select n, 0, case when n > 4 then 'paid' else 'new' end from generate_series(1, 6) n"
+    )
+    db = op.stack.producer()
+    for key in (1, 1, 2, 3):
+        db.update("orders", {"total": -1}, where={"id": key})
+    db.update("orders", {"total": -2}, where={"status": "paid"})
+    op.drain()
+    op.sql("update orders set total = 7 where id < 3; update orders set status = 'paid' where id > 4;" + REPAIR)
+    retry(op, code=1)
+    assert op.json("failed", "show", 1)[0]["present_rows"] == [{"id": 1, "total": 7, "status": "new"}]
+    assert 'row now        {"id": 1, "total": 7' in op("failed", "show", 1).stdout
+    assert "4 rows of public.orders" in op("failed", "retry", "--all", "--overwrite", input="y\n").stderr
+    held = [(each["failed_id"], each["held"]["id"], each["held"]["total"]) for each in op.json("failed", "overwritten")]
+    assert held == [(1, 1, 7), (2, 1, -1), (3, 2, 7), (5, 5, 0), (5, 6, 0)]
+    assert '"total": 7' in op("failed", "overwritten").stdout
+
+
+def test_a_column_that_a_migration_added_can_be_set(operate):
+    op = operate(ORDERS + "alter table orders add shop int not null; insert into orders values (9, 0, 'old', 1)")
+    db = op.stack.producer()
+    db.insert("orders", {"id": 1})
+    db.upsert("orders", {"id": 9, "status": "new"})
+    db.increment("orders", {"total": 2}, where={"id": 2}, create=True)
+    op.drain()
+    assert "none of these" in op.refusal("failed", "retry", "--all", "--set", "shp=5")
+    retry(op, "--set", "shop=5")
+    assert orders(op) == [(1, None, None, 5), (2, 2, None, 5), (9, 0, "new", 1)]
+
+
+def test_it_asks_before_it_brings_a_row_back_and_not_otherwise(operate):
+    op = operate(ORDERS + "insert into orders values (1, 0)")
+    db = op.stack.producer()
+    db.update("orders", {"total": -1}, where={"id": 1})
+    db.increment("orders", {"total": -1}, where={"id": 2}, create=True)
+    op.drain()
+    op.sql(REPAIR)
+    assert "left no trace" in op("failed", "retry", "--all", code=1).stderr
+    op("failed", "retry", 1)
+    assert orders(op) == [(1, -1, None)]
+
+
+@pytest.mark.parametrize("options", [(), ("--dry-run",)])
+def test_deferred_constraints_and_triggers_meet_each_write_as_its_commit_would(operate, options):
+    noting = "insert into trail values (new.id, current_setting('app.actor', true)); return null"
+    op = operate(
+        ORDERS
+        + "create table shops (id int primary key); create table trail (id int, actor text);"
+        + "alter table orders add shop int references shops deferrable initially deferred;"
+        + trigger("after insert or update", "orders", noting, kind="constraint trigger")
+    )
+    db = op.stack.producer()
+    for key in (1, 2, 3):
+        db.with_settings({"app.actor": f"u{key}"}).insert("orders", {"id": key, "shop": key})
+    db.with_settings({"app.actor": "later"}).update("orders", {"status": "paid"}, where={"id": 3})
+    op.drain()
+    op.sql("insert into shops values (1), (3)")
+    assert re.search("2 (would be )?applied, 0 .*, 1 (would )?fail", retry(op, *options, code=int(not options)))
+    assert op.sql("table trail") == ([] if options else [(1, "u1"), (3, "u3"), (3, "later")])
+
+
+def test_keeping_writes_back_takes_no_more_round_trips_than_applying_them(operate, monkeypatch):
+    op = operate(ORDERS + "insert into orders select generate_series(1, 400), 0")
+    op.stack.producer().update_many("orders", [{"id": n, "total": -1} for n in range(1, 401)])
+    op.drain()
+    op.sql("update orders set total = 1 where id <= 100; delete from orders where id between 101 and 200;" + REPAIR)
+    trips, round_trip = [], Session._round_trip
+    monkeypatch.setattr(Session, "_round_trip", lambda *given: trips.append(1) or round_trip(*given))
+    assert "200 kept back" in op("failed", "retry", "1-200", code=1).stdout
+    keeping = len(trips)
+    assert "200 applied" in op("failed", "retry", "201-400").stdout
+    assert keeping <= len(trips) - keeping
 
 
 # A random history. Each write stamps its row with its own number, so an older row has a lower one.
@@ -416,7 +346,7 @@ def test_no_row_ends_older_than_it_was_and_nothing_is_lost(operate, seed):
         before, failed_before = dict(op.sql("select id, step from t")), op.value("select count(*) from pgsluice.failed")
         had_no_row = op.sql("select sequence from pgsluice.failed where versions is null or versions::text ~ ': 0}'")
         op.sql("alter table t drop constraint broken")
-        report = op.stack.cli("failed", "retry", "--all", "--rename", "misspelled=id", check=False).stdout
+        report = op.stack.cli("failed", "retry", "--all", "--yes", "--rename", "misspelled=id", check=False).stdout
     after = dict(op.sql("select id, step from t"))
     stayed = op.sql("select sequence, retry_sqlstate from pgsluice.failed")
     kept_steps = {history[sequence - 1][0] for sequence, _ in stayed}

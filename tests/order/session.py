@@ -76,15 +76,15 @@ class Ledger:
     def claim_keys(self, digests):
         return Command(b"claim_keys", sorted(digests))
 
-    def keep_failed(self, binder, failures):
+    def keep_failed(self, binder, failures, ids):
         return [Command(b"keep_failed", list(failures))]
 
     def check_awaiting(self, tables):
         return _NOTHING
 
-    note_awaiting = keep_followers = check_lost_uses = check_awaiting
+    note_awaiting = keep_followers = check_lost_uses = note_reach = check_awaiting
 
-    def find_awaited(self, sought):
+    def find_watched(self, sought):
         return Command(b"nothing", wants_reply=True)
 
     def keep_results(self, results):

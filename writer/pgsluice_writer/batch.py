@@ -134,6 +134,14 @@ class Stop(NamedTuple):
     setback: Setback
 
 
+class Recorded(NamedTuple):
+    """A write that is now in the failed table."""
+
+    id: int
+    message: Message
+    sqlstate: str
+
+
 @dataclass
 class Outcome:
     batch: Batch
@@ -143,6 +151,7 @@ class Outcome:
     results: list[News] = field(default_factory=list)
     failed: Counter[tuple[str, str]] = field(default_factory=Counter)
     """How many writes failed, by channel and SQLSTATE."""
+    failures: list[Recorded] = field(default_factory=list)
     deduplicated: Counter[str] = field(default_factory=Counter)
     """By channel."""
     unmatched: Counter[Name] = field(default_factory=Counter)

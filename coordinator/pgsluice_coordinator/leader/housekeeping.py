@@ -22,6 +22,7 @@ log = logging.getLogger("pgsluice")
 KEY_LIFETIME = "2 days"
 # Also how old a copy of Redis may be and still be restored with nothing applied twice.
 MARK_LIFETIME = "7 days"
+OVERWRITTEN_LIFETIME = "30 days"
 FIRST_PURGE_SECONDS, PURGE_SECONDS = 5.0, 600.0
 # Autovacuum looks only once a minute, by when a busy queue is mostly dead rows.
 VACUUM_SECONDS = 10.0
@@ -51,6 +52,8 @@ _PURGES = [
     # A retry's transaction matters only to writes that had failed before it.
     _purging("retried", "version < all(select coalesce(min(horizon), 1::int8 << 62) from {schema}.failed)"),
     "select {schema}.tidy_awaiting()",
+    "select {schema}.tidy_followers()",
+    _purging("overwritten", f"overwritten_at < now() - interval '{OVERWRITTEN_LIFETIME}'"),
     f"""with gone as (
             delete from {{schema}}.verdicts where ctid = any(array(
                 select ctid from {{schema}}.verdicts

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 
@@ -11,13 +11,14 @@ from pgsluice_coordinator.report import BatchReport, DestinationReport, Observer
 from pgsluice_coordinator.schedule.channel import Stream
 from pgsluice_coordinator.schedule.flight import Flight
 from pgsluice_coordinator.schedule.scheduler import Scheduler
-from pgsluice_writer.batch import Outcome
+from pgsluice_writer.batch import Outcome, Recorded
 from pgsluice_writer.catalog.model import keys_of
 from pgsluice_writer.errors import Cause, Setback
 
 log = logging.getLogger("pgsluice")
 
 LATENCY_SAMPLES = 32
+MAX_FAILURE_LINES = 10
 _channel_named = lru_cache(maxsize=16_384)(StreamName.parse)
 _LEVELS = {Cause.HELD: logging.ERROR, Cause.CATALOG: logging.INFO, Cause.RESTARTED: logging.INFO}
 
@@ -40,11 +41,22 @@ def tell_commit(flight: Flight, outcome: Outcome, observer: Observer, now: float
     log.debug(
         "%r: %d rows in %.3f s (%s; limited by %s)", where, report.rows, report.seconds, report.trigger, report.limit
     )
-    for (channel, sqlstate), count in sorted(outcome.failed.items()):
-        where = StreamName.parse(channel).destination
-        fields = {"destination": where, "sqlstate": sqlstate, "writes": count}
+    _tell_failures(outcome.failures)
+
+
+def _tell_failures(failures: Sequence[Recorded]) -> None:
+    """The first few get a line each. In a flood, the rest of each kind share the line of the first of them."""
+    kinds: dict[Hashable, list[Recorded]] = {}
+    for at, each in enumerate(failures):
+        kinds.setdefault(at if at < MAX_FAILURE_LINES else (each.message.channel, each.sqlstate), []).append(each)
+    for first, *others in kinds.values():
+        where, options = _channel_named(first.message.channel).destination, first.message.content.options
+        fields = {"destination": where, "sqlstate": first.sqlstate, "writes": 1 + len(others), "failed_id": first.id}
         log.warning(
-            "%r: %d writes failed (SQLSTATE %s): see `pgsluice failed list`", where, count, sqlstate, extra=fields
+            "%r: a write failed (SQLSTATE %s)%s: id %d, application %r, tags %r: see `pgsluice failed show %d`",
+            *(where, first.sqlstate, f", and {len(others)} more like it" if others else ""),
+            *(first.id, options.application, dict(options.tags), first.id),
+            extra=fields | {"application": options.application, "tags": dict(options.tags)},
         )
 
 

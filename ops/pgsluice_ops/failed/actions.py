@@ -1,26 +1,44 @@
 """Retries and discards failed writes: each shows what it will do, asks, and is audited."""
 
 import time
+from collections.abc import Sequence
+from dataclasses import replace
 
-from pgsluice.wire.names import StreamName
+from pgsluice.wire.names import StreamName, check_identifier, parse_destination
 from pgsluice_coordinator.history import record_action
 from pgsluice_ops.errors import CommandError, ExitCode
-from pgsluice_ops.failed.listing import Cause, cause_lines, causes
-from pgsluice_ops.failed.selection import Selection, among
-from pgsluice_ops.retry.account import Account
-from pgsluice_ops.retry.chunks import retry
-from pgsluice_ops.retry.corrections import Corrections
+from pgsluice_ops.failed import telling
+from pgsluice_ops.failed.listing import Group, group_lines, groups
+from pgsluice_ops.failed.retrying import count_overwrites, reading, retry, tidy
+from pgsluice_ops.failed.selection import HAS_COLUMN, Selection, among
 from pgsluice_ops.target import Connection, Target
 from pgsluice_ops.terminal import confirm, say, say_aside
-from pgsluice_ops.text import counted
+from pgsluice_ops.text import counted, pairs_of
+from pgsluice_writer.catalog.model import Key
+from pgsluice_writer.retry.account import Account
+from pgsluice_writer.retry.corrections import Corrections
+from pgsluice_writer.retry.judging import Mode
 
 NO_MATCH = "No failed write matches."
 # With their question, these fit one screen.
-SHOWN_CAUSES = 6
+SHOWN_GROUPS = 5
 PROGRESS_SECONDS = 1.0
 
-_HAS_COLUMN = """jsonb_path_exists(payload,
-    '$[*] ? (@."values".keyvalue().key == $c || @."where".keyvalue().key == $c)', jsonb_build_object('c', %s::text))"""
+# The writes that may create a row. An increment does so if it was sent with `create`, and then has `creates_in`.
+_CREATES = """operation in ('insert', 'upsert') or creates_in <> '{}'
+              or (operation = 'transaction' and payload @? '$[*] ? (@.operation == "insert" || @.operation ==
+              "upsert")')"""
+
+
+def corrections_of(
+    renames: Sequence[str], drops: Sequence[str], values: Sequence[str], tables: Sequence[str]
+) -> Corrections:
+    columns: dict[str, str | None] = {**pairs_of(renames, "--rename OLD=NEW"), **dict.fromkeys(drops)}
+    new_values = pairs_of(values, "--set COLUMN=VALUE", may_be_empty=True)
+    for name in (*columns, *filter(None, columns.values()), *new_values):
+        check_identifier(name, "the column")
+    names = pairs_of(tables, "--table OLD=NEW").items()
+    return Corrections(columns, new_values, {parse_destination(old): parse_destination(new) for old, new in names})
 
 
 async def retry_writes(
@@ -28,7 +46,7 @@ async def retry_writes(
     selection: Selection,
     corrections: Corrections,
     *,
-    overwrite: bool,
+    mode: Mode,
     dry_run: bool,
     yes: bool,
     reason: str | None,
@@ -41,20 +59,22 @@ async def retry_writes(
         if not (ids := await selection.fixed(target, connection)):
             say(NO_MATCH)
             return
-        await _check_corrections(target, connection, ids, corrections)
+        corrections = await _checked(target, connection, ids, corrections)
         found = await _show(target, connection, ids)
+        risks = await _risks(target, connection, ids, corrections, mode)
+        risks += [telling.UNCHECKED_CALL] if any(group.operations == ["call"] for group in found) else []
+        if risks and not (yes or dry_run):
+            confirm(f"{'. '.join(risks)}. Retry?")
+        elif risks:
+            say(*(f"{risk}." for risk in risks))
         if not dry_run:
-            if (risk := _risk(found, overwrite)) and not yes:
-                confirm(f"{risk}. Retry?")
             # Beforehand, since many writes take many transactions, and the command may be interrupted.
-            action = f"failed retry{' --overwrite' if overwrite else ''}: {_audited(ids, found)}{corrections}"
+            action = f"failed retry{'' if mode == 'safe' else f' --{mode}'}: {_audited(ids, found)}{corrections}"
             await record_action(connection, target.name, action, reason)
-        account = await _retry_with_progress(target, connection, ids, corrections, overwrite, dry_run)
-    say("", *account.lines(), *["Nothing was changed."] if dry_run else [])
+        account = await _retry_with_progress(target, connection, ids, corrections, mode, dry_run)
+    say("", *telling.account_lines(account), *["Nothing was changed."] if dry_run else [])
     if account.stayed and not dry_run:
-        fix = "; --overwrite applies those that were kept back" if account.fates["kept back"] else ""
-        message = f"{counted(account.stayed, 'write')} still failed: `pgsluice failed show ID` says why{fix}"
-        raise CommandError(message, ExitCode.INCOMPLETE)
+        raise CommandError(telling.advice(account), ExitCode.INCOMPLETE)
 
 
 async def discard_writes(target: Target, selection: Selection, yes: bool, reason: str | None) -> None:
@@ -62,8 +82,8 @@ async def discard_writes(target: Target, selection: Selection, yes: bool, reason
         if not (ids := await selection.fixed(target, connection)):
             return say(NO_MATCH)
         found = await _show(target, connection, ids)
-        if followers := sum(cause.followers for cause in found):
-            say(f"{counted(followers, 'later write')} that found no row would go too: `pgsluice failed show` has them.")
+        if followers := await _count_followers(target, connection, ids):
+            say(f"{counted(followers, 'later write')} may be for their rows: `pgsluice failed show` has them.")
         if not yes:
             confirm(f"Delete {counted(len(ids), 'write')} for good?")
         where = among(ids)
@@ -73,18 +93,36 @@ async def discard_writes(target: Target, selection: Selection, yes: bool, reason
             [(gone,)] = await target.fetch(connection, sql, *where.values)
             if gone:
                 await record_action(connection, target.name, f"failed discard: {_audited(gone, found)}", reason)
-        await target.fetch(connection, "select {schema}.tidy_awaiting()")
+        await tidy(target, connection)
     return say(f"Discarded {counted(len(gone), 'write')}.")
 
 
-async def _show(target: Target, connection: Connection, ids: list[int]) -> list[Cause]:
-    found = await causes(target, connection, among(ids))
-    say(*cause_lines(found, SHOWN_CAUSES))
+async def _show(target: Target, connection: Connection, ids: list[int]) -> list[Group]:
+    found = await groups(target, connection, among(ids))
+    say(*group_lines(found, SHOWN_GROUPS))
     return found
 
 
+async def _risks(
+    target: Target, connection: Connection, ids: list[int], corrections: Corrections, mode: Mode
+) -> list[str]:
+    creating = f"select 1 from {{schema}}.failed where {among(ids).sql} and ({_CREATES}) limit 1"
+    risks = [telling.NO_TRACE] if await target.fetch(connection, creating, ids) else []
+    if mode == "overwrite":
+        risks.append(telling.overwriting(*await count_overwrites(target, connection, ids, corrections)))
+    return risks
+
+
+async def _count_followers(target: Target, connection: Connection, ids: list[int]) -> int:
+    places: set[tuple[int, int]] = set()
+    if await target.fetch(connection, "select 1 from {schema}.followers limit 1"):
+        async for writes, _ in reading(target, connection, ids, Corrections()):
+            places.update(follower.place for each in writes for follower in each.followers)
+    return len(places)
+
+
 async def _retry_with_progress(
-    target: Target, connection: Connection, ids: list[int], corrections: Corrections, overwrite: bool, dry_run: bool
+    target: Target, connection: Connection, ids: list[int], corrections: Corrections, mode: Mode, dry_run: bool
 ) -> Account:
     account, shown_at = Account(dry_run, len(ids)), time.monotonic()
 
@@ -92,38 +130,39 @@ async def _retry_with_progress(
         nonlocal shown_at
         if time.monotonic() - shown_at >= PROGRESS_SECONDS:
             shown_at = time.monotonic()
-            say_aside(account.progress)
+            say_aside(telling.progress(account))
 
     try:
-        await retry(target, connection, ids, corrections, overwrite, account, show_progress)
+        await retry(target, connection, ids, corrections, mode, account, show_progress)
     except BaseException:
-        say_aside(f"Stopped after at least {account.progress}. Repeat the command to go on.")
+        say_aside(f"Stopped after at least {telling.progress(account)}. Repeat the command to go on.")
         raise
     return account
 
 
-async def _check_corrections(target: Target, connection: Connection, ids: list[int], corrections: Corrections) -> None:
-    """One that concerns none of the writes is a slip."""
+async def _checked(target: Target, connection: Connection, ids: list[int], corrections: Corrections) -> Corrections:
+    """One that concerns none of the writes is a slip, unless it sets a column that one of their tables has."""
     where = f"from {{schema}}.failed where {among(ids).sql}"
-    for column in corrections.columns_named:
-        if not await target.fetch(connection, f"select 1 {where} and {_HAS_COLUMN} limit 1", ids, column):
-            raise CommandError(f"none of these writes has a column {column!r}: `pgsluice failed show ID` lists theirs")
-    channels = await target.fetch(connection, f"select distinct channel {where}", ids) if corrections.tables else []
+    lacking = [
+        column
+        for column in corrections.columns_named
+        if not await target.fetch(connection, f"select 1 {where} and {HAS_COLUMN} limit 1", ids, column)
+    ]
+    channels = await target.fetch(connection, f"select distinct channel {where}", ids)
     names = {name for (channel,) in channels for name in StreamName.parse(channel).names}
     for table in corrections.tables:
         if not any(map(table.may_be, names)):
             raise CommandError(f"none of these writes is to {table}: `pgsluice failed list` shows their tables")
+    wanted: set[Key] = {*names, *corrections.tables.values()} if lacking else set()
+    tables = (await target.tables_as_the_service(connection, wanted)).values() if wanted else ()
+    for column in lacking:
+        if column in corrections.columns or not any(column in table.columns for table in tables):
+            raise CommandError(f"none of these writes has a column {column!r}: `pgsluice failed show ID` lists theirs")
+    return replace(corrections, added={column: corrections.values[column] for column in lacking})
 
 
-def _risk(found: list[Cause], overwrite: bool) -> str | None:
-    if overwrite:
-        return "With --overwrite, a late write can undo newer data"
-    has_calls = any("call" in cause.operations for cause in found)
-    return "A call cannot be checked, so a late one can undo newer data" if has_calls else None
-
-
-def _audited(ids: list[int], found: list[Cause]) -> str:
-    kinds = list(dict.fromkeys(f"{cause.destination} {cause.sqlstate}" for cause in found))
-    named = ", ".join(kinds[:SHOWN_CAUSES] + ["..."] * (len(kinds) > SHOWN_CAUSES))
+def _audited(ids: list[int], found: list[Group]) -> str:
+    kinds = list(dict.fromkeys(f"{group.destination} {group.sqlstate}" for group in found))
+    named = ", ".join(kinds[:SHOWN_GROUPS] + ["..."] * (len(kinds) > SHOWN_GROUPS))
     span = f"id {ids[0]}" if len(ids) == 1 else f"ids from {ids[0]} to {ids[-1]}"
     return f"{counted(len(ids), 'write')}, {span} ({named})"

@@ -1,7 +1,9 @@
 """Which failed writes a command means."""
 
 import re
-from dataclasses import dataclass, field
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
@@ -9,10 +11,17 @@ from pgsluice.wire.names import StreamName, parse_destination
 from pgsluice_ops.destinations import Spellings
 from pgsluice_ops.errors import CommandError
 from pgsluice_ops.target import Connection, Target
-from pgsluice_ops.text import printable
-from pgsluice_writer.ledger.schema import installed_version
+from pgsluice_ops.text import pairs_of, printable
 
 _UNIT_SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400}
+_OPERATIONS = ("insert", "update", "upsert", "delete", "increment", "transaction", "call", "unreadable")
+
+HAS_COLUMN = """jsonb_path_exists(payload,
+    '$[*] ? (@."values".keyvalue().key == $c || @."where".keyvalue().key == $c)', jsonb_build_object('c', %s::text))"""
+# The messages of these classes name a column or constraint. Others may quote a value, which is no part of the cause.
+GROUP = """left(encode(sha256(convert_to(concat_ws(' ', destination, operation, sqlstate,
+               case when left(sqlstate, 2) in ('23', '42', '44') then message
+               else regexp_replace(message, '".*"|[0-9]+', '', 'g') end), 'utf8')), 'hex'), 8)"""
 
 
 class Condition(NamedTuple):
@@ -24,48 +33,64 @@ class Condition(NamedTuple):
 class Selection:
     """Everything that is given must match."""
 
-    ids: list[int] = field(default_factory=list)
+    ids: Sequence[str] = ()
+    """Each is an id, or a range such as 10-20."""
     destination: str | None = None
     sqlstate: str | None = None
     since: str | None = None
     until: str | None = None
     application: str | None = None
+    operation: str | None = None
+    tag: Sequence[str] = ()
+    column: Sequence[str] = ()
+    group: str | None = None
+
+    @property
+    def options(self) -> list[str]:
+        """Its filters, as they would be typed."""
+        given = {name: value for name, value in vars(self).items() if value and name not in ("ids", "group")}
+        pairs = (
+            (name, each) for name, value in given.items() for each in ([value] if isinstance(value, str) else value)
+        )
+        return [*(f"--{name} {shlex.quote(value)}" for name, value in pairs), *map(shlex.quote, self.ids)]
 
     def require(self, everything: bool) -> None:
         if self == Selection() and not everything:
             raise CommandError("say which: give ids, a filter such as --destination, or --all")
-        if not all(0 < each < 1 << 63 for each in self.ids):
-            raise CommandError("that cannot be an id: see `pgsluice failed list --each`")
-        if self.ids and everything:
+        if list(map(_parse_ids, self.ids)) and everything:
             raise CommandError("give either ids or --all")
 
     async def condition(self, target: Target, connection: Connection) -> Condition:
         [(now,)] = await target.fetch(connection, "select now()")
-        tests: dict[str, object] = {}
+        tests: list[tuple[str, object]] = [(HAS_COLUMN, printable(column)) for column in self.column]
+        tests += [
+            ("tags ->> %s = %s", pair) for pair in pairs_of(self.tag, "--tag KEY=VALUE", may_be_empty=True).items()
+        ]
         if self.ids:
-            tests["id = any(%s::int8[])"] = self.ids
+            spans = ",".join(f"[{first},{last}]" for first, last in map(_parse_ids, self.ids))
+            tests.append(("id <@ %s::text::int8multirange", f"{{{spans}}}"))
         if self.destination is not None:
-            tests["channel = any(%s::text[])"] = await _channels(target, connection, self.destination)
-        is_format_1 = await installed_version(connection, target.name) < 2
+            tests.append(("channel = any(%s::text[])", await _channels(target, connection, self.destination)))
         if self.sqlstate is not None:
-            codes = "sqlstate" if is_format_1 else "sqlstate, retry_sqlstate"
-            tests[f"exists(select from unnest(array[{codes}]) code where starts_with(code, %s))"] = parse_sqlstate(
-                self.sqlstate
-            )
-        if self.application is not None:
-            tests["%s::text is null" if is_format_1 else "application = %s"] = printable(self.application)
-        if self.since is not None:
-            tests["failed_at >= %s"] = parse_time(self.since, now)
-        if self.until is not None:
-            tests["failed_at < %s"] = parse_time(self.until, now)
-        return Condition(" and ".join(tests) or "true", list(tests.values()))
+            codes = "exists(select from unnest(array[sqlstate, retry_sqlstate]) code where starts_with(code, %s))"
+            tests.append((codes, parse_sqlstate(self.sqlstate)))
+        if self.operation is not None:
+            tests.append(("operation = %s", _parse_operation(self.operation)))
+        for sql, text in [("application = %s", self.application), (f"{GROUP} = lower(%s)", self.group)]:
+            tests += [] if text is None else [(sql, printable(text))]
+        for sql, text in [("failed_at >= %s", self.since), ("failed_at < %s", self.until)]:
+            tests += [] if text is None else [(sql, parse_time(text, now))]
+        values = [
+            each for _, value in tests for each in (map(printable, value) if isinstance(value, tuple) else [value])
+        ]
+        return Condition(" and ".join(sql for sql, _ in tests) or "true", values)
 
     async def fixed(self, target: Target, connection: Connection) -> list[int]:
         """The ids as of now, so that a write which fails while the operator decides is left alone."""
         where = await self.condition(target, connection)
         sql = f"select array(select id from {{schema}}.failed where {where.sql} order by id)"
         [(ids,)] = await target.fetch(connection, sql, *where.values)
-        if missing := sorted(set(self.ids) - set(ids)):
+        if missing := sorted({first for first, last in map(_parse_ids, self.ids) if first == last} - set(ids)):
             raise CommandError(
                 f"no failed write that matches has the id {missing[0]}: see `pgsluice failed list --each`"
             )
@@ -74,6 +99,20 @@ class Selection:
 
 def among(ids: list[int]) -> Condition:
     return Condition("id in (select unnest(%s::int8[]))", [ids])
+
+
+def _parse_ids(text: str) -> tuple[int, int]:
+    if found := re.fullmatch(r"([0-9]{1,18})(?:-([0-9]{1,18}))?,?", text.strip()):
+        first, last = int(found[1]), int(found[2] or found[1])
+        if 0 < first <= last:
+            return first, last
+    raise CommandError(f"{text!r} cannot be an id, or a range such as 10-20: see `pgsluice failed list --each`")
+
+
+def _parse_operation(text: str) -> str:
+    if text.lower() not in _OPERATIONS:
+        raise CommandError(f"{text!r} is not an operation: give one of {', '.join(_OPERATIONS)}")
+    return text.lower()
 
 
 def parse_sqlstate(text: str) -> str:

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from pgsluice_ops.text import printable, without_passwords
 
 # A JSON line has each of these that its record has.
-FIELDS = ("destination", "sqlstate", "cause", "writes")
+FIELDS = ("destination", "sqlstate", "cause", "writes", "failed_id", "application", "tags")
 
 
 def configure_logs(level: str, as_json: bool) -> None:

@@ -29,7 +29,9 @@ _TIMESTAMP_KEYWORD = re.compile(r"\{SQLVALUEFUNCTION :op [3478] :type \d+ :typmo
 
 
 def with_default(attribute: Attribute, relation: Relation, facts: Facts, basis: Basis) -> Column:
-    column, text = replace(attribute.column, is_short_of_values=attribute.is_short_of_values), attribute.default
+    text = attribute.default
+    has_default = text is not None or attribute.is_identity
+    column = replace(attribute.column, has_default=has_default, is_short_of_values=attribute.is_short_of_values)
     # Through a view or a rule, a supplied value might not end where the default would have.
     may_supply = attribute.may_insert and relation.kind in "rp" and not relation.has_rules
     sequence = (attribute.sequence or 0) if may_supply and column.type in oids.INTEGERS else 0

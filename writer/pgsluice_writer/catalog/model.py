@@ -48,6 +48,7 @@ class Column(msgspec.Struct, frozen=True):
     generated: bool = False
     always_identity: bool = False
     indexed: bool = False
+    has_default: bool = False
     default_code: Closure = NO_CODE
     is_fresh: bool = False
     """Its default never repeats, like a sequence or a random UUID."""
@@ -127,6 +128,8 @@ class Table:
     ancestors: frozenset[Family] = frozenset()
     descendants: frozenset[Family] = frozenset()
     """The tables that it refers to by foreign keys, and those that refer to it, directly or through others."""
+    swept: frozenset[Family] = frozenset()
+    """The descendants whose rows a cascade from it may change."""
     needed_by_cascades: frozenset[Family] = frozenset()
     """The other parents of children whose keys a cascade from it may rewrite."""
     columns: Mapping[str, Column] = field(default_factory=dict)
@@ -146,6 +149,8 @@ class Table:
     is_hypertable: bool = False
     has_rules: bool = False
     """A view has one too."""
+    passes_writes_on: bool = False
+    """It has rules or heirs, so its writes may change rows that belong to another table."""
     is_indirect: bool = False
     """It is a view or a foreign table, or has rules, policies or heirs, so a key does not say which rows change."""
     has_versions: bool = False
@@ -173,7 +178,7 @@ class Table:
     lost_uses: tuple[LostUse, ...] = ()
     uses_on_record: frozenset[Use] = frozenset()
     is_awaiting: bool = False
-    """A failed write would have created a row in it. `ledger.followers` says what follows."""
+    """A failed write would have created a row in it. `ledger.followers` says what that means."""
     target_sql: Mapping[int, str] = field(default_factory=dict)
     """By OID, the definitions of the conflict targets that need one. `commit.targets` fetches them."""
     similar: str | None = None

@@ -28,6 +28,7 @@ from pgsluice_writer.errors import Failed, Setback, Stuck
 from pgsluice_writer.forms.command import Command, Reply
 from pgsluice_writer.ledger.failures import FailedWrite
 from pgsluice_writer.ledger.returned import ReceiptValues, values_for_receipts
+from pgsluice_writer.statement.statement import Statement
 
 _BEGIN, _COMMIT_AND_CHAIN = Command(b"begin"), Command(b"commit and chain")
 
@@ -49,7 +50,7 @@ class _Stretch:
         self._transactions, self._units, self._repeats = transactions, units, set[int]()
         self._runs = [run for unit in units if not unit.failure for run in unit.runs]
         self._code = Closure.union(statement.code for statement in statements_of(self._runs))
-        self._execution = Execution(self, transactions.binder, notes_misses=True, allowance=transactions.allowance)
+        self._execution = Execution(self, transactions.binder, allowance=transactions.allowance)
         self._ledger, self._tag, self._following = transactions.ledger, transactions.batch.tag, transactions.following
         self._lock_milliseconds = b"%d" % (transactions.lock_seconds * 1000)
         # WHEN OTHERS would catch a lock timeout, so such code has none, and is cancelled instead.
@@ -66,11 +67,11 @@ class _Stretch:
         execution, settled, setback = self._execution, len(units), None
         await self._begin()
         self._repeats = repeats_among(units, await transactions.taken_keys({each.digest for each in units}))
-        may_follow = await self._following.find_possible_followers(units, transactions.run_own)
+        watched = await self._following.watched_among(units)
         try:
             with transactions.timing_work():
                 execution.add_own([COMMIT, _BEGIN])
-                await self._add_units(may_follow)
+                await self._add_units(watched)
                 execution.add_own(self._ending())
                 await execution.finish()
         except Failed as failed:
@@ -100,24 +101,28 @@ class _Stretch:
         if self._code.may_be_cancelled:
             transactions.session.cancel_after_lock_seconds = transactions.lock_seconds
 
-    async def _add_units(self, may_follow: set[int]) -> None:
-        """Values for a receipt, and followers, are stored in their write's transaction. Each costs a round trip."""
-        execution, waiting = self._execution, list[tuple[int, Unit]]()
+    async def _add_units(self, watched: set[int]) -> None:
+        """Followers, and values for a receipt, are stored in their write's transaction. Each costs a round trip."""
+        execution, following = self._execution, self._following
+        waiting, noted = list[tuple[int, Unit]](), set[Statement]()
         for index, unit in enumerate(self._units):
             if self._is_settled(index):
+                noted.clear()
                 continue
-            if index in may_follow:
-                await execution.add_in_order(waiting)
-                (await execution.finish()).misses.clear()  # An earlier write may have missed the same row.
-                waiting = []
             waiting.append((index, unit))
-            if unit.part.message.content.returns or index in may_follow:
+            notes = following.noting(fresh) if (fresh := statements_of(unit.runs) - noted) else []
+            noted |= fresh
+            has_followers = following.is_needed and following.has_followers(unit, watched)
+            if notes or has_followers or unit.part.message.content.returns:
                 await execution.add_in_order(waiting)
-                tally, waiting = await execution.finish(), []
+                execution.add_own(notes)
+                waiting = []
+            if has_followers or unit.part.message.content.returns:
+                tally = await execution.finish()
                 if returned := self._returned(range(index, index + 1)):
                     execution.add_own([self._ledger.keep_returned(returned)])
-                execution.add_own(self._following.of_own_transaction(unit, tally.misses) if index in may_follow else [])
-        await self._execution.add_in_order(waiting)
+                execution.add_own(following.keeping([unit], watched, [tally]) if has_followers else [])
+        await execution.add_in_order(waiting)
 
     def _in_transactions(self, commands: Iterable[Command]) -> Iterator[Command]:
         for command in commands:

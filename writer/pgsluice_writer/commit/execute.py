@@ -14,10 +14,10 @@ from psycopg.abc import Buffer
 
 from pgsluice.wire.names import Name
 from pgsluice_writer.block import Block
-from pgsluice_writer.commit.awaited import resolved
 from pgsluice_writer.commit.returning import Allowance, ReturnedByReceipt
 from pgsluice_writer.commit.session import Runner, Session
 from pgsluice_writer.commit.settings import SettingsInForce
+from pgsluice_writer.commit.stand_ins import resolved
 from pgsluice_writer.decode.runs import Unit
 from pgsluice_writer.forms import sql
 from pgsluice_writer.forms.arrays import unnest_command
@@ -26,7 +26,6 @@ from pgsluice_writer.forms.command import MANY_WRITES, Command, Reply
 from pgsluice_writer.forms.json_values import with_json
 from pgsluice_writer.forms.missing import without_nans
 from pgsluice_writer.forms.reference import Binder
-from pgsluice_writer.ledger.followers import Miss, traits_sought
 from pgsluice_writer.order.plan import Step, unplanned
 from pgsluice_writer.order.rounds import Round, rounds
 from pgsluice_writer.statement.statement import Statement
@@ -45,8 +44,8 @@ class Tally:
     unmatched: Counter[Name] = field(default_factory=Counter)
     forms: Counter[str] = field(default_factory=Counter)
     returned: ReturnedByReceipt = field(default_factory=ReturnedByReceipt)
-    misses: set[Miss] = field(default_factory=set)
-    """What the updates and deletes that changed no row looked for, if that was asked."""
+    hits: list[tuple[Statement, Block]] = field(default_factory=list)
+    """The updates and deletes that found a row, and ran code which must see each write once."""
 
 
 class _Queued(NamedTuple):
@@ -59,15 +58,9 @@ class Execution:
     """Commands are queued, and sent together when a value is needed or by `finish`. Any method may raise Failed."""
 
     def __init__(
-        self,
-        runner: Runner,
-        binder: Binder,
-        is_shared: bool = False,
-        notes_misses: bool = False,
-        allowance: Allowance | None = None,
+        self, runner: Runner, binder: Binder, is_shared: bool = False, allowance: Allowance | None = None
     ) -> None:
         """`is_shared` says that the writes share a transaction."""
-        self._notes_misses = notes_misses
         self._runner, self._binder, self._is_shared = runner, binder, is_shared
         self._queued: list[_Queued] = []
         self._settings, self.tally = SettingsInForce(is_shared), Tally(returned=ReturnedByReceipt(allowance))
@@ -94,7 +87,7 @@ class Execution:
                 await self._add_reference_step(step, repeat(MANY_WRITES))
                 continue
             step = await self._ready(step, MANY_WRITES)
-            for each, prepared in _in_fast_forms(session, step, self._notes_misses) if step.block else ():
+            for each, prepared in _in_fast_forms(session, step) if step.block else ():
                 await self._add_round(session, _statement_of(step, each), each, prepared)
 
     async def finish(self) -> Tally:
@@ -180,9 +173,13 @@ class Execution:
 
     def _count_reference(self, statement: Statement, each: Round, replies: list[Reply]) -> None:
         self._count(statement, each, [at for at, reply in enumerate(replies) if not reply.count])
+        if statement.code.notices_each_write or statement.code.writes:
+            self.tally.hits.append(
+                (statement, each.block.take([at for at, reply in enumerate(replies) if reply.count]))
+            )
 
     def _count_unnest(self, statement: Statement, each: Round, replies: list[Reply]) -> None:
-        if _must_name_misses(statement, each, self._notes_misses):
+        if _must_name_misses(statement, each):
             self._count(statement, each, [int(number or 0) - 1 for (number,) in replies[0].rows])
         elif statement.counts_misses:
             self.tally.unmatched[statement.shape.table] += len(each.block) - replies[0].count
@@ -191,8 +188,6 @@ class Execution:
         writes = sum(each.weights[at] for at in missed) if each.weights else len(missed)
         if statement.counts_misses:
             self.tally.unmatched[statement.shape.table] += writes
-        if self._notes_misses:
-            self.tally.misses.update((statement.table, traits_sought(statement, each.block.rows[at])) for at in missed)
 
 
 def report_bug(where: str, error: Exception) -> None:
@@ -201,11 +196,11 @@ def report_bug(where: str, error: Exception) -> None:
     log.error("%s raised %s, which is a bug in pgsluice:\n%s", where, type(error).__name__, trace)
 
 
-def _in_fast_forms(session: Session, step: Step, notes_misses: bool) -> list[tuple[Round, Command | Buffer | None]]:
+def _in_fast_forms(session: Session, step: Step) -> list[tuple[Round, Command | Buffer | None]]:
     """Each round, with its `unnest` command, its data for COPY, or None if it needs the reference form."""
     try:
         each_round = rounds(step.statement, step.block, step.keys)
-        return [(each, _prepared(session, _statement_of(step, each), each, notes_misses)) for each in each_round]
+        return [(each, _prepared(session, _statement_of(step, each), each)) for each in each_round]
     except Exception as error:
         report_bug("a fast form", error)  # The reference form does not need the code that failed.
         return [(Round(step.block), None)]
@@ -215,17 +210,17 @@ def _statement_of(step: Step, each: Round) -> Statement:
     return step.statement if each.weights is None else step.statement.folded
 
 
-def _prepared(session: Session, statement: Statement, each: Round, notes_misses: bool) -> Command | Buffer | None:
+def _prepared(session: Session, statement: Statement, each: Round) -> Command | Buffer | None:
     if len(each.block) < MIN_UNNEST_ROWS or _is_quicker_singly(statement, len(each.block)):
         return None
     may_copy = len(each.block) >= MIN_COPY_ROWS and can_copy(statement)
-    names_misses = _must_name_misses(statement, each, notes_misses)
+    names_misses = _must_name_misses(statement, each)
     data = copy_data(session.connection, statement, each.block) if may_copy else None
     if prepared := data or unnest_command(statement, each.block, names_misses, session.connection.has_array_nulls):
         return prepared
     # Looking for NaN takes a pass over every value, so it is left until the fast forms have refused some.
     block = without_nans(statement, each.block)
-    return None if block is each.block else _prepared(session, statement, each._replace(block=block), notes_misses)
+    return None if block is each.block else _prepared(session, statement, each._replace(block=block))
 
 
 def _is_quicker_singly(statement: Statement, rows: int) -> bool:
@@ -237,10 +232,8 @@ def _is_quicker_singly(statement: Statement, rows: int) -> bool:
     return is_large or rows < ROWS_FOR_EACH_PARTITION * table.partitions
 
 
-def _must_name_misses(statement: Statement, each: Round, notes_misses: bool) -> bool:
+def _must_name_misses(statement: Statement, each: Round) -> bool:
     """The count of rows changed is enough, unless one write can change several rows or stands for several writes."""
-    if notes_misses and not statement.inserts:
-        return True
     return statement.counts_misses and (not statement.finds_one_row or each.weights is not None)
 
 

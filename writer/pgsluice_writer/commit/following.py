@@ -1,4 +1,4 @@
-"""One batch's part in keeping the followers of failed inserts. `ledger.followers` has the theory. No I/O.
+"""One batch's part in keeping the followers of failed inserts. `ledger.followers` has the theory.
 
 A retry runs beside the service, and two things must not overlap with it. One is a write that may become a follower,
 which could miss its row just before the retry inserts that. The other is code that writes a table, which has never had
@@ -7,25 +7,23 @@ to allow for a second writer. A batch that has either holds a shared lock, which
 
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Sequence
 
-from pgsluice_writer.batch import Part
-from pgsluice_writer.catalog.model import Destinations, Table, key_of
-from pgsluice_writer.decode.runs import Unit, units_of
+from pgsluice_writer.commit.execute import Tally
+from pgsluice_writer.decode.runs import Run, Unit, statements_of
 from pgsluice_writer.forms.command import Command, Reply
-from pgsluice_writer.ledger.failures import FailedWrite
-from pgsluice_writer.ledger.followers import Candidate, Miss, Traits, candidates_of, traits_created, traits_sought
+from pgsluice_writer.ledger.failures import FailedWrite, traits_of_failed
+from pgsluice_writer.ledger.followers import followers_in, reach_of, traits_among
 from pgsluice_writer.ledger.records import Ledger
-from pgsluice_writer.statement.finding import search_of
+from pgsluice_writer.ledger.traits import traits_sought
 from pgsluice_writer.statement.statement import Statement
 
 RunOwn = Callable[[list[Command]], Awaitable[list[Reply]]]
 
 
 class Following:
-    def __init__(self, ledger: Ledger, destinations: Destinations, statements: Collection[Statement] = ()) -> None:
+    def __init__(self, ledger: Ledger, statements: Collection[Statement], run: RunOwn) -> None:
         """`statements` are all of the batch's."""
-        self._ledger, self._destinations = ledger, destinations
-        self._changing = [each for each in statements if each.table.exists and each.verb in ("update", "delete")]
-        self._changed = {each.table for each in self._changing}
+        self._ledger, self._run = ledger, run
+        self._changed = {each.table for each in statements if each.table.exists and each.changes_rows}
         self._code_writes = any(
             each.verb != "call" and (each.effects.code_writes or each.effects.unbounded) for each in statements
         )
@@ -33,16 +31,12 @@ class Following:
         self._expects_failures = False
 
     @property
-    def notes_misses(self) -> bool:
+    def is_needed(self) -> bool:
         return bool(self._awaiting)
-
-    def expect_failures(self) -> None:
-        """From now on, any of its tables may be awaiting a write of its own."""
-        self._expects_failures, self._awaiting = True, self._changed
 
     @property
     def keeps_retries_out(self) -> bool:
-        return self._code_writes or bool(self._awaiting)
+        return self._code_writes or self.is_needed
 
     def opening(self) -> list[Command]:
         return [self._ledger.keep_retries_out] if self.keeps_retries_out else []
@@ -53,59 +47,44 @@ class Following:
 
     def after_failures(self, failures: Sequence[FailedWrite]) -> Iterator[Command]:
         if roots := {root for each in failures for root in each.creates_in}:
-            self.expect_failures()
+            self._expect_failures()
             yield self._ledger.note_awaiting(roots)
 
-    def of_shared(self, parts: Sequence[Part], digests: Collection[str], misses: Collection[Miss]) -> list[Command]:
-        """For a transaction that writes share. `digests` are the idempotency keys of the writes that ran."""
-        may_matter = {each.table for each in self._changing if self._awaiting and _may_matter_if_it_hits(each)}
-        if not (tables := self._awaiting & may_matter.union(table for table, _ in misses)):
-            return []
-        units = units_of([part for part in parts if self._searches(part, tables)], self._destinations)
-        ran = _that_ran(units, (), digests)
-        return self._keeping([each for unit in ran for each in candidates_of(unit, tables, misses)])
+    def noting(self, statements: Collection[Statement]) -> list[Command]:
+        """These must commit with the first write of each statement that comes after a failure."""
+        return [self._ledger.note_reach(reach)] if (reach := reach_of(statements, self._awaiting)) else []
 
-    async def find_possible_followers(self, units: Sequence[Unit], run: RunOwn) -> set[int]:
-        """For writes that get a transaction each, and whose replies would come only after they have committed.
+    async def of_shared(self, runs: Sequence[Run], units: Iterable[Unit], tallies: Iterable[Tally]) -> list[Command]:
+        """Both have the writes that ran. The units are read only if some of those are followers."""
+        sought = traits_among(runs, self._awaiting) if self._awaiting else set()
+        watched = await self._find_watched(sought)
+        keeping = self.keeping(units, watched, tallies) if watched or None in sought else []
+        return [*self.noting(statements_of(runs)), *keeping]
 
-        Returns the indexes of those that look for a row which any failed write would have created.
-        """
-        if created := traits_created(each for unit in units if unit.failure for each in unit.runs):
-            self.expect_failures()
-        sought = [(at, traits) for at, unit in enumerate(units) if self._awaiting for traits in self._sought_by(unit)]
-        if not sought:
+    async def watched_among(self, units: Sequence[Unit]) -> set[int]:
+        """For writes that get a transaction each. Some are known to fail, and are not on record yet."""
+        failing = [run for unit in units if unit.failure for run in unit.runs if run.statement.inserts]
+        if failing:
+            self._expect_failures()
+        if not self._awaiting:
             return set()
-        [reply] = await run([self._ledger.find_awaited([traits for _, traits in sought])])
-        found = {sought[int(number or 0) - 1][0] for (number,) in reply.rows}
-        return found.union(at for at, traits in sought if created.issuperset(traits))
+        sought = traits_among((run for unit in units if not unit.failure for run in unit.runs), self._awaiting)
+        return (await self._find_watched(sought)).union(traits_of_failed(failing))
 
-    def of_own_transaction(self, unit: Unit, misses: Collection[Miss]) -> list[Command]:
-        return self._keeping(list(candidates_of(unit, self._awaiting, misses)))
+    def has_followers(self, unit: Unit, watched: Collection[int]) -> bool:
+        return any(trait is None or trait in watched for trait in traits_among(unit.runs, self._awaiting))
 
-    def _sought_by(self, unit: Unit) -> Iterator[Traits]:
-        for run in () if unit.failure else unit.runs:
-            if run.statement.table in self._awaiting and not run.statement.inserts:
-                yield from filter(None, (traits_sought(run.statement, row) for row in run.block.rows))
+    def keeping(self, units: Iterable[Unit], watched: Collection[int], tallies: Iterable[Tally]) -> list[Command]:
+        hit = {trait for tally in tallies for each in tally.hits for trait in traits_sought(*each)}
+        followers = [each for unit in units for each in followers_in(unit, self._awaiting, watched, hit)]
+        return [self._ledger.keep_followers(followers)] if followers else []
 
-    def _searches(self, part: Part, tables: Collection[Table]) -> bool:
-        shapes = part.message.content.shapes
-        return any(shape.operation != "insert" and self._destinations[key_of(shape)] in tables for shape in shapes)
+    def _expect_failures(self) -> None:
+        """From now on, any of its tables may be awaiting a write of its own."""
+        self._expects_failures, self._awaiting = True, self._changed
 
-    def _keeping(self, candidates: list[Candidate]) -> list[Command]:
-        return [self._ledger.keep_followers(candidates)] if candidates else []
-
-
-def _may_matter_if_it_hits(statement: Statement) -> bool:
-    search = search_of(statement)
-    return statement.verb == "delete" or not (search and search.is_unique)
-
-
-def _that_ran(units: Iterable[Unit], failures: Sequence[FailedWrite], digests: Collection[str]) -> Iterator[Unit]:
-    """Of those with one idempotency key, only the first that did not fail has run."""
-    failed, unused = {(each.part.message.producer, each.part.numbers[0]) for each in failures}, set(digests)
-    for unit in units:
-        if (unit.part.message.producer, unit.part.numbers[0]) not in failed and (
-            unit.digest in unused or not unit.digest
-        ):
-            unused.discard(unit.digest or "")
-            yield unit
+    async def _find_watched(self, sought: Collection[int | None]) -> set[int]:
+        if not (traits := [each for each in sought if each is not None]):
+            return set()
+        [reply] = await self._run([self._ledger.find_watched(traits)])
+        return {int(trait or 0) for (trait,) in reply.rows}

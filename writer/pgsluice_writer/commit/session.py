@@ -89,6 +89,10 @@ class Session:
         if exchange.error:
             raise exchange.error
 
+    async def replies(self, commands: Iterable[Command], by_name: bool = False) -> list[Reply]:
+        await self.run(commands, replies := list[Reply](), by_name)
+        return replies
+
     async def run_apart(self, groups: Sequence[Iterable[Command]]) -> list[Failed | None]:
         """Run each group, even after an error in another, all in one round trip. Returns the error of each."""
         exchanges = [_Exchange(self, [], by_name=False) for _ in groups]
@@ -244,6 +248,8 @@ class _Exchange:
                 self._kept.add(statement, self._names[statement], command.is_search)
             elif command.wants_reply and not is_parsing:
                 self._replies.append(reply_of(command, result))
+            elif command.take_rows and not is_parsing:
+                reply_of(command, result)
         return False
 
     def _prepare(self, name: bytes, command: Command) -> None:

@@ -6,14 +6,14 @@ Both functions raise Failed or Interrupted if the writes have to be taken in ord
 """
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from pgsluice_writer.batch import Part, is_divisible
 from pgsluice_writer.commit.execute import report_bug
 from pgsluice_writer.commit.supply import Supply, demand_of
 from pgsluice_writer.commit.transaction import Transactions
 from pgsluice_writer.commit.turn import Turn, wait_for_whole_turn
-from pgsluice_writer.decode.runs import Run, Unit, joined, repeats_among, statements_of, statements_that_ran
+from pgsluice_writer.decode.runs import Run, Unit, joined, repeats_among, statements_of, statements_that_ran, units_of
 from pgsluice_writer.errors import Interrupted
 from pgsluice_writer.order.effects import Touched
 from pgsluice_writer.order.plan import Plan, Step, plan, unplanned
@@ -30,18 +30,29 @@ async def commit_units(transactions: Transactions, units: Sequence[Unit], turn: 
     taken = await transactions.taken_keys(digests)
     if (repeats := repeats_among(units, taken)) and len(digests) < sum(bool(unit.digest) for unit in units):
         turn.withdraw()  # If the first write under a key fails, a repeat that is not in the plan takes its place.
-    runs = joined(unit for index, unit in enumerate(units) if index not in repeats)
-    await commit_runs(transactions, [unit.part for unit in units], runs, turn, digests - taken)
+    running = [unit for index, unit in enumerate(units) if index not in repeats]
+    await _commit(transactions, [unit.part for unit in units], joined(running), running, turn, digests - taken)
     left_out = Counter[str]()
     for part in (units[index].part for index in repeats):
         left_out[part.message.channel] += part.rows
     transactions.outcome.deduplicated += left_out
 
 
-async def commit_runs(
-    transactions: Transactions, parts: Sequence[Part], runs: list[Run], turn: Turn, digests: Collection[str] = ()
+async def commit_runs(transactions: Transactions, parts: Sequence[Part], runs: list[Run], turn: Turn) -> None:
+    """For writes that have no idempotency keys."""
+    await _commit(transactions, parts, runs, units_of(parts, transactions.batch.destinations), turn, ())
+
+
+async def _commit(
+    transactions: Transactions,
+    parts: Sequence[Part],
+    runs: list[Run],
+    units: Iterable[Unit],
+    turn: Turn,
+    digests: Collection[str],
 ) -> None:
-    """`digests` are those of the idempotency keys that it is to take."""
+    """`runs` and `units` both have the writes that are to run. `digests` are the idempotency keys that they take."""
+    following, claims = transactions.following, [transactions.ledger.claim_keys(digests)] if digests else []
     supply = await _begin(transactions, runs, is_divisible(parts), turn)
     earlier = await turn.earlier()
     planned = _plan_or_keep_order(supply.applied_to(runs) if supply else runs, earlier)
@@ -51,15 +62,16 @@ async def commit_runs(
     if not (planned.early or supply):
         await turn.wait()  # It has not begun, and so holds nothing meanwhile.
         planned, earlier = Plan(planned.late, [], planned.touched), []
-    if not (earlier or transactions.following.notes_misses) and _can_go_with_commit(planned.early):
-        await transactions.commit(parts, statements_that_ran(runs), digests, last_steps=planned.early)
+    if not (earlier or following.is_needed) and _can_go_with_commit(planned.early):
+        await transactions.commit(parts, statements_of(runs), claims, last_steps=planned.early)
         return
     await transactions.execute(planned.early)
     await turn.wait()
     if supply and any(each.is_withdrawn for each in earlier):
         raise Interrupted("an earlier batch has drawn later ids and times than these")
     await transactions.execute(planned.late)
-    await transactions.commit(parts, statements_that_ran(runs), digests)
+    records = await following.of_shared(runs, units, transactions.tallies)
+    await transactions.commit(parts, statements_that_ran(runs), [*records, *claims])
 
 
 async def _begin(transactions: Transactions, runs: list[Run], is_many: bool, turn: Turn) -> Supply | None:

@@ -12,7 +12,7 @@ import anyio
 import msgspec
 
 from pgsluice.wire.columns import MICROSECOND
-from pgsluice_writer.batch import Batch, LockUse, Outcome, Part
+from pgsluice_writer.batch import Batch, LockUse, Outcome, Part, Recorded
 from pgsluice_writer.catalog.closure import Closure
 from pgsluice_writer.catalog.model import MANY_PARTITIONS, FunctionName
 from pgsluice_writer.commit import locks, scans
@@ -77,7 +77,7 @@ class Transactions:
         self.statements = {shape: statement_for(shape, batch.destinations) for shape in shapes}
         self.has_stamps = any(statement.code.stamps for statement in self.statements.values())
         self.lock_seconds = locks.lock_seconds(any(isinstance(key, FunctionName) for key in batch.destinations))
-        self.following = Following(ledger, batch.destinations, self.statements.values())
+        self.following = Following(ledger, self.statements.values(), self.run_own)
         self.began_at = -math.inf
         """The open transaction had begun by this moment."""
         self._clock_read_at, self._server_began_at = time.monotonic(), _EPOCH
@@ -85,7 +85,9 @@ class Transactions:
         self._unfinished_code: Closure | None = None
         self._bystanders, self._has_checked = list(batch.bystanders.values()), False
         self._unsent_opening: list[Command] = []
-        self._tallies: list[Tally] = []
+        self.tallies: list[Tally] = []
+        """Those of the open transaction."""
+        self._failed_ids: dict[tuple[str, int], int] = {}
 
     async def begin(self, *then: Command) -> list[Reply]:
         """Begin a transaction that writes can share. Returns the replies to `then`."""
@@ -134,21 +136,20 @@ class Transactions:
         self,
         parts: Sequence[Part],
         statements: Collection[Statement] = (),
-        digests: Collection[str] = (),
+        records: Sequence[Command] = (),
         last_steps: Sequence[Step] = (),
     ) -> None:
-        """`statements` and `digests` are those of the writes that ran. With no parts, this is a barrier.
+        """`statements` are those of the writes that ran, and `records` commit with them. With no parts it is a barrier.
 
         `last_steps` run in the same round trip, after the claim, so that their rows are locked for the least time.
         """
-        returned = values_for_receipts(parts, (), ChainMap(*(tally.returned for tally in self._tallies)))
+        returned = values_for_receipts(parts, (), ChainMap(*(tally.returned for tally in self.tallies)))
         partitioned = [each for each in statements if each.table.partitions > MANY_PARTITIONS]
         claim = self.ledger.claim(parts) if parts else self.ledger.barrier
         ending = [
             *(self.checks() if parts else ()),
             *self.records([], returned),
-            *self.following.of_shared(parts, digests, {miss for tally in self._tallies for miss in tally.misses}),
-            *([self.ledger.claim_keys(digests)] if digests else ()),
+            *records,
             *self.ledger.note_use(self.binder, statements),
         ]
         if partitioned and sum(part.rows for part in parts) >= locks.MIN_COUNTED_ROWS:
@@ -161,7 +162,7 @@ class Transactions:
             for counted in await self.run_own([claim, *ending]):
                 grows_with_rows = all(each.picks_partition for each in partitioned)
                 self.outcome.locks = LockUse(float(counted.rows[0][0] or 0), grows_with_rows)
-        self.account_for(statements, (), returned, self._tallies)
+        self.account_for(statements, (), returned, self.tallies)
 
     async def commit_failures(self, failures: Sequence[FailedWrite]) -> None:
         claim = self.ledger.claim([each.part for each in failures]) if failures else self.ledger.barrier
@@ -196,10 +197,8 @@ class Transactions:
         return prefixes
 
     async def run_own(self, commands: Iterable[Command]) -> list[Reply]:
-        replies: list[Reply] = []
         with self._judging_errors():
-            await self.session.run(commands, replies)
-        return replies
+            return await self.session.replies(commands)
 
     @contextmanager
     def timing_work(self, most_seconds: float = math.inf) -> Iterator[None]:
@@ -229,7 +228,7 @@ class Transactions:
     def records(self, failures: Sequence[FailedWrite], returned: ReceiptValues) -> Iterator[Command]:
         if failures:
             yield from self._checks_for_lost_grants(failures)
-            yield from self.ledger.keep_failed(self.binder, map(self._describer.row, failures))
+            yield from self.ledger.keep_failed(self.binder, map(self._describer.row, failures), self._failed_ids)
             yield from self.following.after_failures(failures)
             yield self.ledger.keep_results(self._describer.results(failures))
         if returned:
@@ -249,6 +248,8 @@ class Transactions:
         outcome.results += [*self._describer.results(failures), *returned]
         for part, failure, _ in failures:
             outcome.failed[part.message.channel, failure.sqlstate] += part.rows
+            failed_id = self._failed_ids.get((part.message.producer, part.numbers[0]), 0)
+            outcome.failures.append(Recorded(failed_id, part.message, failure.sqlstate))
         for tally in tallies:
             outcome.unmatched += tally.unmatched
             outcome.forms += tally.forms
@@ -284,11 +285,10 @@ class Transactions:
         execution.add_own(before)
         await execution.add_planned(self.session, steps)
         execution.add_own(after)
-        self._tallies.append(await execution.finish())
+        self.tallies.append(await execution.finish())
 
     def _execution(self) -> Execution:
-        notes_misses = self.following.notes_misses
-        execution = Execution(self.session, self.binder, True, notes_misses, self.allowance)
+        execution = Execution(self.session, self.binder, is_shared=True, allowance=self.allowance)
         if self._unsent_opening:
             execution.add_own(self._unsent_opening, self._note_opened)
             self._unsent_opening = []
@@ -296,7 +296,7 @@ class Transactions:
 
     def _opening(self) -> Iterator[Command]:
         """What a failure left behind goes in the same round trip as the next BEGIN, so that a pooler cannot step in."""
-        self._tallies, self.began_at = [], -math.inf
+        self.tallies, self.began_at = [], -math.inf
         if not self.session.is_idle:
             yield _ROLLBACK
         if self._unfinished_code and self._unfinished_code.leaves_state:

@@ -33,7 +33,7 @@ class Returned:
         self.changed_row = False
 
 
-class Awaited(msgspec.Struct, eq=False):
+class StandIn(msgspec.Struct, eq=False):
     """Stands in a row for a value that an earlier write of the same transaction returns."""
 
     source: Returned
@@ -214,7 +214,7 @@ def _with_dependencies(runs: list[Run], referenced: set[int], receipt: tuple[str
     sources: dict[int, Run] = {}
     guard: Returned | None = None
     for number, (run, row) in enumerate((each, row) for each in runs for row in each.block.rows):
-        values = tuple([_awaited(value, sources) if type(value) is Reference else value for value in row])
+        values = tuple([_stand_in(value, sources) if type(value) is Reference else value for value in row])
         shape = run.statement.shape
         is_alone = number in referenced or shape.guard or bool(shape.returning)
         if is_alone or not result or result[-1].returned or result[-1].statement is not run.statement:
@@ -223,7 +223,7 @@ def _with_dependencies(runs: list[Run], referenced: set[int], receipt: tuple[str
             result.append(replace(run, block=Block([]), returned=returned, awaits=awaits, guard=guard))
         own = result[-1]
         own.block.rows.append(values)
-        own.awaits |= {value.source for value in values if type(value) is Awaited}
+        own.awaits |= {value.source for value in values if type(value) is StandIn}
         if is_alone:
             sources[number] = own
         if shape.guard:
@@ -231,7 +231,7 @@ def _with_dependencies(runs: list[Run], referenced: set[int], receipt: tuple[str
     return result
 
 
-def _awaited(reference: Reference, sources: dict[int, Run]) -> Awaited:
+def _stand_in(reference: Reference, sources: dict[int, Run]) -> StandIn:
     if (run := sources.get(reference.write)) is None or run.returned is None:
         raise Failed(Failure(UNREADABLE, "a value refers to a write that does not come before it"))
     column = run.statement.table.column_aliases.get(reference.column) or reference.column
@@ -239,4 +239,4 @@ def _awaited(reference: Reference, sources: dict[int, Run]) -> Awaited:
         if column not in run.statement.table.columns and not run.statement.failure:
             raise Failed(failure_of_column(run.statement.shape.table, run.statement.table, column))
         run.returned.columns += (column,)
-    return Awaited(run.returned, column)
+    return StandIn(run.returned, column)

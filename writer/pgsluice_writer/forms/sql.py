@@ -32,6 +32,7 @@ def single(statement: Statement, nulls: Positions = (), returning: tuple[str, ..
     columns = statement.table.columns
     returned = [returning_sql(columns[name]) for name in returning]
     returned += [for_receipt_sql(columns[name]) for name in statement.shape.returning]
+    returned += filter(None, [statement.afterwards])
     if not returned:
         return sql.encode()
     sql += f" returning {', '.join(returned)}"
@@ -143,9 +144,9 @@ def _conditions(statement: Statement, values: dict[int, str], newer: list[str]) 
         before = ", ".join(_as_stored(f"t.{names[at]}", columns[at]) for at in results)
         after = ", ".join(_as_stored(result, columns[at]) for at, result in results.items())
         conditions.append(f"pg_catalog.record_image_ne(row({before}), row({after}))")
-    if statement.condition:  # It is asked first, so that it sees every row which the write finds.
-        return [f"case when {statement.condition} then {' and '.join(conditions) or 'true'} end"]
-    return conditions
+    if statement.condition and conditions:  # It is asked first, so that it sees every row which the write finds.
+        return [f"case when {statement.condition} then {' and '.join(conditions)} end"]
+    return [statement.condition] if statement.condition else conditions
 
 
 def _as_stored(value: str, column: Column) -> str:

@@ -18,8 +18,8 @@ from pgsluice_writer.batch import Encoded, Message, Part
 from pgsluice_writer.decode.body import blocks_of, encoded_runs, row_encoder
 from pgsluice_writer.decode.runs import Run, Unit
 from pgsluice_writer.errors import NO_FUNCTION, NO_PRIVILEGE, Failed, Failure
-from pgsluice_writer.ledger.followers import literal_of, traits_created, traits_sought
-from pgsluice_writer.ledger.probes import probes_of
+from pgsluice_writer.ledger.traits import traits_created, traits_sought
+from pgsluice_writer.ledger.versions import questions_about
 from pgsluice_writer.statement.statement import Statement
 
 # jsonb holds at most 256 MB, and escapes can make text several times longer. `body` always has the whole.
@@ -43,10 +43,6 @@ class FailedWrite(NamedTuple):
         return cls(unit.part, unit.failure, unit.runs)
 
     @property
-    def has_row_to_probe(self) -> bool:
-        return any(run.statement.verb not in ("insert", "call") for run in self.runs)
-
-    @property
     def unreached_call(self) -> Statement | None:
         """Its call, if the function was refused or not found. An error that the function itself raised is neither."""
         is_unreached = self.failure.sqlstate in (NO_PRIVILEGE, NO_FUNCTION) and self.failure.is_general
@@ -54,8 +50,21 @@ class FailedWrite(NamedTuple):
 
     @property
     def creates_in(self) -> set[int]:
-        """The roots of the tables in which it would have created rows. That of a missing table is 0."""
-        return {run.statement.table.root for run in self.runs if run.statement.inserts}
+        """The roots of the tables in which it would have created rows, and whose later writes can be kept."""
+        tables = {run.statement.table for run in self.runs if run.statement.inserts}
+        return {table.root for table in tables if table.exists and not (table.has_rules or table.forbidden)}
+
+
+def traits_of_failed(runs: Iterable[Run]) -> dict[int, bool]:
+    """The traits of their rows, each with whether they would have created that row."""
+    traits: dict[int, bool] = {}
+    for run in runs:
+        if run.statement.inserts:
+            traits |= {trait: True for row in run.block.rows for trait in traits_created(run.statement, row)}
+        else:
+            for trait in filter(None, traits_sought(run.statement, run.block)):
+                traits.setdefault(trait, False)
+    return traits
 
 
 class Description(NamedTuple):
@@ -90,11 +99,11 @@ class FailedRow(NamedTuple):
     application: str | None
     tags: str
     settings: str
-    creates: str | None
-    creates_in: str | None
-    seeks: str | None
+    creates_in: str
     versions: str | None
-    """These are the probes, from which the database finds the versions."""
+    """These are the questions from which the database finds the versions."""
+    traits: str
+    """It is JSON, and goes to a table of its own."""
 
 
 class Describer:
@@ -123,8 +132,6 @@ class Describer:
         texts = [
             text and self.clean(text[:MAX_TEXT_LENGTH]) for text in (failure.message, failure.detail, failure.hint)
         ]
-        creates = traits_created(failed.runs)
-        seeks = {traits_sought(run.statement, row) for run in failed.runs for row in run.block.rows} - {()}
         return FailedRow(
             write.accepted_at,
             write.destination,
@@ -142,10 +149,9 @@ class Describer:
             write.application,
             write.tags,
             write.settings,
-            literal_of(creates) if creates else None,
-            literal_of(failed.creates_in) if creates else None,
-            json.dumps(sorted(seeks)) if seeks else None,
-            self._probes(failed),
+            "{" + ",".join(map(str, failed.creates_in)) + "}",
+            self._questions(failed),
+            json.dumps(traits_of_failed(failed.runs)),
         )
 
     def results(self, failures: Iterable[FailedWrite]) -> list[tuple[str, Result]]:
@@ -161,13 +167,13 @@ class Describer:
             results.append((producer, Result(first, last, failure.sqlstate, text)))
         return results
 
-    def _probes(self, failed: FailedWrite) -> str | None:
+    def _questions(self, failed: FailedWrite) -> str | None:
         if failed.part.message.content.failure:
             return None  # Its settings must not be put in force.
         if failed.part.rows > MAX_PAYLOAD_WRITES:
-            return None  # Each probe is a query, and the failure must be recorded promptly.
-        probes = [json.dumps(each, ensure_ascii=False) for each in probes_of(failed.runs)]
-        storable = [each for each in probes if self.clean(each) == each and "\\u0000" not in each]
+            return None  # Each is a query, and the failure must be recorded promptly.
+        questions = [json.dumps(each, ensure_ascii=False) for each in questions_about(failed.runs)]
+        storable = [each for each in questions if self.clean(each) == each and "\\u0000" not in each]
         return f"[{','.join(storable)}]" if storable else None
 
     def _content(self, part: Part) -> tuple[str, object, bytes]:

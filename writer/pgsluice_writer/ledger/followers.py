@@ -1,26 +1,27 @@
-"""Keeps the writes that found no row because its insert had failed, so that they can follow its retry. No I/O.
+"""Keeps the writes that may have been meant for a row whose insert failed, so that they can follow its retry. No I/O.
 
 Say the insert of order 7 fails, and a later update marks order 7 as paid. That update matches nothing, and succeeds.
 Retrying only the insert would bring back an order that is unpaid, or one that the application has since deleted.
 
-So a failed write that would have created rows is stored with their *traits*: a hash of each column's name and value.
-While a table has such a write it is *awaiting*. Its updates and deletes then offer the traits of their own `where`,
-and the database links them to each failed write that has all of those. A chance match does no harm, since a follower
-runs only on rows that its retry has just written. A table that is not awaiting does none of this.
+So a table that has a failed insert is *awaiting*, and each later write that could change a row of it is a *follower*.
+Only one thing rules a write out: it finds its row by a unique key, and no failed insert has that value of the key.
+`traits` compares those. Nothing here guesses what a write would have matched. At the retry, the server evaluates each
+follower on the restored rows. What cannot be kept puts the failed inserts in *doubt*, and a retry keeps those back.
 
-| A later write | Is offered as | So the retry |
-| --- | --- | --- |
-| Matched no row, or may match many | A follower | Runs it after the insert |
-| Deleted a row by its unique key | `deleted` | Keeps the insert back, since it would undo that |
-| Cannot be run apart from its transaction | `lost` | Keeps the insert back, as it does when there are too many |
+| A later write | So |
+| --- | --- |
+| Has a key that no failed insert has | It is ruled out. The key is noted, in case an insert has an uncertain one |
+| Is any other update or delete | It is kept |
+| Is any other upsert, which has then made the row itself | Doubt |
+| Has found another row with that key, and has run triggers that must not run twice | Doubt |
+| Cannot be run apart from its transaction, or is one too many | Doubt |
+| Is to another table, and may reach this one by a cascade or by code | Doubt |
+
+A table that is not awaiting does none of this.
 """
 
-import zlib
-from collections.abc import Collection, Iterable, Iterator
-from datetime import UTC, date, datetime
-from decimal import Decimal
-from typing import Literal, NamedTuple
-from uuid import UUID
+from collections.abc import Collection, Hashable, Iterable, Iterator
+from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -32,104 +33,90 @@ from pgsluice.wire.names import StreamName, channel_of
 from pgsluice.wire.values import encode_row
 from pgsluice_writer.block import Row
 from pgsluice_writer.catalog.model import Table
-from pgsluice_writer.decode.runs import Awaited, Run, Unit
+from pgsluice_writer.decode.runs import Run, StandIn, Unit
+from pgsluice_writer.ledger.traits import key_id, tells, traits_sought
 from pgsluice_writer.statement.finding import search_of
 from pgsluice_writer.statement.statement import Statement
 
-# Few rows change this often between a bad deploy and its repair. The second bound is for all failed writes together.
-MAX_FOLLOWERS, MAX_FOLLOWER_BYTES = 1000, 256 << 20
-# Nobody finds a row by a longer text, and a prefix still matches if somebody does.
-MAX_TRAIT_LENGTH = 200
-
-Traits = tuple[int, ...]
-Miss = tuple[Table, Traits]
-Kind = Literal["of one row", "of any rows", "deleted", "lost"]
-"""The first two are followers."""
+# Few rows change this often between a bad deploy and its repair.
+MAX_FOLLOWERS = 1000
+# The first is for one table's writes that have no trait, and the second for all followers together.
+MAX_WIDE_FOLLOWERS, MAX_FOLLOWER_BYTES = 100_000, 256 << 20
 
 
-class Candidate(NamedTuple):
+class Follower(NamedTuple):
     """In the order of the parameters of `keep_followers`."""
 
     root: int
-    traits: str
-    kind: Kind
+    trait: int | None
     producer: str
     sequence: int
     position: int
     channel: str
     body: str
-    """For a follower, the write as a message, in hexadecimal. For any other it is empty."""
+    """The write as a message, in hexadecimal. It is empty if the write cannot be run again."""
 
 
-def traits_created(runs: Iterable[Run]) -> set[int]:
-    traits: set[int | None] = set()
-    for run in (each for each in runs if each.statement.inserts):
-        shape, columns = run.statement.shape, run.statement.table.columns
-        given = shape.columns + shape.where
-        # A column that the table lacks may be a misspelling of any key that the write leaves out.
-        keys_left_out = [name for name, column in columns.items() if column.indexed and name not in given]
-        for at, name in enumerate(given):
-            for meant in [name] if name in columns else [name, *keys_left_out]:
-                traits.update(_trait(meant, row[at]) for row in run.block.rows)
-    return {trait for trait in traits if trait is not None}
+class Reach(NamedTuple):
+    """What some statements may have done to failed inserts' rows, apart from what their followers say."""
+
+    keys: frozenset[tuple[int, int]]
+    """Each table's root, and a key by which its writes are ruled out."""
+    families: frozenset[Hashable] | None
+    """The tables that they change in ways which cannot be kept. None stands for all."""
+
+    def __bool__(self) -> bool:
+        return bool(self.keys) or self.families != frozenset()
 
 
-def traits_sought(statement: Statement, row: Row) -> Traits:
-    search = search_of(statement)
-    traits = (_trait(name, row[at]) for name, at in search.positions.items()) if search else ()
-    return tuple([trait for trait in traits if trait is not None])
+def reach_of(statements: Collection[Statement], awaiting: Collection[Table]) -> Reach:
+    searching = ((each.table, search_of(each)) for each in statements if each.changes_rows and each.table in awaiting)
+    keys = frozenset(
+        (table.root, key_id(table, each.key)) for table, each in searching if each and tells(table, each.key)
+    )
+    if any(each.code.unbounded for each in statements):
+        return Reach(keys, None)
+    return Reach(keys, frozenset().union(*map(_changed_indirectly, statements)))
 
 
-def candidates_of(unit: Unit, awaiting: Collection[Table], misses: Collection[Miss]) -> Iterator[Candidate]:
-    """For a unit that has run, and has not failed."""
-    message, writes = unit.part.message, ((run, row) for run in unit.runs for row in run.block.rows)
-    for number, (run, row) in enumerate(writes, unit.part.numbers[0]):
-        statement, table = run.statement, run.statement.table
-        if statement.inserts or table not in awaiting or not (traits := traits_sought(statement, row)):
+def followers_in(
+    unit: Unit, awaiting: Collection[Table], watched: Collection[int], hit: Collection[int | None]
+) -> Iterator[Follower]:
+    """For a unit that has run. `watched` has the traits of failed inserts, and `hit` those that found a row."""
+    message, number = unit.part.message, unit.part.numbers[0]
+    for run in unit.runs:
+        statement, first, number = run.statement, number, number + len(run.block)
+        if not (statement.changes_rows and statement.table in awaiting):
             continue
-        is_unique, body = bool((search := search_of(statement)) and search.is_unique), None
-        kind: Kind
-        if (table, traits) in misses or not is_unique:
-            body = _body_of(unit, run, row)
-            kind = "lost" if body is None else "of one row" if is_unique else "of any rows"
-        elif statement.verb == "delete" and not run.is_skipped:
-            kind = "deleted"
-        else:
-            continue
-        channel = channel_of(StreamName.parse(message.channel).kind, {statement.shape.table}) if body else ""
-        yield Candidate(
-            table.root, literal_of(traits), kind, message.producer, number, message.position, channel, body or ""
-        )
+        channel = channel_of(StreamName.parse(message.channel).kind, {statement.shape.table})
+        for at, trait in enumerate(traits_sought(statement, run.block)):
+            if trait is None or trait in watched:
+                body = "" if trait and trait in hit else _body_of(unit, run, run.block.rows[at])
+                yield Follower(
+                    statement.table.root, trait, message.producer, first + at, message.position, channel, body
+                )
 
 
-def literal_of(numbers: Iterable[int]) -> str:
-    return "{" + ",".join(map(str, numbers)) + "}"
+def traits_among(runs: Iterable[Run], awaiting: Collection[Table]) -> set[int | None]:
+    changing = (run for run in runs if run.statement.changes_rows and run.statement.table in awaiting)
+    return set[int | None]().union(*(traits_sought(run.statement, run.block) for run in changing))
 
 
-def _body_of(unit: Unit, run: Run, row: Row) -> str | None:
-    """None if what the write does depends on the rest of its transaction."""
+def _changed_indirectly(statement: Statement) -> frozenset[Hashable]:
+    table, families = statement.table, statement.code.writes
+    if statement.removes_keys:
+        families |= table.swept
+    return families | table.families if table.passes_writes_on and statement.verb != "insert" else families
+
+
+def _body_of(unit: Unit, run: Run, row: Row) -> str:
     shape, sent = run.statement.shape, unit.part.message.content.options
-    if shape.guard or run.guard or Awaited in map(type, row):
-        return None
+    if run.statement.inserts or shape.guard or run.guard or StandIn in map(type, row):
+        return ""
     try:
         rows = join_rows([encode_row(row[: shape.width])])
     except InvalidWrite:
-        return None
+        return ""
     encoded = EncodedRun(msgspec.Raw(msgspec.msgpack.encode(replace(shape, returning=()))), rows)
     options = Options(application=sent.application, settings=sent.settings, tags=sent.tags)
     return msgspec.msgpack.encode(Body(VERSION, options, [encoded])).hex()
-
-
-def _trait(column: str, value: object) -> int | None:
-    """Values that the database may take for equal have the same trait. None for one that finds no row by itself."""
-    if isinstance(value, datetime) and value.tzinfo and 1 < value.year < 9999:
-        value = value.astimezone(UTC)
-    elif isinstance(value, float | Decimal):
-        value = Decimal(str(value))
-        value = f"{value.normalize():f}" if value.is_finite() and abs(value.adjusted()) < MAX_TRAIT_LENGTH else None
-    if isinstance(value, int) and value.bit_length() > 512:
-        return None
-    if not isinstance(value, int | str | UUID | date | bytes):
-        return None
-    text = str(value[:MAX_TRAIT_LENGTH] if isinstance(value, str | bytes) else value).strip().lower().replace("-", "")
-    return zlib.crc32(f"{column}={text}".encode(errors="replace")) >> 1

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -13,16 +13,29 @@ from pgsluice_writer.catalog.fingerprint import arguments_of, rank_of
 from pgsluice_writer.catalog.load import VERSIONS
 from pgsluice_writer.catalog.model import Table
 from pgsluice_writer.forms.arrays import array_literal
-from pgsluice_writer.forms.command import MANY_WRITES, Command
+from pgsluice_writer.forms.command import MANY_WRITES, Command, Rows
 from pgsluice_writer.forms.reference import Binder
 from pgsluice_writer.ledger.failures import FailedRow
-from pgsluice_writer.ledger.followers import Candidate, Traits, literal_of
+from pgsluice_writer.ledger.followers import Follower, Reach
 from pgsluice_writer.ledger.schema import own_sql
 from pgsluice_writer.statement.statement import Statement
 
 _HOLD_RECEIPTS = "select {schema}.hold_receipts($1, $2, $3)"
-_NOTE_AWAITING = "insert into {schema}.awaiting select unnest($1::oid[]) on conflict do nothing"
-_KEEP_FOLLOWERS = "select {schema}.keep_followers($1, $2, $3, $4, $5, $6, $7, $8)"
+_NOTE_AWAITING = """insert into {schema}.awaiting as a (relation) select unnest($1::oid[])
+                    on conflict (relation) do update set is_watched = true where not a.is_watched"""
+_NOTE_RETRIED = """update {schema}.failed f set retried_at = now(), retry_sqlstate = x.code, retry_message = x.message
+                   from unnest($1::int8[], $2::text[], $3::text[]) x(id, code, message) where f.id = x.id"""
+_KEEP_FOLLOWERS = "select {schema}.keep_followers($1, $2, $3, $4, $5, $6, $7)"
+_FAILED = {name: f"${number}" for number, name in enumerate(FailedRow._fields[:-1], 1)}
+_FAILED["versions"] = f"{{schema}}.row_versions({_FAILED['versions']}, {_FAILED['settings']})"
+_FAILED["creates_in"] += "::oid[]::regclass[]"
+_KEEP_FAILED = f"""
+    with kept as (
+        insert into {{schema}}.failed ({", ".join(_FAILED)}) values ({", ".join(_FAILED.values())}) returning id),
+    noted as (
+        insert into {{schema}}.traits (failed_id, trait, creates)
+        select id, key::int8, value::bool from kept, json_each_text(${len(FailedRow._fields)}))
+    select id from kept"""
 
 
 @lru_cache(maxsize=16_384)
@@ -49,6 +62,10 @@ def _catalog_arrays(tables: frozenset[Table]) -> list[bytes]:
     expected = sorted(frozenset().union(*(table.fingerprint for table in tables)), key=lambda each: rank_of(each[0]))
     arrays = [*arguments_of([watched for watched, _ in expected]), [version for _, version in expected]]
     return [array_literal(each, {int, str}) for each in arrays]
+
+
+def _note_id(ids: dict[tuple[str, int], int], write: tuple[str, int], rows: Rows) -> None:
+    ids[write] = int(rows[0][0] or 0)
 
 
 def _name_of(call: Statement) -> list[bytes | None]:
@@ -162,12 +179,15 @@ class Ledger:
         values = [*_name_of(call), b"t" if was_found else b"f"]
         return Command(self._sql("select {schema}.check_lost_call($1, $2, $3)"), values)
 
-    def keep_failed(self, binder: Binder, rows: Iterable[FailedRow]) -> Iterator[Command]:
-        values = {name: f"${number}" for number, name in enumerate(FailedRow._fields, 1)}
-        values["versions"] = f"{{schema}}.row_versions({values['versions']}, {values['settings']})"
-        values["creates_in"] += "::oid[]::regclass[]"
-        sql = self._sql(f"insert into {{schema}}.failed ({', '.join(values)}) values ({', '.join(values.values())})")
-        return (binder.bind(sql, row) for row in rows)
+    def keep_failed(
+        self, binder: Binder, rows: Iterable[FailedRow], ids: dict[tuple[str, int], int]
+    ) -> Iterator[Command]:
+        """`ids` is given the id of each, by its producer and sequence number."""
+        yield Command(self._sql("select {schema}.note_witness()"))
+        for row in rows:
+            command = binder.bind(self._sql(_KEEP_FAILED), row)
+            command.take_rows = partial(_note_id, ids, (row.producer, row.sequence))
+            yield command
 
     def note_awaiting(self, roots: Collection[int]) -> Command:
         return self._with_arrays(_NOTE_AWAITING, [(root,) for root in sorted(roots)], is_kept=True)
@@ -177,19 +197,30 @@ class Ledger:
         rows = [(table.root, int(table.is_awaiting)) for table in tables]
         return self._with_arrays("select {schema}.check_awaiting($1, $2)", rows, is_kept=True)
 
-    def find_awaited(self, sought: Sequence[Traits]) -> Command:
-        """Its reply has the numbers, from 1, of those that some failed write's rows have."""
-        command = self._with_arrays("select {schema}.find_awaited($1)", [(literal_of(each),) for each in sought])
-        command.wants_reply = True
-        return command
+    def find_watched(self, traits: Sequence[int]) -> Command:
+        """Its reply has those that a failed insert has too."""
+        sql = self._sql("select {schema}.find_watched($1)")
+        return Command(sql, [array_literal(traits, {int})], wants_reply=True, is_kept=True)
 
-    def keep_followers(self, candidates: Sequence[Candidate]) -> Command:
-        return self._with_arrays(_KEEP_FOLLOWERS, candidates, is_kept=True)
+    def keep_followers(self, followers: Sequence[Follower]) -> Command:
+        return self._with_arrays(_KEEP_FOLLOWERS, [each._replace(trait=each.trait or 0) for each in followers], True)
+
+    def note_reach(self, reach: Reach, before: int | None = None) -> Command:
+        """It concerns the failed writes with lower ids than `before`, or all that there are."""
+        roots, keys = ([pair[at] for pair in sorted(reach.keys)] for at in range(2))
+        families = None if reach.families is None else [each for each in reach.families if isinstance(each, int)]
+        arrays = [each if each is None else array_literal(each, {int}) for each in (roots, keys, families)]
+        values = [*arrays, None if before is None else b"%d" % before]
+        return Command(self._sql("select {schema}.note_reach($1, $2, $3, $4)"), values, is_kept=True)
 
     @property
     def keep_retries_out(self) -> Command:
         """Until the transaction ends, no failed write is retried."""
         return Command(self._sql("select {schema}.keep_retries_out()"), is_kept=True)
+
+    def note_retried(self, rows: Sequence[tuple[int, str, str]]) -> Command:
+        """Each has a failed write's id, and the SQLSTATE and message with which its retry ended."""
+        return self._with_arrays(_NOTE_RETRIED, rows)
 
     def keep_results(self, results: Iterable[tuple[str, Result]]) -> Command:
         return self._with_arrays(

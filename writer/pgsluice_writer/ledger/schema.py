@@ -21,14 +21,14 @@ from pgsluice.errors import InvalidSetting
 from pgsluice.wire.names import quote_identifier
 from pgsluice.wire.sends import FIRST_ENLISTED
 from pgsluice_writer.catalog.facts import SCHEMA_NOTE
-from pgsluice_writer.ledger.followers import MAX_FOLLOWER_BYTES, MAX_FOLLOWERS
+from pgsluice_writer.ledger.followers import MAX_FOLLOWER_BYTES, MAX_FOLLOWERS, MAX_WIDE_FOLLOWERS
 from pgsluice_writer.resources import read_text
 
 VERSION = 3
 # Long enough for a leader that is busy with one huge message, and short enough for a takeover within 15 s.
 LEASE_SECONDS = 10.0
 # In the order in which they are run, since a function in SQL can only name one that exists.
-_FUNCTION_FILES = ("catalog", "uses", "claims", "drawing", "retrying", "followers", "placing", "producing", "receipts")
+_FUNCTION_FILES = ("catalog", "uses", "claims", "drawing", "followers", "retrying", "placing", "producing", "receipts")
 
 # CREATE SCHEMA IF NOT EXISTS needs CREATE on the database even when a DBA has made the schema.
 _CREATE_SCHEMA = f"""do $$ begin if to_regnamespace('{{schema}}') is null then create schema {{schema}}; end if; end $$;
@@ -77,6 +77,7 @@ def _functions() -> tuple[str, str]:
         "by_lookup": _BY_LOOKUP,
         "first_enlisted": FIRST_ENLISTED,
         "max_followers": MAX_FOLLOWERS,
+        "max_wide_followers": MAX_WIDE_FOLLOWERS,
         "max_follower_bytes": MAX_FOLLOWER_BYTES,
     }
     for name, value in constants.items():

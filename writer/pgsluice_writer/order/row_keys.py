@@ -6,7 +6,7 @@ value has a key only where its equality is certain. The text "7" in an integer c
 """
 
 import re
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from datetime import date, datetime
 from decimal import Decimal
 from functools import lru_cache
@@ -41,6 +41,18 @@ def row_keys(statement: Statement, block: Block) -> tuple[list[Hashable | None],
         return parts[0], is_complete
     keys = zip(*parts, strict=True)
     return (list(keys) if is_complete else [None if None in key else key for key in keys]), is_complete
+
+
+def keys_in(column: Column, values: Sequence[Any]) -> Sequence[Hashable | None] | None:
+    """The key of each of one column's values. None for a column whose equality is its own."""
+    if (normaliser := _normaliser(column)) is None:
+        return None
+    natural, normalise_key = normaliser
+    return values if set(map(type, values)) == {natural} else list(map(normalise_key, values))
+
+
+def key_in(column: Column, value: object) -> Hashable | None:
+    return (keys_in(column, [value]) or [None])[0]
 
 
 @lru_cache(maxsize=4096)

@@ -33,6 +33,8 @@ class Rule(ABC):
     sets_column = True
     """Otherwise it is left out of the SET, so that it needs no UPDATE grant and fires no trigger on that column."""
     is_erased_by_null = False
+    counts = False
+    """It only adds, or takes an extreme, so its writes give the same result in any order."""
 
     @abstractmethod
     def sql(self, old: str, new: str, column: Column) -> str:
@@ -73,7 +75,7 @@ class Replace(Rule):
 
 
 class Add(Rule):
-    is_erased_by_null = True
+    is_erased_by_null = counts = True
 
     def sql(self, old: str, new: str, column: Column) -> str:
         zero = "'0'" if column.type in (oids.INTERVAL, oids.MONEY) else "0"
@@ -104,6 +106,8 @@ class Add(Rule):
 
 class Extreme(Rule):
     """Greatest or Least. Rounding to the column's scale keeps the order of values, so it can be left to the end."""
+
+    counts = True
 
     def __init__(self, function: str, choose: Callable[..., Any]) -> None:
         self._function, self._choose = function, choose

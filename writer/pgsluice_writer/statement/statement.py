@@ -64,7 +64,8 @@ class Statement:
     is_folded: bool = False
     """True in the variant for rows that each stand for several writes."""
     condition: str = ""
-    """In a retry's variant, SQL that is asked of each row before the write changes it."""
+    afterwards: str = ""
+    """In a retry's variant, SQL that is asked of each row before the write changes it, and SQL that is run after."""
     sent_shape: Shape | None = None
     """The shape as its producer sent it, if an alias has changed it."""
     kept: Positions | None = None
@@ -73,6 +74,15 @@ class Statement:
     @property
     def inserts(self) -> bool:
         return self.verb in ("insert", "upsert")
+
+    @property
+    def changes_rows(self) -> bool:
+        """Whether it may change a row that exists. An upsert that sets nothing is an insert that ignores a conflict."""
+        return self.verb in ("update", "delete") or (self.verb == "upsert" and bool(self.rules))
+
+    @property
+    def only_counts(self) -> bool:
+        return bool(self.rules) and all(rule.counts for rule in self.rules.values()) and not self.shape.if_newer
 
     @property
     def privileges(self) -> frozenset[str]:
@@ -174,7 +184,7 @@ class Statement:
             return None
         given = range(len(self.columns) - len(self.supplied)) if self.verb == "insert" else self.matched
         positions = {self.columns[at].name: at for at in given}
-        usable = positions.keys() - self._altered
+        usable = positions.keys() - self.altered
         for index in self.table.unique:
             is_target = self.verb != "upsert" or set(index.columns) == set(self.conflict_target)
             if index.is_plain and is_target and usable.issuperset(index.columns):
@@ -192,11 +202,23 @@ class Statement:
         return any(index.is_plain and set(self._key_columns).issuperset(index.columns) for index in self.table.unique)
 
     @cached_property
+    def altered(self) -> frozenset[str]:
+        """The columns that it sets in a row which exists, and those that may end with another value than was sent."""
+        if self.verb == "delete":
+            return frozenset()
+        on_insert, on_update = (self.table.computed.get(verb, frozenset()) for verb in _INSERT_AND_UPDATE)
+        if self.verb == "insert":
+            return on_insert
+        altered = on_update.union(self.columns[at].name for at in self.rules)
+        may_insert = self.verb == "upsert" or not altered.isdisjoint(self.table.partition_columns)
+        return altered | on_insert if may_insert else altered
+
+    @cached_property
     def removes_keys(self) -> bool:
         """Whether it may take away a key that other rows refer to."""
         if self.verb == "delete" or self.table.is_indirect:
             return bool(self.table.descendants)
-        return self.verb != "insert" and not self._altered.isdisjoint(self.table.referenced)
+        return self.verb != "insert" and not self.altered.isdisjoint(self.table.referenced)
 
     @property
     def contended_indexes(self) -> list[str]:
@@ -206,7 +228,7 @@ class Statement:
     def effects(self) -> Effects:
         table, code, nothing = self.table, self.code, frozenset[object]()
         creates = self.inserts or table.is_indirect
-        refers = creates or not self._altered.isdisjoint(table.referencing)
+        refers = creates or not self.altered.isdisjoint(table.referencing)
         needed_by_cascades = table.needed_by_cascades if self.removes_keys else nothing
         has_supplied_ids = set(self.supplied).issuperset(self.suppliable_ids)
         return Effects(
@@ -297,7 +319,7 @@ class Statement:
             return False
         if not (self.shares_statements and self.commutes):
             return False
-        is_watched = self.code.notices_each_write or not self._altered.isdisjoint(self.table.watched | self._compared)
+        is_watched = self.code.notices_each_write or not self.altered.isdisjoint(self.table.watched | self._compared)
         # The server checks the row that an upsert proposes, even if it then updates another.
         is_checked = any(self.columns[at].name in self.table.watched for at in self.inserted_only)
         return not (is_watched or is_checked or self.shape.if_newer or self.shape.skip_unchanged)
@@ -318,14 +340,14 @@ class Statement:
         # UPDATE … FROM takes rows in any order, and a unique index is checked after each.
         if self.code.draws:
             return "its code draws values that must rise in order", Remedy.MOVE_OUT
-        changed = [index.name for index in self.table.unique if not self._altered.isdisjoint(index.columns)]
+        changed = [index.name for index in self.table.unique if not self.altered.isdisjoint(index.columns)]
         return (f"it changes a column of the unique index {changed[0]}", Remedy.USE_KEY) if changed else None
 
     def _also_runs(self, verb: Verb) -> bool:
         """A row that moves to another partition is deleted from one and inserted into the other."""
         if self.verb == "upsert":
             return verb in ("insert", "update")
-        return self.verb == "update" and not self._altered.isdisjoint(self.table.partition_columns)
+        return self.verb == "update" and not self.altered.isdisjoint(self.table.partition_columns)
 
     @cached_property
     def _code_beside_defaults(self) -> list[Closure]:
@@ -372,23 +394,11 @@ class Statement:
     def _key_columns(self) -> tuple[str, ...]:
         return tuple(self.columns[at].name for at in self.key_positions or ())
 
-    @cached_property
-    def _altered(self) -> frozenset[str]:
-        """The columns that it sets in a row which exists, and those that may end with another value than was sent."""
-        if self.verb == "delete":
-            return frozenset()
-        on_insert, on_update = (self.table.computed.get(verb, frozenset()) for verb in _INSERT_AND_UPDATE)
-        if self.verb == "insert":
-            return on_insert
-        altered = on_update.union(self.columns[at].name for at in self.rules)
-        may_insert = self.verb == "upsert" or not altered.isdisjoint(self.table.partition_columns)
-        return altered | on_insert if may_insert else altered
-
     def _contends_in(self, index: UniqueIndex) -> bool:
         """Whether two rows with different row keys could want, or free, the same entry in the index."""
         if index.is_plain and self._key_columns and set(index.columns).issuperset(self._key_columns):
             return False
-        if self.verb == "delete" or not self._altered.isdisjoint(index.columns):
+        if self.verb == "delete" or not self.altered.isdisjoint(index.columns):
             return True
         is_always_new = index.is_plain and any(each.is_fresh and each.name in index.columns for each in self.omitted)
         return self.inserts and not is_always_new

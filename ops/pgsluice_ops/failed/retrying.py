@@ -7,15 +7,20 @@ are. So a chunk is sized to last about a quarter of a second, and the two take t
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, nullcontext
+from functools import partial
 
 import anyio
 from psycopg.errors import LockNotAvailable
 
-from pgsluice_ops.retry.account import Account
-from pgsluice_ops.retry.applying import Applier
-from pgsluice_ops.retry.corrections import Corrections
-from pgsluice_ops.retry.stored import Listed, Store
 from pgsluice_ops.target import Connection, Target
+from pgsluice_writer.commit.session import Session
+from pgsluice_writer.retry.account import Account
+from pgsluice_writer.retry.applying import Applier
+from pgsluice_writer.retry.corrections import Corrections
+from pgsluice_writer.retry.judging import Mode
+from pgsluice_writer.retry.looking import Looker, Overwrites
+from pgsluice_writer.retry.reading import Listed, Store
+from pgsluice_writer.retry.stored import Stored
 
 CHUNK_SECONDS, MAX_CHUNK_BYTES = 0.25, 8 << 20
 MIN_CHUNK, FIRST_CHUNK, MAX_CHUNK = 8, 250, 2000
@@ -29,14 +34,13 @@ async def retry(
     connection: Connection,
     ids: list[int],
     corrections: Corrections,
-    overwrites: bool,
+    mode: Mode,
     account: Account,
     on_progress: Callable[[], None] = lambda: None,
 ) -> None:
     """Raises Setback. At least what `account` shows by then has been done."""
-    await target.fetch(connection, "select {schema}.note_cluster()")
-    store = Store(target, connection, corrections)
-    applier, listed = Applier(target, connection, store.describer, overwrites, account), await store.in_order(ids)
+    session, store = _opened(target, connection, corrections)
+    applier, listed = Applier(session, target.ledger(), store.describer, mode, account), await store.in_order(ids)
     account.total, start, count = len(listed), 0, FIRST_CHUNK
     async with target.connection() as lock_holder:
         while chunk := _leading(listed[start : start + count]):
@@ -48,7 +52,41 @@ async def retry(
             start, count = start + len(chunk), min(MAX_CHUNK, max(MIN_CHUNK, int(len(chunk) * scale)))
             on_progress()
     if not account.is_rehearsal:
-        await target.fetch(connection, "select {schema}.tidy_awaiting()")
+        await tidy(target, connection)
+
+
+async def tidy(target: Target, connection: Connection) -> None:
+    """After failed writes have gone."""
+    await target.fetch(connection, "select {schema}.tidy_awaiting()")
+    await target.fetch(connection, "select {schema}.tidy_followers()")
+
+
+async def reading(
+    target: Target, connection: Connection, ids: list[int], corrections: Corrections
+) -> AsyncIterator[tuple[list[Stored], Looker]]:
+    """The writes as a retry would find them, a chunk at a time."""
+    session, store = _opened(target, connection, corrections)
+    listed, start, looker = await store.in_order(ids), 0, Looker(session, target.name)
+    while chunk := _leading(listed[start : start + MAX_CHUNK]):
+        yield await store.read([each.id for each in chunk]), looker
+        start += len(chunk)
+
+
+async def count_overwrites(
+    target: Target, connection: Connection, ids: list[int], corrections: Corrections
+) -> tuple[Overwrites, int]:
+    """Also returns how many inserts are in doubt."""
+    rows, uncounted, in_doubt = {}, 0, 0
+    async for writes, looker in reading(target, connection, ids, corrections):
+        found = await looker.overwrites(writes)
+        rows.update(found.rows)
+        uncounted, in_doubt = uncounted + found.uncounted, in_doubt + sum(each.doubt is not None for each in writes)
+    return Overwrites(rows, uncounted), in_doubt
+
+
+def _opened(target: Target, connection: Connection, corrections: Corrections) -> tuple[Session, Store]:
+    fetch, describe = partial(target.fetch, connection), partial(target.tables_as_the_service, connection)
+    return (session := Session(connection)), Store(session, fetch, describe, corrections)
 
 
 def _leading(listed: list[Listed]) -> list[Listed]:

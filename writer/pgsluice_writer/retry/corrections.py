@@ -1,22 +1,22 @@
 """Puts a failed write right before it is retried: by the command's options, or by an edit of its row. No I/O."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
 from pgsluice.errors import InvalidWrite
 from pgsluice.wire.message import VERSION, Body, Run, join_rows
-from pgsluice.wire.names import Name, StreamName, channel_of, check_identifier, parse_destination
+from pgsluice.wire.names import Name, StreamName, channel_of, parse_destination
 from pgsluice.wire.shape import Shape, check_shape
 from pgsluice.wire.values import UNDECODABLE, Reference, encode_row
-from pgsluice_ops.text import pairs_of
 from pgsluice_writer.batch import Message
 from pgsluice_writer.block import Row
+from pgsluice_writer.catalog.model import Destinations, Table, key_of
 from pgsluice_writer.decode.body import blocks_of, count_rows, open_body
 from pgsluice_writer.errors import Failed
 from pgsluice_writer.ledger.failures import Describer
@@ -43,15 +43,8 @@ class Corrections:
     values: Mapping[str, str] = field(default_factory=dict)
     """By a column's new name."""
     tables: Mapping[Name, Name] = field(default_factory=dict)
-
-    @classmethod
-    def parse(cls, renames: Sequence[str], drops: Sequence[str], values: Sequence[str], tables: Sequence[str]) -> Self:
-        columns: dict[str, str | None] = {**pairs_of(renames, "--rename OLD=NEW"), **dict.fromkeys(drops)}
-        new_values = pairs_of(values, "--set COLUMN=VALUE", may_be_empty=True)
-        for name in (*columns, *filter(None, columns.values()), *new_values):
-            check_identifier(name, "the column")
-        names = pairs_of(tables, "--table OLD=NEW").items()
-        return cls(columns, new_values, {parse_destination(old): parse_destination(new) for old, new in names})
+    added: Mapping[str, str] = field(default_factory=dict)
+    """Values for columns that none of the writes has. New rows get them, in the tables that have those columns."""
 
     @property
     def columns_named(self) -> list[str]:
@@ -88,9 +81,7 @@ class Corrections:
 def corrected(message: Message, corrections: Corrections, edits: Edits | None, describer: Describer) -> Message:
     """`message` needs only its body, its channel and its place. Raises InvalidWrite, saying why it cannot be run."""
     try:
-        message = _opened(message)
-        runs = zip(message.content.shapes, blocks_of(message), strict=True)
-        before = [Write(shape, row) for shape, block in runs for row in block.rows]
+        before = _writes_in(message := _opened(message))
     except (*UNDECODABLE, Failed):
         before = []
     if not before:
@@ -99,6 +90,31 @@ def corrected(message: Message, corrections: Corrections, edits: Edits | None, d
     if corrections != Corrections():
         writes = list(map(corrections.applied_to, writes))
     return message if writes is before else _encoded(message, writes)
+
+
+def with_added_columns(message: Message, added: Mapping[str, str], tables: Destinations) -> Message:
+    writes = _writes_in(message)
+    extended = [_with_added(write, added, tables[key_of(write.shape)]) for write in writes]
+    return message if extended == writes else _encoded(message, extended)
+
+
+def _with_added(write: Write, added: Mapping[str, str], table: Table) -> Write:
+    shape, row = write
+    fresh = {name: value for name, value in added.items() if name in table.columns and name not in shape.column_names}
+    if not fresh or not (shape.operation in ("insert", "upsert") or shape.create):
+        return write
+    rules = shape.rules or ("",) * len(shape.columns)
+    if shape.create:
+        rules = ("Add",) * len(shape.columns) + ("",) * len(shape.where)
+        columns = shape.columns + shape.where
+        shape = replace(shape, operation="upsert", columns=columns, key=shape.where, where=(), create=False)
+    rules = () if shape.operation == "insert" else rules + ("OnInsert",) * len(fresh)
+    return Write(replace(shape, columns=(*shape.columns, *fresh), rules=rules), (*row, *fresh.values()))
+
+
+def _writes_in(message: Message) -> list[Write]:
+    runs = zip(message.content.shapes, blocks_of(message), strict=True)
+    return [Write(shape, row) for shape, block in runs for row in block.rows]
 
 
 def _opened(message: Message) -> Message:

@@ -12,7 +12,7 @@ from pgsluice_writer.statement.finding import search_of
 from pgsluice_writer.statement.statement import Statement
 
 
-def probes_of(runs: Iterable[Run]) -> Iterator[dict[str, object]]:
+def questions_about(runs: Iterable[Run]) -> Iterator[dict[str, object]]:
     """The first argument of `row_versions`. Only a unique key is looked up, since any other may take a scan."""
     for run in runs:
         statement, table = run.statement, run.statement.table
@@ -40,9 +40,9 @@ def absent_table_key(statement: Statement) -> str:
 
 def _unique_where(statement: Statement, row: Row) -> dict[str, str] | None:
     search = search_of(statement)
-    if not (search and search.is_unique):
+    if not (search and search.key):
         return None
-    texts = {name: _text(row[at]) for name, at in search.positions.items()}
+    texts = {name: _text(row[search.compared[name]]) for name in search.key}
     return None if None in texts.values() else {name: text or "" for name, text in texts.items()}
 
 
