@@ -103,7 +103,7 @@ def test_cut(benchmark, tables, rows_a_message):
         backlog.update([state], [], now=0, replayed=False)
         backlog.describe(backlog.channels[name], tables)
         backlog.streams[name].take_in(Chunk(parts, through=len(parts)))
-        costs.learn({parts[0].message.content.work: ROWS}, work_seconds=0.01, fixed_seconds=0.001)
+        costs.learn({parts[0].message.content.work: ROWS}, seconds=0.01)
         cuts.append(Cut(Room(costs)))
         return (backlog, backlog.channels[name], cuts[-1], 1.0, math.inf), {}
 

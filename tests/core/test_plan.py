@@ -1,7 +1,5 @@
 """The planner never loses a write, and never swaps two that conflict."""
 
-from unittest import mock
-
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -10,10 +8,10 @@ from pgsluice.wire.names import Name
 from pgsluice.wire.shape import Shape
 from pgsluice_writer import oids
 from pgsluice_writer.block import Block
-from pgsluice_writer.catalog.closure import Closure, Packing
+from pgsluice_writer.catalog.closure import Closure, Need, Packing
 from pgsluice_writer.catalog.model import Column, Table, UniqueIndex
 from pgsluice_writer.decode.runs import Run
-from pgsluice_writer.order import effects, placed_rows
+from pgsluice_writer.order import effects
 from pgsluice_writer.order.plan import plan
 from pgsluice_writer.order.rounds import rounds
 from pgsluice_writer.statement.binding import bind
@@ -132,7 +130,7 @@ def test_the_quick_proof_that_two_are_unrelated_agrees_with_the_full_rule(older,
 
 def test_tables_that_only_code_joins_keep_their_order():
     def insert_into(name, **reach):
-        code = {"insert": Closure(Packing.STATEMENT_EACH, **reach)}
+        code = {"insert": Closure(Need(Packing.STATEMENT_EACH), **reach)}
         table = Table(Name("s", name), families=frozenset(name), columns=COLUMNS, code=code)
         return bind(Shape("insert", table.name, ("id", "tag")), table)
 
@@ -141,24 +139,6 @@ def test_tables_that_only_code_joins_keep_their_order():
         with_code = insert_into("b", **reach)
         steps = plan(runs_from([(plain, [1]), (with_code, [1]), (plain, [2])])).early
         assert [step.statement for step in steps] == [plain, with_code, plain]
-
-
-stretches = st.lists(
-    st.tuples(st.sampled_from(STATEMENTS[:4]), st.lists(st.integers(0, 12), min_size=1, max_size=5)), max_size=8
-)
-
-
-@seeded
-@given(stretches, stretches, st.integers(1, 3))
-def test_comparing_keys_by_their_spans_gives_the_same_plan(first, second, fewest_keys):
-    def planned_with(min_span_keys):
-        with mock.patch.object(placed_rows, "MIN_SPAN_KEYS", min_span_keys):
-            earlier, alone = plan(runs_from(first, 1000)).touched, plan(runs_from(second)).touched
-            planned = plan(runs_from(second), [earlier])
-        steps = [[(step.statement, step.block.rows) for step in half] for half in (planned.early, planned.late)]
-        return steps, alone.shares_a_row_with(earlier)
-
-    assert planned_with(fewest_keys) == planned_with(1000)
 
 
 def test_only_the_shared_rows_wait_for_an_earlier_batch():

@@ -41,11 +41,11 @@ def endless(simulation, stream="row:t"):
 def test_a_burst_takes_the_pool_up_at_once_and_down_slowly(seed):
     simulation = Simulation(Database(), seed=seed)
     simulation.run(1)
-    simulation.send("row:t", 40_000)
+    simulation.send("row:t", 25_000)
     trace = simulation.run(30)
     assert trace.workers[int(3 / TICK)] == 8
-    assert trace.workers[trace.depth.index(0, int(2 / TICK))] == 8
     assert trace.sizes(3) == [8, 7, 6, 5, 4, 3, 2, 1]
+    assert trace.workers[trace.depth.index(0, int(2 / TICK))] == 8
 
 
 @pytest.mark.parametrize("seed", SEEDS)

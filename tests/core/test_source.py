@@ -2,11 +2,21 @@
 
 import pytest
 
+from pgsluice_writer.catalog.facts import Attribute, Relation, Routine, Trigger
+from pgsluice_writer.catalog.model import Column
 from pgsluice_writer.catalog.source import read_source
+from pgsluice_writer.catalog.triggers import assigned_by, stamping_of
+
+COLUMNS = {"id", "n", "at", "born", "gap", "Updated At"}
 
 
 def plpgsql(body):
     return read_source(f"begin {body} end", "plpgsql")
+
+
+def before_row(body):
+    relation = Relation(oid=1, schema="public", name="t", attributes=[Attribute(Column(name, 0)) for name in COLUMNS])
+    return Trigger("f", 2, ["update"], is_before_row=True), Routine(2, "f", "plpgsql", f"begin {body} end"), relation
 
 
 @pytest.mark.parametrize(
@@ -27,11 +37,13 @@ def plpgsql(body):
     ],
 )
 def test_which_columns_a_trigger_may_set(body, assigned):
-    assert plpgsql(body).assigned == assigned
+    assert assigned_by(*before_row(body)) == (COLUMNS if assigned is None else assigned)
 
 
 def test_names_are_found_as_the_server_would_fold_them():
-    assert {"audit", "Odd Name", "élan"} <= plpgsql('insert into AUDIT select * from "Odd Name", éLAN;').maybe_written
+    reading = plpgsql('insert into AUDIT select * from "Odd Name", éLAN;')
+    assert [change.table.name for change in reading.changes] == ["audit"]
+    assert {"Odd Name", "élan"} <= {table.name for table in reading.tables}
 
 
 @pytest.mark.parametrize("text", ["/* execute 'x'; */", "-- execute 'x';\n", "raise notice 'execute; -- x';"])
@@ -55,12 +67,11 @@ def test_what_cannot_be_read_may_reach_any_table(body):
         ("new.at := now(); return new;", {"at"}, False),
         ("if tg_op = 'INSERT' then new.born = now(); end if; new.at = now(); return new;", {"at", "born"}, False),
         ("if new is distinct from old then new.at := now(); end if; return new;", {"at"}, True),
-        ("new.at := now(); new.n := old.n + 1; return new;", {"at"}, True),
+        ("new.at := now(); new.n := old.n + 1; return new;", set(), True),
         ("new.at := now(); new.gap := new.at - old.at; return new;", set(), True),
         ("new.at := greatest(now(), old.at + interval '1 s'); return new;", set(), True),
         ("if old.at < now() then new.n := 1; end if; return new;", set(), True),
     ],
 )
 def test_a_stamp_is_a_time_that_flows_nowhere_else(body, stamps, does_more):
-    reading = plpgsql(body)
-    assert (reading.stamps, reading.does_more_than_stamp) == (stamps, does_more)
+    assert stamping_of(*before_row(body)) == (stamps, not does_more)

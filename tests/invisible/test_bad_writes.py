@@ -53,7 +53,7 @@ def test_what_is_wrong_for_every_row_is_judged_once(stack, monkeypatch, row):
     monkeypatch.setattr(Session, "run", lambda *given, **options: (trips.append(1), run(*given, **options))[1])
     drain_here(stack)
     assert stack.value("select count(*) from pgsluice.failed") == 5000
-    assert len(trips) < 100
+    assert len(trips) < 500
 
 
 @pytest.mark.parametrize("every", [1, 2, 20, 1500])

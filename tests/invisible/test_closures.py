@@ -84,6 +84,11 @@ CASES = {
         EACH,
         True,
     ),
+    "a kind of expression that is not on the list": (
+        "create view v as select n from far tablesample system (50);" + before("new.n := (select n from v)"),
+        ALONE,
+        True,
+    ),
     "a materialized view": (
         "create materialized view m as select * from far;" + before("refresh materialized view m"),
         ALONE,

@@ -17,7 +17,7 @@ from pgsluice import WriteFailed
 from pgsluice._send import drafts
 from pgsluice_coordinator.schedule import sizing
 from pgsluice_coordinator.settings import Bounds
-from pgsluice_writer.commit import execute, stretches
+from pgsluice_writer.commit import execute, in_order, together
 from pgsluice_writer.order import plan
 from support import QUEUES, QUEUES_BY_LENGTH
 from support.alone import Alone
@@ -67,8 +67,13 @@ def open_search(postgres, queue, monkeypatch, prepare):
     monkeypatch.setattr(execute, "MIN_UNNEST_ROWS", 2)
     monkeypatch.setattr(execute, "MIN_COPY_ROWS", 3)
     monkeypatch.setattr(drafts, "MIN_COLUMN_ROWS", 2)
-    monkeypatch.setattr(stretches, "MAX_SHORT_WRITES", 12)
+    monkeypatch.setattr(in_order, "MIN_TOGETHER", 3)
 
+    def counting_overlaps(runs, earlier, plan=together.plan):
+        reached["overlapped"] += bool(earlier)
+        return plan(runs, earlier)
+
+    monkeypatch.setattr(together, "plan", counting_overlaps)
     with Twins(postgres, queue, prepare) as twins:
 
         def check(schema, drawn, rows):
@@ -86,7 +91,6 @@ def open_search(postgres, queue, monkeypatch, prepare):
                 error.add_note("\n".join(map(repr, writes)))
                 raise
             reached.update(twins.recorder.forms, sequences=1, failures=len(failures), returned=len(reference.returned))
-            reached["overlapped"] += sum(batch.outcome.early_share < 1 for batch in twins.recorder.batches)
 
         yield check, reached
 

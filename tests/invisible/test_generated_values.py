@@ -25,7 +25,7 @@ def send_statuses(db, count):
     "column",
     [
         "bigserial primary key",
-        "int generated always as identity (cache 50)",
+        "int generated always as identity (increment 7)",
         "timestamptz default now()",
         "timestamp default (now() at time zone 'utc')",
         "timestamp(6) default current_timestamp",
@@ -83,9 +83,7 @@ def test_a_supplied_time_is_rounded_and_zoned_as_its_default_would_be(stack, col
 
 
 def test_a_supplied_time_is_never_in_the_future_and_a_transaction_shares_one(stack):
-    stack.sql("""create table t (n int, at timestamptz default now(), stamp timestamptz check (at <= stamp));
-                 create table u (n int, at timestamptz default now())""")
-    stack.sql(trigger("before insert", "t", "new.stamp := now(); return new"))
+    stack.sql("create table t (n int, at timestamptz default now()); create table u (like t including defaults)")
     db, started = stack.producer(), stack.value("select now()")
     with db.buffered() as buffer:
         for n in range(300):
@@ -93,9 +91,10 @@ def test_a_supplied_time_is_never_in_the_future_and_a_transaction_shares_one(sta
                 tx.insert("t", {"n": n})
                 tx.insert("u", {"n": n})
     db.insert_many("t", ({"n": -1} for _ in range(30_000)))
-    assert drain_here(stack).forms["unnest"] > 30_000
+    assert "reference" not in drain_here(stack).forms
     assert stack.sql("select count(*), count(distinct at) from t join u using (n, at)") == [(300, 300)]
-    assert stack.sql("select count(distinct at), min(at) > %s from t", [started]) == [(30_300, True)]
+    times = stack.sql("select count(distinct at), min(at) > %s, max(at) < now() from t", [started])
+    assert times == [(30_300, True, True)]
 
 
 def test_a_stamped_table_merges_its_hot_rows(stack):

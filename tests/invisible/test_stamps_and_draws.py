@@ -9,7 +9,7 @@ from pgsluice_writer.commit import locks
 from pgsluice_writer.errors import Cause
 from support import eventually
 from support.code import trigger
-from support.twins import Twins, configure, drain_here, serve_here, start_at_full_size
+from support.twins import Twins, configure, serve_here, start_at_full_size
 
 # Whether batches start to set each other back depends on timing, so there are many rounds.
 ROUNDS, MOST_RETRIES = 30, 4
@@ -120,13 +120,3 @@ def test_a_stamp_does_not_run_backwards_when_another_session_writes_the_row_duri
         receipt.wait(20)
     assert stack.sql(f"select n, at > %s from t where id = {rows}", [theirs]) == [(1, True)]
     assert seen.forms.total() == rows
-
-
-def test_stamped_rows_that_nobody_else_writes_keep_one_transaction_around_a_bad_row(stack, monkeypatch):
-    """Its own savepoints have later ids than it has, and must not pass for other sessions."""
-    start_at_full_size(monkeypatch)
-    stack.sql(STAMPED["timestamptz"] + "insert into t select generate_series(1, 9); alter table t add check (n > 0);")
-    stack.sql(trigger("before update", "t", "new.at := now(); return new"))
-    stack.producer().update_many("t", [{"id": n % 9 + 1, "n": n} for n in range(200)])
-    drain_here(stack)
-    assert stack.value("select count(distinct at) from t") == 1

@@ -2,7 +2,7 @@
 
 import pytest
 
-from pgsluice_writer.commit import execute, isolate
+from pgsluice_writer.commit import execute, together
 from support.twins import drain_here
 
 COLUMNS = "(id int primary key, n int default 7)"
@@ -141,7 +141,7 @@ def test_array_columns_get_set_statements(stack):
 
 
 @pytest.mark.parametrize(
-    ("module", "name"), [(execute, "unnest_command"), (execute, "copy_data"), (execute, "rounds"), (isolate, "plan")]
+    ("module", "name"), [(execute, "unnest_command"), (execute, "copy_data"), (execute, "rounds"), (together, "plan")]
 )
 def test_a_bug_in_a_fast_form_costs_only_speed(twins, monkeypatch, caplog, module, name):
     def writes(db):

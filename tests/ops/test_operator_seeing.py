@@ -11,7 +11,7 @@ from pgsluice import __version__
 from pgsluice_coordinator.queues import Overview
 from pgsluice_coordinator.report import ChannelReport, Report
 from pgsluice_coordinator.schedule.backlog import StreamState
-from pgsluice_coordinator.schedule.pace import Pace
+from pgsluice_coordinator.schedule.meter import Meter
 from pgsluice_coordinator.settings import Settings
 from pgsluice_ops.status.model import Facts, status_of
 from pgsluice_ops.status.screen import screen
@@ -116,9 +116,9 @@ def status_with(depth, rate, arrival_rate):
 
 def test_the_time_to_drain_allows_for_arrivals():
     assert [status_with(700, 100, rate).queues[0].drain_seconds for rate in (0, 30, 100, 150)] == [7, 10, None, None]
-    pace = Pace()
-    pace.count_arrivals(1_000_000, now=100.5)
-    assert pace.arrival_rate(101) > 100_000 and pace.arrival_rate(107) == 0
+    meter = Meter()
+    meter.count_arrivals(1_000_000, now=100.5)
+    assert meter.arrival_rate(101) > 100_000 and meter.arrival_rate(107) == 0
 
 
 @pytest.mark.parametrize("width", [24, 40, 50, 60, 80])

@@ -71,5 +71,6 @@ TRIGGER_SOURCES = {
 
 
 def function_source(table):
-    """The service needs to learn from it only which table is written."""
-    return "begin execute $1; end" if table in UNREADABLE_FUNCTIONS else f"begin update {table} set n = $1; end"
+    """The service needs to learn from it only which table is written, and that it may be in any way."""
+    writes = f"insert into {table} default values; update {table} set id = $1, n = $1; delete from {table}"
+    return "begin execute $1; end" if table in UNREADABLE_FUNCTIONS else f"begin {writes}; end"

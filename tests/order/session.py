@@ -130,6 +130,10 @@ class Session:
             if command.wants_reply:
                 replies.append(Reply(1, [[str(value).encode() for value in row] for row in rows or ()]))
 
+    async def replies(self, commands):
+        await self.run(commands, replies := [])
+        return replies
+
     async def run_apart(self, groups):
         errors = []
         for commands in groups:

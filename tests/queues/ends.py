@@ -81,9 +81,7 @@ class Reader:
         return partial(self._portal.call, getattr(self._source, name))
 
     def start_waiting(self, patience=0.0):
-        return self._portal.start_task_soon(
-            self._source.wait_for_news, Watch(patience, patience, is_awaited=not patience)
-        )
+        return self._portal.start_task_soon(self._source.wait_for_news, Watch(patience, is_awaited=not patience))
 
     def streams(self, also=()):
         """One survey's streams, by name. Each must appear in it once."""

@@ -115,9 +115,10 @@ def test_a_successor_applies_nothing_twice_and_receipts_get_the_results_of_a_dea
     successor = queue.successor()
     parts, results = successor.recall(successor.parts()["row:t"])
     assert numbers(part for part in parts if part.rows) == [("a", 5, 6), ("b", 1, 1)]
-    batch, outcome = queue.commit({"row:t": [part for part in parts if part.rows]})
+    outcome = queue.commit({"row:t": [part for part in parts if part.rows]})
     outcome.results += results
-    successor.acknowledge([(dataclasses.replace(batch, parts=parts, by_stream={"row:t": parts}), outcome)])
+    outcome.batch = dataclasses.replace(outcome.batch, parts=parts, by_stream={"row:t": parts})
+    successor.acknowledge([outcome])
 
     def is_confirmed():
         if confirming := successor.survey().confirming:

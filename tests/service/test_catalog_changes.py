@@ -7,8 +7,7 @@ import pytest
 
 from pgsluice import WaitTimeout
 from pgsluice.wire.names import Name
-from pgsluice_coordinator.database import Database
-from pgsluice_coordinator.leader import lookups, tables
+from pgsluice_coordinator.leader import tables
 from pgsluice_writer.catalog import graph
 from pgsluice_writer.catalog.facts import Declared
 from pgsluice_writer.catalog.load import find_changed, load_destinations
@@ -190,55 +189,6 @@ def test_older_writes_commit_while_a_table_is_being_looked_up_and_newer_ones_wai
             db.insert("known", {"n": 3}).wait(0.3)
         may_finish.set()
         db.flush(20)
-
-
-async def keep_waiting(database):
-    await anyio.sleep_forever()
-
-
-@pytest.mark.parametrize("trouble", [None, keep_waiting])
-def test_a_lookup_of_many_tables_uses_a_spare_connection_if_there_is_one(any_stack, monkeypatch, trouble):
-    monkeypatch.setattr(lookups, "MANY_TABLES", 3)
-    monkeypatch.setattr(tables, "CHANNELS_A_LOOKUP", 3)
-    used, run = [], tables.Lookup.run
-
-    async def noting(lookup, database):
-        used.append(database.connection)
-        await run(lookup, database)
-
-    monkeypatch.setattr(tables.Lookup, "run", noting)
-    if trouble:
-        monkeypatch.setattr(Database, "another", trouble)
-    else:
-        monkeypatch.setattr(lookups, "CONNECT_SECONDS", 20)
-    any_stack.sql(";".join(f"create table t{number} (n int)" for number in range(7)))
-    drain_here(any_stack)
-    db = any_stack.producer()
-    for number in range(6):
-        db.insert(f"t{number}", {"n": number})
-    with serve_here(any_stack):
-        db.flush(20)
-        if not trouble:
-            eventually(lambda: used[0].closed, "the spare connection is closed")
-        db.insert("t6", {"n": 6}).wait(20)
-    first, second, own = used
-    assert first is second and (first is own) == bool(trouble)
-
-
-def test_a_lookup_of_many_tables_goes_on_when_the_server_refuses_a_spare_connection(stack, monkeypatch):
-    monkeypatch.setattr(lookups, "MANY_TABLES", 3)
-    monkeypatch.setattr(lookups, "CONNECT_SECONDS", 600)
-    (role, url), db = stack.service_role(), stack.producer()
-    stack.sql(";".join(f"create table t{n} (n int); grant insert on t{n} to {role}" for n in range(4)))
-    with serve_here(stack, url):
-        db.insert("t0", {"n": 0}).wait(20)
-        stack.sql(f"alter role {role} connection limit 0")
-        with db.buffered() as buffer:
-            for number in range(1, 4):
-                buffer.insert(f"t{number}", {"n": number})
-        db.flush(20)
-        stack.sql(f"alter role {role} connection limit -1")
-    assert stack.sql("table t1 union all table t2 union all table t3") == [(1,), (2,), (3,)]
 
 
 def test_looking_a_table_up_reads_no_more_when_there_are_many(stack):

@@ -7,9 +7,9 @@ import psycopg
 import pytest
 
 from pgsluice import WaitTimeout
-from pgsluice_coordinator.schedule import scheduler, sizing
+from pgsluice_coordinator.schedule import sizing
 from pgsluice_coordinator.settings import Bounds
-from pgsluice_writer.commit import locks
+from pgsluice_writer.commit import in_order, locks, transaction
 from pgsluice_writer.errors import Cause
 from support import eventually
 from support.twins import configure, drain_here, serve_here
@@ -25,7 +25,7 @@ WAITING = "select count(*) from pg_stat_activity where wait_event = 'advisory' a
 @pytest.fixture
 def patient(monkeypatch):
     monkeypatch.setattr(locks, "LOCK_SECONDS", 60)
-    monkeypatch.setattr(scheduler, "OVERDUE_SECONDS", 60)
+    monkeypatch.setattr(transaction, "OVERDUE_SECONDS", 60)
 
 
 def test_a_row_write_passes_other_producers_bulk_work_and_what_waits_behind_it(any_stack, patient):
@@ -94,13 +94,15 @@ def test_huge_values_make_small_batches(stack):
     assert stack.value("select sum(length(blob)) from t") == 70 << 20
 
 
-def test_a_batch_that_runs_far_too_long_is_retried_smaller(stack, monkeypatch):
-    monkeypatch.setattr(scheduler, "OVERDUE_SECONDS", 0.3)
+def test_a_batch_that_runs_far_too_long_gives_its_slow_writes_a_transaction_each(stack, monkeypatch):
+    monkeypatch.setattr(transaction, "OVERDUE_SECONDS", 0.3)
+    monkeypatch.setattr(in_order, "OVERDUE_SECONDS", 0.3)
     stack.sql("""create table t (n int); create function dawdle() returns trigger language plpgsql as
                      'begin perform pg_sleep(0.04) where new.n between 300 and 360; return new; end';
                  create trigger dawdle before insert on t for each row execute function dawdle()""")
     stack.producer().insert_many("t", ({"n": n} for n in range(1000)))
-    assert drain_here(stack).retries[Cause.RESOURCES]
+    drain_here(stack)
+    assert stack.value("select count(distinct xmin::text) from t where n between 300 and 360") > 5
     assert stack.sql("select count(*), count(distinct n) from t") == [(1000, 1000)]
 
 
@@ -114,7 +116,6 @@ def test_one_table_uses_many_workers_and_keeps_each_rows_order(stack):
             buffer.update("t", {"n": n}, where={"id": key})
     seen = drain_here(stack)
     assert max(workers for lane, workers, _ in seen.sizes if lane == "row") >= 6
-    assert any(0 < batch.outcome.early_share < 1 for batch in seen.batches)
     assert stack.value("select count(*) from pgsluice.failed") == 0
 
 

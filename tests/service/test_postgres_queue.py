@@ -3,18 +3,14 @@
 import asyncio
 import contextlib
 
-import anyio
 import psycopg
 import pytest
 from psycopg.rows import dict_row
 
 from pgsluice import AsyncProducer, InvalidSetting, Producer, QueueFull, QueueUnavailable, SluiceError, WriteFailed
-from pgsluice_coordinator.database import Database
 from pgsluice_coordinator.leader import housekeeping
-from pgsluice_coordinator.queues.postgres.listener import IDLE_POLL_SECONDS
-from pgsluice_coordinator.queues.postgres.source import PostgresSource
 from support import Stack, eventually, new_database
-from support.twins import configure, drain_here, installation_of, serve_here
+from support.twins import configure, drain_here, serve_here
 
 
 @pytest.fixture
@@ -145,7 +141,7 @@ def test_a_healthy_table_does_not_lend_its_room_to_a_stuck_one(stack):
 def test_the_usual_send_takes_the_cheap_way(stack):
     db = stack.producer()
     db.insert("t", {"n": 1})
-    stack.sql("drop function pgsluice.take_send")
+    stack.sql("drop function pgsluice.lock_producer, pgsluice.add_messages")
     for _ in range(2):
         db.insert("t", {"n": 1})
     assert stack.value("select count(*) from pgsluice.queue") == 3
@@ -163,16 +159,3 @@ def test_the_cheap_way_runs_nothing_that_its_caller_has_put_on_the_search_path(s
             connection.execute(f"set search_path = {path}")
             [(is_sent,)] = connection.execute(f"select pgsluice.send_one('p', 't', {previous}, 'row:t', 1, 1, '')")
             assert is_sent == (previous == 0)
-
-
-def test_a_look_at_the_queue_says_how_long_ago_its_writes_came(stack):
-    db = stack.producer()
-    db.insert("t", {"n": 1}), db.insert("t", {"n": 2})
-    stack.sql("update pgsluice.queue set accepted_at = now() - interval '1 hour' * (2 - first) - interval '0.1 s'")
-
-    async def survey():
-        async with (installation := installation_of(stack)).connection() as connection:
-            return await PostgresSource(Database(installation, connection)).survey()
-
-    [stream] = anyio.run(survey).streams
-    assert IDLE_POLL_SECONDS == stream.ages[0] >= stream.ages[1] >= 0.1

@@ -2,7 +2,7 @@
 
 import pytest
 
-from pgsluice_writer.commit import stretches
+from pgsluice_writer.commit import scans
 from support import Stack, eventually
 from support.relay import Relay
 from support.twins import drain_here, serve_here
@@ -55,21 +55,30 @@ def test_one_scan_replaces_many_lookups_that_would_each_read_much_of_the_table(s
 
 
 def test_a_bad_write_is_found_without_a_scan_for_each_of_its_neighbours(stack, monkeypatch):
-    monkeypatch.setattr(stretches, "SHORT_SECONDS", 0)  # As if the table were so large that a scan took long.
+    monkeypatch.setattr(scans, "MIN_SCAN_COST", 10)  # As if the table were so large that a scan took long.
     stack.sql("create table t (id int, v int check (v >= 0)); insert into t select generate_series(1, 5000), 0")
     stack.producer().update_many("t", [{"id": n, "v": -1 if n == 1500 else 1} for n in range(1, 3001)], key="id")
     drain_here(stack)
     assert stack.sql("select id from t where id <= 3000 and v <> 1") == [(1500,)]
     counts = "select seq_scan from pg_stat_user_tables where relname = 't' and n_tup_upd >= 2999"
-    [(scans,)] = eventually(lambda: stack.sql(counts), "the statistics are in")
-    assert scans < 80
+    assert eventually(lambda: stack.sql(counts), "the statistics are in")[0][0] < 80
 
 
-def test_bad_writes_that_an_index_finds_quickly_still_cost_few_round_trips(stack, monkeypatch):
-    monkeypatch.setattr(stretches, "SHORT_SECONDS", 60)
+def test_bad_writes_that_an_index_finds_quickly_still_cost_few_round_trips(stack):
     stack.sql("create table t (id int, v int check (v >= 0)); insert into t select generate_series(1, 5000), 0")
     stack.sql("create index on t (id)")
     stack.producer().update_many("t", [{"id": n, "v": 1 if n % 20 else -1} for n in range(1, 2001)], key="id")
     with Relay(stack) as relay, serve_here(stack, relay.url) as seen:
         seen.wait_for_rows(2000, 30)
     assert stack.value("select count(*) from pgsluice.failed") == 100 and relay.trips < 400
+
+
+@pytest.mark.parametrize(("index", "is_scanned"), [("(v)", True), ("(v, id)", True), ("(id)", False)])
+def test_the_planner_says_whether_a_statement_scans_and_such_batches_go_whole(stack, index, is_scanned):
+    stack.sql(
+        f"{PLAIN} insert into t select n, n from generate_series(1, 400000) n; create index on t {index}; analyze t"
+    )
+    stack.producer().update_many("t", [{"id": n, "v": 0} for n in range(1, 5001)], key="id")
+    batches = drain_here(stack).batches
+    assert {bool(each.outcome.scanning) for each in batches} == {is_scanned}
+    assert (len(batches) == 2) == is_scanned

@@ -1,13 +1,11 @@
 """Destinations share commits, a commit takes few round trips, and one destination's trouble is its own."""
 
-import math
 from decimal import Decimal
 from functools import partial
 
 import pytest
 
 from pgsluice import WaitTimeout, WriteFailed
-from pgsluice_coordinator.schedule import sharing, sizing
 from pgsluice_writer.commit import kept, locks
 from support import eventually
 from support.code import trigger
@@ -88,8 +86,7 @@ def test_a_locked_table_does_not_hold_the_tables_that_it_shared_a_commit_with(an
             receipts[5].wait(20)
 
 
-def test_only_the_table_that_met_a_lock_stops_sharing(stack, monkeypatch):
-    monkeypatch.setattr("pgsluice_coordinator.schedule.pace.FIRST_ALONE_SECONDS", 60)
+def test_only_the_table_that_met_a_lock_stops_sharing(stack):
     stack.sql(TABLES)
     receipts = insert_in_each(stack.producer())
     with stack.connect() as migration:
@@ -101,30 +98,7 @@ def test_only_the_table_that_met_a_lock_stops_sharing(stack, monkeypatch):
     assert commits_of(stack, NAMES[:5] + NAMES[6:]) == 1
 
 
-def test_a_contended_table_goes_first_unless_it_must_follow_another(any_stack, monkeypatch):
-    """A later statement of a transaction has a higher command id."""
-    any_stack.sql(TABLES + "alter table t2 add foreign key (id) references t1")
-    insert_in_each(any_stack.producer(), NAMES[:4])
-    in_lock_order = sharing.in_lock_order
-
-    def after_contention(parts, channels, now):
-        for channel in channels:
-            channel.pace.contended_at = {"t2": now, "t3": now - 1}.get(channel.name.destination, -math.inf)
-        return in_lock_order(parts, channels, now)
-
-    monkeypatch.setattr(sharing, "in_lock_order", after_contention)
-    [batch] = drain_here(any_stack).batches
-    rows = " union all ".join(f"select '{name}', cmin::text::int from {name}" for name in NAMES[:4])
-    order = [name for name, _ in any_stack.sql(f"{rows} order by 2")]
-    assert order[0] == "t3" and order.index("t1") < order.index("t2")
-    assert batch.outcome.forms.total() == 4 and not batch.outcome.failed
-
-
-def test_a_table_with_failing_writes_goes_alone_afterwards(stack, monkeypatch):
-    monkeypatch.setattr("pgsluice_coordinator.schedule.pace.FIRST_ALONE_SECONDS", 60)
-    monkeypatch.setattr(
-        sizing, "_learn", lambda cost, timing, learn=sizing._learn: learn(cost, timing._replace(seconds=1e-4))
-    )
+def test_a_table_with_failing_writes_goes_alone_afterwards(stack):
     stack.sql(TABLES + "insert into t0 values (1)")
     db = stack.producer()
     with serve_here(stack) as seen:
@@ -178,12 +152,11 @@ def test_a_kept_update_does_not_outlast_a_change_of_type(stack, rows):
     assert stack.value("select count(*) from t where n = 1.234567890123") == rows
 
 
-@pytest.mark.parametrize(("seconds", "slow_seconds", "is_read_whole"), [(60, 60, True), (0, 60, False), (60, 0, False)])
-def test_an_update_that_was_planned_for_a_tiny_table_is_kept_only_while_it_is_fresh_and_quick(
-    stack, monkeypatch, seconds, slow_seconds, is_read_whole
+@pytest.mark.parametrize(("seconds", "is_read_whole"), [(60, True), (0, False)])
+def test_an_update_that_was_planned_for_a_tiny_table_is_kept_only_while_it_is_fresh(
+    stack, monkeypatch, seconds, is_read_whole
 ):
     monkeypatch.setattr(kept, "SEARCH_SECONDS", seconds)
-    monkeypatch.setattr(kept, "SLOW_SECONDS", slow_seconds)
     stack.sql("create table t (id int primary key, n int) with (autovacuum_enabled = off); insert into t values (0)")
     stack.sql("analyze t")
     db = stack.producer()

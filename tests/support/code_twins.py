@@ -7,7 +7,7 @@ from itertools import groupby
 from support.alone import Alone
 from support.generated import apply, apply_unless_early_child
 from support.generated_code import PRODUCERS, RESET_SESSION, Program, stretches
-from support.ranks import assert_same_rows, rows_of, tables_of
+from support.ranks import assert_same_rows, rows_of, tables_of, with_cached_tickets
 
 FLUSH_SECONDS = SHRINK_SECONDS = 30
 _TAKE_FAILED = "delete from pgsluice.failed returning producer, sequence, sqlstate"
@@ -35,7 +35,10 @@ class CodeTwins:
             f"the failures differ:\nbatched {failed.items() - expected.items()}\n"
             f"alone   {expected.items() - failed.items()}"
         )
-        assert_same_rows(rows_of(batched, self._tables), rows_of(alone, self._tables), self._tables)
+        sides = rows_of(batched, self._tables), rows_of(alone, self._tables)
+        if "tickets cache" in program.ddl:
+            sides = map(with_cached_tickets, sides)
+        assert_same_rows(*sides, self._tables)
         return len(failed)
 
     def forget_program(self):
@@ -71,10 +74,10 @@ class CodeTwins:
         if program != self._program:
             self.twins.create(program.ddl)
             self._program, self._tables = program, tables_of(self.twins.alone)
-            return
         deletes = "".join(f"delete from {table};" for table in self._tables)
         for connection in (self.twins.batched, self.twins.alone):
-            connection.execute(f"set local session_replication_role = replica; {deletes}")  # It fires no trigger.
+            # This fires no trigger.
+            connection.execute(f"set local session_replication_role = replica; {deletes} {program.seed}")
 
     def _run_alone(self, sequence):
         """The writes to send, and the SQLSTATE of each that must fail, by its producer and its number there."""

@@ -38,6 +38,7 @@ _BASE = "\n".join(
         *(_table(name) for name in ("accounts", "profiles", "totals")),
         *(_table(name, "serial") for name in ("entries", "audit")),
         "create sequence tickets; drop schema if exists hidden cascade; create schema hidden;",
+        "do $$ begin create role hidden superuser; exception when duplicate_object then end $$;",
         *(f"create view {name}_view as select * from {name};" for name in MAIN_TABLES),
         *(f"create function {name}(x int) returns int language sql as 'select x';" for name in FUNCTIONS),
     ]
@@ -106,6 +107,13 @@ _PARTITIONED = """drop table {0} cascade; {1} partition by hash (id);
 create table {0}_a partition of {0} for values with (modulus 2, remainder 0);
 create table {0}_b partition of {0} for values with (modulus 2, remainder 1);
 create view {0}_view as select * from {0};"""
+_SEQUENCE_OPTIONS = [
+    "increment 5",
+    "increment -1 minvalue -999999999 maxvalue -1 start -1 restart",
+    "start 1000 restart",
+    "as smallint",
+    "maxvalue 999999999 cycle",
+]
 _COMMENTS = ["/* stamp */", "-- update totals; don't\n", "/* execute /* nested; */ 'it */", "\n\t"]
 
 
@@ -116,6 +124,13 @@ class Program:
     @property
     def ddl(self):
         return "\n".join([_BASE, *self.features])
+
+    @property
+    def seed(self):
+        """The rows that each sequence starts with, which no trigger or constraint sees."""
+        orphans = "insert into profiles (id, n, created_at) values (1, 5, null), (2, 5, null), (5, 5, null);"
+        other_parents = "insert into totals (id, n) values (0, 0), (1, 0), (3, 0);"
+        return orphans * ("not valid" in self.ddl) + other_parents * ("references totals" in self.ddl)
 
     def __str__(self):
         return "\n".join(self.features)
@@ -169,6 +184,9 @@ class Programs:
                 "alter table entries alter id drop default; alter sequence entries_id_seq owned by none;"
                 f" alter table entries alter id {identity.format(self._choose(['always', 'by default']))};",
             ),
+            (0.15, "alter table profiles add foreign key (id) references totals;"),
+            (0.4, f"alter sequence tickets {self._choose([*_SEQUENCE_OPTIONS, 'cache 3'])};"),
+            (0.3, f"alter sequence {self._choose(['entries', 'audit'])}_id_seq {self._choose(_SEQUENCE_OPTIONS)};"),
             (0.15, "alter table audit alter created_at set default now();"),
             (0.2, f"alter table {self._choose(MAIN_TABLES)} add check (n <> 4);"),
         ]
@@ -179,7 +197,10 @@ class Programs:
             choices.append((0.1, check))
             choices.append((0.2, f"alter table {table} alter ticket set default nextval('tickets');"))
             choices.append((0.1, f"alter table {table} alter clock set default clock_timestamp();"))
-        return [ddl for chance, ddl in choices if self._chance(chance)]
+        chosen = [ddl for chance, ddl in choices if self._chance(chance)]
+        if self._chance(0.25) and not any("partition" in ddl for ddl in chosen):
+            chosen.append("alter table profiles add foreign key (id) references accounts not valid;")
+        return chosen
 
     def _feature(self, site, owner):
         self._ddl = []
@@ -299,7 +320,14 @@ class Programs:
 
     def _behind_links(self, value, column):
         links = [self._as_call, self._as_call, self._view, self._operator, self._cast, self._relay]
-        links += [self._aggregate, self._argument_default, self._other_schema, self._procedure, self._row_function]
+        links += [
+            self._aggregate,
+            self._argument_default,
+            self._other_schema,
+            self._definer,
+            self._procedure,
+            self._row_function,
+        ]
         links += [self._domain_check] * (column == "seen")
         for _ in range(self._choose([0, 0, 1, 1, 2, 3])):
             value = self._choose(links)(value, column)
@@ -355,6 +383,16 @@ class Programs:
         name, returns = self._name("found"), f"(x int) returns {COLUMN_TYPES[column]}"
         self._routine(f"hidden.{name}{returns}", f"begin return {value}; end")
         self._routine(f"to_{name}{returns} set search_path = hidden, public", f"begin return {name}(x); end")
+        return f"to_{name}(x)"
+
+    def _definer(self, value, column):
+        """Only the outer function's owner finds the inner one."""
+        name, returns = self._name("owned"), f"(x int) returns {COLUMN_TYPES[column]}"
+        self._routine(f"hidden.{name}{returns}", f"begin return {value}; end")
+        self._routine(
+            f'to_{name}{returns} security definer set search_path = "$user", public', f"begin return {name}(x); end"
+        )
+        self._ddl.append(f"alter function to_{name} owner to hidden;")
         return f"to_{name}(x)"
 
     def _procedure(self, value, column):
@@ -461,24 +499,26 @@ class Traffic:
         table = choose([*MAIN_TABLES, *MAIN_TABLES, "entries", "totals"])
         table += "_view" * (table != "totals" and self._random.random() < 0.15)
         conflict, create = choose([None, "ignore"]), choose([True, False])
+        time = {"created_at": choose(["now", "NOW()"])} if self._random.random() < 0.15 else {}
+        newer = "created_at" if time and self._random.random() < 0.6 else None
 
         def key():
             return {"id": self._random.randrange(self._keys)}
 
         def values():
-            return {"n": choose(self._values)}
+            return {"n": choose(self._values)} | time
 
         def entry():
             return values() | {"account": choose([None, NO_PARENT]) if self._random.random() < 0.05 else key()["id"]}
 
         if table.startswith("entries"):
             inserts = [lambda: ("insert", (table, entry())), lambda: ("insert", (table, values()))]
-            return choose([*inserts * 3, lambda: ("delete", (table, values()))])
+            return choose([*inserts * 3, lambda: ("delete", (table, {"n": values()["n"]}))])
         return choose(
             [
                 lambda: ("insert", (table, key() | values(), conflict)),
                 lambda: ("upsert", (table, key() | values(), "id")),
-                lambda: ("upsert", (table, key() | values(), "id")),
+                lambda: ("upsert", (table, key() | values(), "id", newer)),
                 lambda: ("update", (table, values(), key())),
                 lambda: ("update", (table, values(), key())),
                 lambda: ("update", (table, key(), key())),

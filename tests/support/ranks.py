@@ -6,7 +6,7 @@
 | `created_at` | `now()` | The rank within the table, ties included. Rows that share a time alone do so in any table |
 | `tx` | The transaction's id | Which rows share a value, in all tables together |
 | `clock` | `clock_timestamp()` | The order within the table, though two rows may fall in one microsecond |
-| `updated_at` | A trigger's stamp | Whether it is set. It is not before `created_at`, and never runs back in a `log_` |
+| `updated_at` | A trigger's stamp | Whether it is before, at or after `created_at`. It never runs back in a `log_` |
 | Any other | | The value |
 """
 
@@ -41,6 +41,12 @@ def rows_of(connection, tables):
     return [Row(*row) for row in connection.execute(" union all ".join(selects) + " order by 1, 2")]
 
 
+def with_cached_tickets(rows):
+    """Each session has its own range of a cached sequence, so only equal values mean anything."""
+    first_seen = {None: None}
+    return [row._replace(ticket=first_seen.setdefault(row.ticket, len(first_seen))) for row in rows]
+
+
 def assert_same_rows(batched, alone, tables):
     ours, theirs = _ranked(batched, tables), _ranked(alone, tables)
     if ours != theirs:
@@ -67,11 +73,12 @@ def _ranked(rows, tables):
         own = [row for row in rows if row.table == table]
         ranks = {name: _ranks(own, name) for name in ("ticket", "created_at", *["id"] * has_drawn_ids)}
         for row in own:
-            is_early = row.updated_at and row.created_at and row.updated_at < row.created_at
+            both = row.updated_at and row.created_at
+            order = (row.updated_at > row.created_at) - (row.updated_at < row.created_at) if both else "set"
             result.append(
                 row._replace(
                     tx=transactions.setdefault(row.tx, len(transactions)),
-                    updated_at=row.updated_at and ("before created_at" if is_early else "set"),
+                    updated_at=row.updated_at and order,
                     clock=row.clock and "set",
                     **{name: ranks[name].get(getattr(row, name)) for name in ranks},
                 )

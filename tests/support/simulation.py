@@ -7,6 +7,7 @@ import random
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import groupby
 
 from pgsluice.wire.message import Options
 from pgsluice.wire.names import LANES
@@ -151,7 +152,9 @@ class Simulation:
             returned = self._returned.setdefault(stream, [])
             returned += parts
             if not stream.flying:
-                parts = sorted([*self._returned.pop(stream), *stream.window.parts], key=lambda part: part.numbers)
+                pieces = sorted([*self._returned.pop(stream), *stream.window.parts], key=lambda part: part.numbers)
+                by_message = (list(group) for _, group in groupby(pieces, lambda part: part.message.position))
+                parts = [Part(own[0].message, own[0].start, own[-1].stop) for own in by_message]
                 stream.window.parts, stream.window.rows = deque(parts), sum(part.rows for part in parts)
                 stream.window.bytes = sum(part.message.size for part in parts if part.stop == part.message.rows)
                 stream.stale = False

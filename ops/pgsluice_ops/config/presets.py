@@ -45,6 +45,7 @@ def described(settings: Settings) -> dict[str, str]:
         "reaches": "; ".join(f"{name}: {', '.join(tables)}" for name, tables in settings.reaches.items()) or "(none)",
         "aliases": "; ".join(f"{name}: {', '.join(alias_words(each))}" for name, each in settings.aliases.items())
         or "(none)",
+        "merge_published": ", ".join(settings.merge_published) or "(none)",
     }
 
 
