@@ -9,6 +9,7 @@ import msgspec
 from pgsluice.wire.names import Lane
 from pgsluice_coordinator.schedule.channel import Channel
 from pgsluice_coordinator.schedule.scheduler import Scheduler
+from pgsluice_writer.aside.writes import Aside
 from pgsluice_writer.batch import Outcome
 from pgsluice_writer.errors import Cause
 
@@ -53,6 +54,10 @@ class Report(msgspec.Struct):
     only_held: bool = False
     lanes: dict[Lane, LaneReport] = {}
     channels: dict[str, ChannelReport] = {}
+    waiting: list[tuple[str, int]] = []
+    """The channel, and the server's process, of each write aside that is waiting for its lock."""
+    aside_troubles: dict[str, str] = {}
+    """By channel, what keeps writes aside, if it is more than a lock."""
 
 
 @dataclass
@@ -93,6 +98,11 @@ class Observer:
 
     def resize(self, lane: Lane, workers: int, reason: str) -> None:
         """A pool's wanted size has changed."""
+
+
+def aside_troubles(aside: Aside) -> dict[str, str]:
+    reasons = ((each, each.held or (each.setback and each.setback.reason)) for each in aside)
+    return {each.write.message.channel: reason for each, reason in reasons if reason}
 
 
 def held_reason(channel: Channel) -> str | None:

@@ -8,6 +8,7 @@ import anyio
 import psycopg
 
 from pgsluice import __version__
+from pgsluice_coordinator.aside.stored import summaries
 from pgsluice_coordinator.database import Database
 from pgsluice_coordinator.election.heartbeat import Heartbeat
 from pgsluice_coordinator.election.lease import BEAT_SECONDS, Lease, running_processes
@@ -135,7 +136,8 @@ class Service:
                 continue
             with suppress(Setback, psycopg.Error), answered_within(LEASE_SECONDS):
                 async with installation.connection() as database, opened_source(installation, database) as source:
-                    self.drained = not (await source.overview()).streams
+                    is_empty = not (await source.overview()).streams  # Writes only ever move from there to aside.
+                    self.drained = is_empty and not await summaries(Database(installation, database))
                     others = await running_processes(installation, database)
                 if self.drained or any(each.report.only_held and each.silent_seconds < 1 for each in others):
                     self._scope.cancel()

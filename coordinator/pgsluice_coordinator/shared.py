@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from pgsluice_coordinator.installation import Installation
-from pgsluice_coordinator.leader.workers import Worker
 from pgsluice_coordinator.queues import Leadership
 from pgsluice_coordinator.report import Observer
 from pgsluice_coordinator.schedule.sizing import Costs
 from pgsluice_coordinator.settings import Settings
+from pgsluice_coordinator.workers import Worker
 
 
 @dataclass

@@ -10,6 +10,8 @@ import msgspec
 
 from pgsluice.wire.message import Priority
 from pgsluice.wire.names import Lane, Name, StreamName
+from pgsluice_coordinator.aside.stored import of_channels, summaries
+from pgsluice_coordinator.database import Database
 from pgsluice_coordinator.queues import Source
 from pgsluice_coordinator.queues.choose import opened_source
 from pgsluice_ops.destinations import Spellings
@@ -45,9 +47,14 @@ async def oldest_writes(target: Target, name: Name, limit: int) -> list[QueuedWr
         async with opened_source(target, connection) as source:
             states = sorted((await source.overview()).streams, key=attrgetter("head_accepted_at"))
             streams = {state.name: StreamName.parse(state.name) for state in states}
-            spellings = await Spellings.load(target, connection, [name], streams.values())
+            database = Database(target, connection)
+            aside = {each: StreamName.parse(each) for each in await summaries(database)} if installed else {}
+            spellings = await Spellings.load(target, connection, [name], [*streams.values(), *aside.values()])
             own = [text for text, stream in streams.items() if spellings.covers(name, stream)]
             parts = await _unapplied(source, own[: limit + FIRST_MESSAGES], limit, installed)
+            if channels := [text for text, stream in aside.items() if spellings.covers(name, stream)]:
+                waiting = await of_channels(database, channels, limit)
+                parts = [*(Part(message, 0, message.rows) for message, _ in waiting), *parts]
     describer = Describer(utf8=True)
     return [_described(write, describer) for write in islice(_writes(parts), limit)]
 

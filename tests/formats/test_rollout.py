@@ -50,7 +50,6 @@ def test_only_a_new_leader_migrates_and_writes_never_stop(postgres, queue, relea
                 ["bounds", "--max", "3"],
                 ["pause", "log"],
                 ["failed", "retry", "--all", "--dry-run"],
-                ["status"],
             ):
                 assert "upgrade `pgsluice serve` first" in stack.cli(*command, check=False).stderr
             assert "upgrade `pgsluice serve` first" in stack.cli("status").stdout

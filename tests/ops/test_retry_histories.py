@@ -107,8 +107,12 @@ def send(db, method, *arguments):
 
 
 def run_alone(twin, histories, applied):
-    """Of the broken writes it runs those that were applied, and returns those that create a row."""
-    created = set()
+    """Of the broken writes it runs those that were applied, and returns those that create a row.
+
+    One of them may clash here with a row that has since gone. It would then have failed anyway, so its history says
+    nothing.
+    """
+    created, contradictory = set(), set()
     with twin.connect(autocommit=True) as connection:
         for history in histories:
             rows = f"select count(*) from {history.schema}.t"
@@ -116,10 +120,12 @@ def run_alone(twin, histories, applied):
                 if "is_broken" in write[2] and (history.schema, write[2]["born"]) not in applied:
                     continue
                 before = connection.execute(rows).fetchone()
-                send(Alone(connection), *write)
+                send(alone := Alone(connection), *write)
+                if alone.failures and "is_broken" in write[2]:
+                    contradictory.add(history.schema)
                 if "is_broken" in write[2] and connection.execute(rows).fetchone() > before:
                     created.add((history.schema, write[2]["born"]))
-    return created
+    return {(schema, born) for schema, born in created if schema not in contradictory}
 
 
 def run_and_retry(op, histories):

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from enum import IntEnum
 from functools import cached_property
 from itertools import islice, pairwise
 from typing import NamedTuple
@@ -59,6 +60,31 @@ class Message(msgspec.Struct, frozen=True, gc=False):
     """Its id in a Redis stream."""
 
 
+Number = tuple[str, int]
+"""A producer, and the sequence number at which one of its writes or transactions starts."""
+
+
+class AsideWrite(NamedTuple):
+    message: Message
+    """It holds a single write or transaction."""
+    drawn: bytes | None
+    """The ids and times that it keeps."""
+
+    @property
+    def number(self) -> Number:
+        return self.message.producer, self.message.first
+
+
+class Caution(IntEnum):
+    """How a batch finds the writes whose rows are locked."""
+
+    NONE = 0
+    LOOK_FIRST = 1
+    """It asks which of its rows are locked before it writes any."""
+    SINGLY = 2
+    """Asking has missed one, so each write gets a transaction of its own, and a lock timeout names it."""
+
+
 class Part(msgspec.Struct, frozen=True, gc=False):
     """A message's writes from index `start` up to `stop`. It is empty if they have all been applied already."""
 
@@ -69,6 +95,10 @@ class Part(msgspec.Struct, frozen=True, gc=False):
     @property
     def rows(self) -> int:
         return self.stop - self.start
+
+    @property
+    def number_of_message(self) -> Number:
+        return self.message.producer, self.message.first
 
     @property
     def numbers(self) -> tuple[int, int]:
@@ -91,6 +121,11 @@ class Batch:
     """Other tables that have writes waiting. It may pass those only if their descriptions, too, still hold."""
     is_shared: bool = False
     """It holds several destinations' partial batches, which could as well commit apart."""
+    caution: Caution = Caution.NONE
+    from_aside: Mapping[Number, bytes | None] = field(default_factory=dict)
+    """If its writes were aside, and so are in no stream, what each has drawn."""
+    is_patient: bool = False
+    """Its first write waits for its lock, and the others want the same."""
 
     def __post_init__(self) -> None:
         for parts in self.by_stream.values():
@@ -99,13 +134,18 @@ class Batch:
 
     def before(self, write: Part) -> "Batch":
         """The batch of those of its writes that come before this one."""
-        place = write.message.position, write.message.id
-        end = next(at for at, part in enumerate(self.parts) if (part.message.position, part.message.id) == place)
+        end = next(
+            at for at, part in enumerate(self.parts) if part.rows and part.number_of_message == write.number_of_message
+        )
         whole, last = self.parts[:end], self.parts[end]
         begun = {id(last): Part(last.message, last.start, write.start)} if last.start < write.start else {}
         kept = {id(part): part for part in whole} | begun
         by_stream = {name: [kept[id(each)] for each in own if id(each) in kept] for name, own in self.by_stream.items()}
         return replace(self, parts=list(kept.values()), by_stream={name: own for name, own in by_stream.items() if own})
+
+    @property
+    def is_from_aside(self) -> bool:
+        return bool(self.from_aside)
 
     @cached_property
     def contents(self) -> set[Content]:
@@ -145,9 +185,14 @@ class Recorded(NamedTuple):
 @dataclass
 class Outcome:
     batch: Batch
-    """The writes that are now committed or failed, durably."""
+    """The writes that are now committed, failed or set aside, durably."""
     setback: Setback | None = None
     """If the worker was given more writes than those, why the rest go back to the queue."""
+    set_aside: list[AsideWrite] = field(default_factory=list)
+    troubles: dict[Number, Setback] = field(default_factory=dict)
+    """For the writes that stay aside for another reason than a lock."""
+    met: Caution = Caution.NONE
+    """What it took to find the locks that the batch met, if any."""
     results: list[News] = field(default_factory=list)
     failed: Counter[tuple[str, str]] = field(default_factory=Counter)
     """How many writes failed, by channel and SQLSTATE."""

@@ -20,6 +20,8 @@ class Failure(msgspec.Struct, frozen=True):
     """It follows from the statement and its types, so every write of that statement would get it."""
     is_outage: bool = False
     """Its SQLSTATE is usually a write's fault, but here the server has run out of transaction or multixact ids."""
+    is_of_parent: bool = False
+    """It arose while a foreign key was being checked."""
 
 
 class Failed(Exception):
@@ -87,9 +89,13 @@ class Overdue(Interrupted):
 class Stuck(Interrupted):
     """A write's own statement met trouble that is not its fault. The setback stands if it meets that alone too."""
 
-    def __init__(self, setback: Setback, write: int) -> None:
+    def __init__(self, setback: Setback, write: int, is_on_parent: bool = False) -> None:
         super().__init__(setback.reason)
-        self.setback, self.write = setback, write
+        self.setback, self.write, self.is_on_parent = setback, write, is_on_parent
+
+    @property
+    def is_locked(self) -> bool:
+        return self.setback.cause == Cause.LOCKED
 
 
 INTERNAL_ERROR, NO_PRIVILEGE, NO_FUNCTION = "XX000", "42501", "42883"

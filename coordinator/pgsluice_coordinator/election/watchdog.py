@@ -1,19 +1,19 @@
 """Looks at the service's sessions from the server's side, and ends what they cannot end themselves.
 
 A session whose client is dead or frozen keeps its locks, and one frozen inside COPY outlasts every timeout. A worker
-whose connection is half open would wait for ever. And a write whose code can catch errors runs with no lock timeout,
-which that code would swallow, so a long wait for a lock has to be cancelled from outside.
+whose connection is half open would wait for ever.
 """
 
 import logging
 import time
 from collections.abc import Mapping
-from contextlib import suppress
 
 from psycopg.errors import InsufficientPrivilege
 
+from pgsluice_coordinator import lock_waits
+from pgsluice_coordinator.database import Database
 from pgsluice_coordinator.installation import Installation
-from pgsluice_coordinator.leader.workers import Worker
+from pgsluice_coordinator.workers import Worker
 from pgsluice_writer.connection import Connection
 
 log = logging.getLogger("pgsluice")
@@ -26,8 +26,6 @@ _SESSIONS = """select pid, application_name, wait_event_type from pg_stat_activi
 # A process that has lost the lease, and does not know it yet, must not end its successor's sessions.
 _END = """select pg_terminate_backend(pid) from pg_stat_activity, {schema}.lease
           where pid = %s and application_name = %s and holder = %s"""
-_CANCEL = """select pg_cancel_backend(pid) from pg_locks
-             where pid = %s and not granted and waitstart < clock_timestamp() - %s * interval '1 s'"""
 
 
 def tag_prefix(name: str) -> str:
@@ -56,9 +54,8 @@ class Watchdog:
         for pid, name in [(pid, name) for pid, name, _ in sessions if name.startswith(prefix) and name not in at_work]:
             await self._end(connection, pid, name)
         for name, (pid, wait) in waits.items():
-            if wait == "Lock" and name and (worker := at_work.get(name)):
-                await self._note_holders(connection, pid, worker)
-                await self._cancel_if_overdue(connection, pid, worker)
+            if wait == "Lock" and name and (worker := at_work.get(name)) and worker.session:
+                await lock_waits.attend(Database(self._installation, connection), worker.session, pid)
 
     async def _end(self, connection: Connection, pid: int, tag: str) -> None:
         try:
@@ -66,17 +63,6 @@ class Watchdog:
                 log.info("ended the abandoned database session %d", pid)
         except InsufficientPrivilege:
             log.warning("the abandoned session %d cannot be ended: run every service as the same role", pid)
-
-    async def _note_holders(self, connection: Connection, pid: int, worker: Worker) -> None:
-        [(holders,)] = await self._installation.fetch(connection, "select pg_blocking_pids(%s)", pid)
-        if worker.session:
-            worker.session.blocked_by = sorted(set(holders))
-
-    async def _cancel_if_overdue(self, connection: Connection, pid: int, worker: Worker) -> None:
-        if (session := worker.session) and (seconds := session.cancel_after_lock_seconds) is not None:
-            session.was_cancelled = True  # The worker may hear of it before we do.
-            with suppress(InsufficientPrivilege):  # The wait then lasts, as it would for the write alone.
-                await self._installation.fetch(connection, _CANCEL, pid, seconds)
 
 
 def _is_silent(worker: Worker) -> bool:

@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 import anyio
 
 from pgsluice_coordinator.schedule.flight import Flight
+from pgsluice_writer.aside.writes import Aside
+from pgsluice_writer.batch import Outcome
 from pgsluice_writer.errors import Cause, Setback
 from pgsluice_writer.order.effects import Touched
 
@@ -16,11 +18,12 @@ LONG_CALL_SECONDS = 1.0
 
 
 class CommitOrder:
-    def __init__(self) -> None:
+    def __init__(self, aside: Aside) -> None:
+        self._aside = aside
         self._turns: dict[Flight, FlightTurn] = {}
 
     def turn_for(self, flight: Flight) -> "FlightTurn":
-        self._turns[flight] = FlightTurn(flight, self._turns)
+        self._turns[flight] = FlightTurn(flight, self._turns, self._aside)
         return self._turns[flight]
 
     def forget(self, flight: Flight) -> None:
@@ -30,7 +33,8 @@ class CommitOrder:
 class FlightTurn:
     """A `pgsluice_writer.commit.turn.Turn`, which says what each method is for. `Flight` explains the lists."""
 
-    def __init__(self, flight: Flight, turns: Mapping[Flight, "FlightTurn"]) -> None:
+    def __init__(self, flight: Flight, turns: Mapping[Flight, "FlightTurn"], aside: Aside) -> None:
+        self.aside, self._tables = aside, flight.batch.destinations
         self._after = [turns[other] for other in flight.after]
         self._untrusted = [turns[other] for other in flight.after if other.outdated]
         self._apart_from = [turns[other] for other in flight.apart_from]
@@ -72,14 +76,22 @@ class FlightTurn:
             self._touched.is_withdrawn, self._touched = True, Touched.everything()
         self._announced.set()
 
-    async def wait(self) -> None:
+    async def wait(self, seconds: float = math.inf) -> bool:
+        deadline = time.monotonic() + seconds
         for turn in self._after:
-            await turn._ended.wait()
+            with anyio.move_on_after(deadline - time.monotonic()):
+                await turn._ended.wait()
+            if not turn._ended.is_set():
+                return False
             if not turn._committed:
                 raise Setback(Cause.PREDECESSOR, "an earlier batch did not commit")
+        return True
 
-    def end(self, committed: bool) -> None:
-        self._committed = committed
+    def end(self, result: Outcome | Setback) -> None:
+        """Later batches go on from here before the leader's loop has run, and must find what this one set aside."""
+        for write in result.set_aside if isinstance(result, Outcome) else ():
+            self.aside.add(write, self._tables, time.monotonic())
+        self._committed = committed = isinstance(result, Outcome) and result.setback is None
         self._after, self._untrusted, self._apart_from, self._beside, self._calls = [], [], [], [], []
         if committed:
             self._touched = Touched(
@@ -87,3 +99,27 @@ class FlightTurn:
             )
         self._announced.set()
         self._ended.set()
+
+
+class FreeTurn:
+    """That of a batch which follows none, and which none follows."""
+
+    clock_read_at = -math.inf
+
+    def __init__(self, aside: Aside) -> None:
+        self.aside = aside
+
+    async def earlier(self) -> Sequence[Touched]:
+        return []
+
+    async def give_way(self, touched: Touched) -> None:
+        pass
+
+    def announce(self, touched: Touched) -> None:
+        pass
+
+    def withdraw(self) -> None:
+        pass
+
+    async def wait(self, seconds: float = math.inf) -> bool:
+        return True

@@ -46,7 +46,8 @@ _PURGES = [
         "enlisted",
         f"""appended_at < now() - interval '{KEY_LIFETIME}' and not exists(
                 select from {{schema}}.queue q
-                where q.producer = old.producer and q.first between old.first and old.last)""",
+                where q.producer = old.producer and q.first between old.first and old.last)
+            and not exists(select from {{schema}}.aside where producer = old.producer)""",
     ),
     _purging("idempotency_keys", f"claimed_at < now() - interval '{KEY_LIFETIME}'"),
     # A retry's transaction matters only to writes that had failed before it.
@@ -66,7 +67,8 @@ _PURGES = [
     _purging(
         "producers",
         f"""seen_at < now() - interval '{MARK_LIFETIME}'
-            and not exists(select from {{schema}}.queue where producer = old.id)""",
+            and not exists(select from {{schema}}.queue where producer = old.id)
+            and not exists(select from {{schema}}.aside where producer = old.id)""",
     ),
     _purging("processes", "seen_at < now() - interval '1 hour'"),
 ]

@@ -20,6 +20,8 @@ class Intake:
         self.surveyed_at = 0.0
         self.strays: set[str] = set()
         """Streams to ask about, though they may not be in the backlog."""
+        self.has_replayed = False
+        """Since this was last cleared, it has looked again at streams whose batches may have committed unreported."""
         self._fresh: dict[str, tuple[int, Chunk]] = {}
         """The messages that came with the last survey, by stream, and the position after which they begin."""
 
@@ -44,6 +46,7 @@ class Intake:
         asked = self.to_ask_about
         survey = await self._source.survey(asked)
         self.strays -= asked
+        self.has_replayed |= bool(asked)
         # A queue that has forgotten writes may have been sent some of them again.
         replayed = self.latest is None or survey.losses != self.latest.losses
         has_waiting_caller = self.latest is not None and survey.waits != self.latest.waits
@@ -64,6 +67,7 @@ class Intake:
         chunks = {
             stream: _readable(stream, chunk) for stream, chunk in zip(streams, await self._chunks(reads), strict=True)
         }
+        self.has_replayed |= any(stream.replayed for stream in streams)
         chunks |= await self._without_applied({stream: chunk for stream, chunk in chunks.items() if stream.replayed})
         await self._find_earlier_writes({s: c for s, c in chunks.items() if s.channel.name.kind == "call" and c.parts})
         for stream, chunk in chunks.items():

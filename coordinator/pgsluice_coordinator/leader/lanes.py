@@ -5,9 +5,9 @@ import math
 from collections.abc import Mapping
 
 from pgsluice.wire.names import LANES, Lane
-from pgsluice_coordinator.leader.workers import Pool
 from pgsluice_coordinator.report import LaneReport, Observer
 from pgsluice_coordinator.schedule.scheduler import Scheduler
+from pgsluice_coordinator.workers import Pool
 from pgsluice_writer.errors import Cause, Setback
 
 log = logging.getLogger("pgsluice")

@@ -9,6 +9,7 @@ import heapq
 import math
 import time
 from dataclasses import replace
+from functools import partial
 from operator import attrgetter
 
 import anyio
@@ -17,21 +18,28 @@ from anyio.abc import TaskGroup
 from pgsluice.wire.names import LANES, Name
 from pgsluice_coordinator.aliases_needed import note_aliases_needed
 from pgsluice_coordinator.database import Database
-from pgsluice_coordinator.leader.commit_order import CommitOrder
+from pgsluice_coordinator.leader.commit_order import CommitOrder, FlightTurn
+from pgsluice_coordinator.leader.errands import Errands
 from pgsluice_coordinator.leader.intake import Intake
 from pgsluice_coordinator.leader.lanes import Lanes
 from pgsluice_coordinator.leader.lookups import Lookups
 from pgsluice_coordinator.leader.tables import Tables
-from pgsluice_coordinator.leader.telling import tell_commit, tell_miscounted, tell_setback, telling_steps
-from pgsluice_coordinator.leader.workers import Pool
+from pgsluice_coordinator.leader.telling import (
+    tell_commit,
+    tell_long_waits,
+    tell_miscounted,
+    tell_setback,
+    telling_steps,
+)
 from pgsluice_coordinator.losses import MAX_DESTINATIONS, RowsByDestination
 from pgsluice_coordinator.queues import Source, Watch
-from pgsluice_coordinator.report import Report, channel_reports
+from pgsluice_coordinator.report import Report, aside_troubles, channel_reports
 from pgsluice_coordinator.schedule.flight import Flight
 from pgsluice_coordinator.schedule.scheduler import Dispatch, Scheduler
 from pgsluice_coordinator.schedule.standing import State
 from pgsluice_coordinator.shared import Shared
-from pgsluice_writer.batch import Outcome
+from pgsluice_coordinator.workers import Job, Pool
+from pgsluice_writer.batch import Batch, Outcome
 from pgsluice_writer.errors import Cause, Setback
 
 # Under steady load there is always news, and a survey for each write would take a whole core.
@@ -50,11 +58,10 @@ class LeaderLoop:
         self._intake, self._tables = Intake(self._scheduler, source), Tables(self._scheduler)
         self._database, self._lookups = database, Lookups(self._tables, database, self.wake)
         group.start_soon(self._lookups.keep_running)
-        self._commit_order = CommitOrder()
-        pools = {
-            lane: Pool(shared.installation, self._incarnation, group, self._on_finished, self.wake) for lane in LANES
-        }
-        self._lanes = Lanes(self._scheduler, pools, shared.observer)
+        self._commit_order = CommitOrder(self._scheduler.backlog.aside)
+        new_pool = partial(Pool, shared.installation, self._incarnation, group, self.wake)
+        self._lanes = Lanes(self._scheduler, {lane: new_pool() for lane in LANES}, shared.observer)
+        self._errands = Errands(shared, self._scheduler.backlog, (self._lanes.pools["row"], new_pool()), self.wake)
         self._finished: list[tuple[Flight, Outcome | Setback]] = []
         self._woken, self._surveyed = anyio.Event(), anyio.Event()
         self._news, self._dispatch = True, Dispatch()
@@ -101,7 +108,8 @@ class LeaderLoop:
 
     @property
     def is_drained(self) -> bool:
-        return self._intake.is_complete and not self._scheduler.backlog.streams
+        backlog = self._scheduler.backlog
+        return self._intake.is_complete and not (backlog.streams or backlog.aside or self._errands.is_unsure)
 
     def report(self) -> Report:
         return Report(
@@ -111,6 +119,8 @@ class LeaderLoop:
             only_held=self._only_held,
             lanes={lane: self._lanes.report(lane) for lane in LANES},
             channels=channel_reports(self._scheduler, self._intake.queue_now),
+            waiting=list(self._errands.waiting_sessions()),
+            aside_troubles=aside_troubles(self._scheduler.backlog.aside),
         )
 
     @property
@@ -123,6 +133,7 @@ class LeaderLoop:
         self._check_server()
         await self._settle()
         if self._shared.stopping:
+            self._errands.recall()
             return math.inf
         await self._follow_settings()
         self._recheck_held()
@@ -132,19 +143,29 @@ class LeaderLoop:
             await self._store_notes()
         self._lookups.step()
         filling = await intake.read(self._dispatch.needed)
+        if intake.has_replayed or self._errands.is_unsure:
+            intake.has_replayed = False
+            await self._errands.reload(self._database, self._source)
+        if scheduler.backlog.aside:
+            self._lookups.step()  # Writes may have gone aside meanwhile.
         now = time.monotonic()
         self._lanes.resize(now)
+        errand_at = self._errands.dispatch(scheduler.flights, now)
         self._dispatch = scheduler.dispatch(self._lanes.idle, filling, now)
         for flight in self._dispatch.flights:
-            pool, turn = self._lanes.pools[flight.lane], self._commit_order.turn_for(flight)
-            self._shared.at_work[flight.batch.tag] = pool.give(flight, turn)
+            turn = self._commit_order.turn_for(flight)
+            job = Job(flight.batch, turn, partial(self._on_finished, flight, turn))
+            self._shared.at_work[flight.batch.tag] = self._lanes.pools[flight.lane].give(job)
         self._tables.reload_before_retry(self._dispatch.retried)
         in_flight = [channel for flight in scheduler.flights for channel in flight.channels]
-        if all(channel.destinations and not channel.paused for channel in in_flight):
+        if (
+            all(channel.destinations and not channel.paused for channel in in_flight)
+            and not self._errands.is_over_paused
+        ):
             self._version_in_force = self._version
         if filling or self._dispatch.needed or self._dispatch.flights or intake.to_ask_about:
             return now
-        return min(self._dispatch.wake_at, self._survey_due)
+        return min(self._dispatch.wake_at, self._survey_due, errand_at)
 
     @property
     def _next_look_at(self) -> float:
@@ -191,11 +212,17 @@ class LeaderLoop:
 
     def _recheck_held(self) -> None:
         if (now := time.monotonic()) - self._rechecked_at >= RECHECK_SECONDS:
+            aside = self._scheduler.backlog.aside
+            tell_long_waits(aside, self._rechecked_at, now)
             self._rechecked_at = now
             self._scheduler.tidy(now)
+            self._errands.is_unsure |= bool(aside)
+            if any(entry.held for entry in aside):
+                self._tables.forget(aside.keys)
 
-    def _on_finished(self, flight: Flight, result: Outcome | Setback) -> None:
+    def _on_finished(self, flight: Flight, turn: FlightTurn, result: Outcome | Setback) -> None:
         self._finished.append((flight, result))
+        turn.end(result)
         self.wake()
 
     async def _settle(self) -> None:
@@ -215,21 +242,31 @@ class LeaderLoop:
                 tell_miscounted(scheduler.settle(flight, result, now))
             if setback:
                 self._recover_from(setback, flight)
+        for batch, result in self._errands.settle(self._intake.queue_now):
+            if isinstance(result, Outcome) and result.batch.parts:
+                outcomes.append(result)
+            if setback := result if isinstance(result, Setback) else result.setback:
+                self._look_again(setback, batch)
         if outcomes:
             self.batches_committed += len(outcomes)
-            self._intake.strays.update(await self._source.acknowledge(outcomes))
+            self._intake.strays.update(await self._source.acknowledge(outcomes, self._errands.take_untold()))
 
     def _recover_from(self, setback: Setback, flight: Flight) -> None:
         """Raises Setback where only a fresh start will do."""
+        if setback.must_reload and all(channel.standing.state == State.HELD for channel in flight.channels):
+            return  # Those wait their turn.
+        is_disputed = flight.lead.standing.strikes > MAX_CATALOG_SETBACKS and self._tables.found_no_change
+        if setback.cause == Cause.CATALOG and not setback.must_reload and is_disputed:
+            raise Setback(Cause.CATALOG, "its connections disagree about the tables, and are opened again")
+        self._look_again(setback, flight.batch)
+
+    def _look_again(self, setback: Setback, batch: Batch) -> None:
         if setback.cause == Cause.RESTARTED:
             raise setback
         if setback.must_reload:
-            if not all(channel.standing.state == State.HELD for channel in flight.channels):  # Those wait their turn.
-                self._tables.forget(flight.batch.destinations)
+            self._tables.forget(batch.destinations)
         elif setback.cause == Cause.CATALOG:
-            if flight.lead.standing.strikes > MAX_CATALOG_SETBACKS and self._tables.found_no_change:
-                raise Setback(Cause.CATALOG, "its connections disagree about the tables, and are opened again")
-            self._tables.suspect({**flight.batch.destinations, **flight.batch.bystanders})
+            self._tables.suspect({**batch.destinations, **batch.bystanders})
 
 
 def _with_recalled_results(flight: Flight, outcome: Outcome) -> Outcome:

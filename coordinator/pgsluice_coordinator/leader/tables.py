@@ -11,13 +11,14 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import NamedTuple
 
-from pgsluice.wire.names import Name, parse_destination
+from pgsluice.wire.names import Name, StreamName, parse_destination
 from pgsluice_coordinator.database import Database
 from pgsluice_coordinator.schedule.channel import Channel
 from pgsluice_coordinator.schedule.scheduler import Scheduler
 from pgsluice_writer.catalog.facts import Declared
 from pgsluice_writer.catalog.load import find_changed, load_destinations
 from pgsluice_writer.catalog.model import Destinations, Key, Table, keys_of
+from pgsluice_writer.order.effects import possible_effects, union
 
 # Producers choose the names, so their number needs a bound.
 MAX_TABLES = 20_000
@@ -85,21 +86,21 @@ class Tables:
 
     def describe(self) -> None:
         """Give each channel its destinations, if they are known, and tell it whether it is paused."""
-        paused = self._paused_names
-        if not self._backlog.undescribed or not all(map(self._is_known, paused)):
+        backlog, paused = self._backlog, self._paused_names
+        knows_pauses = all(map(self._is_known, paused))
+        self._describe_aside(knows_pauses)
+        if not backlog.undescribed or not knows_pauses:
             return
-        self._backlog.paused_tables = {name: self._known[name].table for name in paused}
-        paused_families = frozenset().union(*(table.families for table in self._backlog.paused_tables.values()))
+        backlog.paused_tables = {name: self._known[name].table for name in paused}
         for channel in [each for each in self._backlog.undescribed if all(map(self._is_known, keys_of(each.name)))]:
             tables = {key: self._known[key].table for key in keys_of(channel.name)}
             self._backlog.describe(channel, tables, after=min(self._known[key].after for key in tables))
-            by_name = channel.name.kind == "call" and any(name.may_be(channel.name.names[0]) for name in paused)
-            by_table = not channel.possible.tables.isdisjoint(paused_families)
-            channel.paused = self._scheduler.settings.paused_all or by_name or by_table
+            channel.paused = self._is_paused(channel.name, paused)
 
     def next_lookup(self) -> Lookup | None:
         oldest = heapq.nsmallest(CHANNELS_A_LOOKUP, self._backlog.undescribed, attrgetter("oldest_position"))
-        wanted = _keys_of(oldest).union(self._paused_names if oldest else ()) - self._known.keys()
+        used = _keys_of(oldest) | self._backlog.aside.keys
+        wanted = used.union(self._paused_names if used else ()) - self._known.keys()
         if not (wanted or self._suspects):
             return None
         return Lookup(dict(self._suspects), wanted, self._scheduler.settings.of_catalog, self._backlog.last_position)
@@ -114,6 +115,21 @@ class Tables:
             self.forget(self._known.keys() - _keys_of(self._backlog.channels.values()))
         if lookup.settings == self._scheduler.settings.of_catalog:
             self._known |= {key: _Known(table, lookup.position) for key, table in lookup.loaded.items()}
+
+    def _describe_aside(self, knows_pauses: bool) -> None:
+        aside, paused = self._backlog.aside, self._paused_names
+        is_known = not aside or (knows_pauses and all(map(self._is_known, aside.keys)))
+        aside.describe({key: self._known[key].table for key in aside.keys} if is_known else None)
+        if is_known:
+            channels = aside.by_channel
+            self._backlog.paused_aside = {each for each in channels if self._is_paused(StreamName.parse(each), paused)}
+
+    def _is_paused(self, channel: StreamName, paused: list[Name]) -> bool:
+        if self._scheduler.settings.paused_all or not paused:
+            return self._scheduler.settings.paused_all
+        written = union(possible_effects(self._known[key].table) for key in keys_of(channel)).tables
+        by_name = channel.kind == "call" and any(name.may_be(channel.names[0]) for name in paused)
+        return by_name or any(not written.isdisjoint(self._known[name].table.families) for name in paused)
 
     @property
     def _paused_names(self) -> list[Name]:

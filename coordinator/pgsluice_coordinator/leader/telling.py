@@ -6,11 +6,12 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 
-from pgsluice.wire.names import StreamName
+from pgsluice.wire.names import Lane, StreamName
 from pgsluice_coordinator.report import BatchReport, DestinationReport, Observer
 from pgsluice_coordinator.schedule.channel import Stream
 from pgsluice_coordinator.schedule.flight import Flight
 from pgsluice_coordinator.schedule.scheduler import Scheduler
+from pgsluice_writer.aside.writes import Aside, Entry
 from pgsluice_writer.batch import Outcome, Recorded
 from pgsluice_writer.catalog.model import keys_of
 from pgsluice_writer.errors import Cause, Setback
@@ -19,23 +20,34 @@ log = logging.getLogger("pgsluice")
 
 LATENCY_SAMPLES = 32
 MAX_FAILURE_LINES = 10
+LONG_ASIDE_SECONDS = 5
 _channel_named = lru_cache(maxsize=16_384)(StreamName.parse)
 _LEVELS = {Cause.HELD: logging.ERROR, Cause.CATALOG: logging.INFO, Cause.RESTARTED: logging.INFO}
 
 
 def tell_commit(flight: Flight, outcome: Outcome, observer: Observer, now: float, queue_now: float) -> None:
+    _tell_batch(flight.lane, flight.trigger, flight.limit, outcome, observer, now - flight.started, queue_now)
+
+
+def tell_errand(
+    entries: Sequence[Entry], result: Outcome | Setback, observer: Observer, seconds: float, queue_now: float
+) -> None:
+    if isinstance(result, Outcome) and result.batch.parts:
+        lane = _channel_named(result.batch.parts[0].message.channel).lane
+        _tell_batch(lane, "aside", "depth", result, observer, seconds, queue_now)
+    if setback := result if isinstance(result, Setback) else result.setback:
+        _tell_setback(_channel_named(entries[0].write.message.channel), setback, entries[0].setback, observer)
+
+
+def _tell_batch(
+    lane: Lane, trigger: str, limit: str, outcome: Outcome, observer: Observer, seconds: float, queue_now: float
+) -> None:
     parts, destinations = outcome.batch.parts, _by_destination(outcome)
-    sample = parts[:: len(parts) // LATENCY_SAMPLES + 1]
-    report = BatchReport(
-        lane=flight.lane,
-        destinations=destinations,
-        rows=sum(each.rows for each in destinations),
-        trigger=flight.trigger,
-        limit=flight.limit,
-        seconds=now - flight.started,
-        latencies=[max(0.0, queue_now - part.message.accepted_at) for part in sample],
-        outcome=outcome,
-    )
+    aside = {each.number for each in outcome.set_aside}
+    sample = [part for part in parts[:: len(parts) // LATENCY_SAMPLES + 1] if part.number_of_message not in aside]
+    latencies = [max(0.0, queue_now - part.message.accepted_at) for part in sample]
+    rows = sum(each.rows for each in destinations)
+    report = BatchReport(lane, destinations, rows, trigger, limit, seconds, latencies, outcome)
     observer.batch(report)
     where = "; ".join(each.destination for each in report.destinations)
     log.debug(
@@ -62,7 +74,9 @@ def _tell_failures(failures: Sequence[Recorded]) -> None:
 
 def _by_destination(outcome: Outcome) -> list[DestinationReport]:
     rows, failed, unmatched = Counter[StreamName](), Counter[str](), outcome.unmatched.copy()
-    for parts in outcome.batch.by_stream.values():
+    for write in outcome.set_aside:
+        rows[_channel_named(write.message.channel)] -= write.message.rows
+    for parts in outcome.batch.by_stream.values() or ([part] for part in outcome.batch.parts):
         rows[_channel_named(parts[0].message.channel)] += sum([part.stop - part.start for part in parts])
     for (channel, _), count in outcome.failed.items():
         failed[channel] += count
@@ -81,11 +95,24 @@ def _by_destination(outcome: Outcome) -> list[DestinationReport]:
 
 
 def tell_setback(flight: Flight, setback: Setback, observer: Observer) -> None:
-    earlier = flight.lead.standing.setback
+    _tell_setback(flight.lead.name, setback, flight.lead.standing.setback, observer, is_minor=flight.is_shared)
+
+
+def tell_long_waits(aside: Aside, since: float, now: float) -> None:
+    """Once for each channel in which a write has, after `since`, been aside for so long."""
+    due = (each for each in aside if since < each.since + LONG_ASIDE_SECONDS <= now)
+    for channel in {each.write.message.channel for each in due}:
+        where, count = _channel_named(channel).destination, aside.by_channel[channel]
+        text = "%r: %d writes are aside, one for %d s so far: `pgsluice status` says who has its row locked"
+        log.warning(text, where, count, LONG_ASIDE_SECONDS, extra={"destination": where, "writes": count})
+
+
+def _tell_setback(
+    channel: StreamName, setback: Setback, earlier: Setback | None, observer: Observer, is_minor: bool = False
+) -> None:
     observer.retry(setback.cause)
     if setback.cause != Cause.PREDECESSOR and (earlier is None or earlier.reason != setback.reason):
-        level = logging.DEBUG if flight.is_shared else _LEVELS.get(setback.cause, logging.WARNING)
-        where = flight.lead.name.destination
+        level, where = logging.DEBUG if is_minor else _LEVELS.get(setback.cause, logging.WARNING), channel.destination
         fields = {"destination": where, "sqlstate": setback.sqlstate, "cause": setback.cause}
         log.log(level, "%r waits, and will be tried again: %s", where, setback.reason, extra=fields)
 

@@ -73,6 +73,19 @@ class Watch(NamedTuple):
     """Callers are waiting for their writes."""
 
 
+class AsideSpan(NamedTuple):
+    """A write or transaction that is aside, as its receipt knows it."""
+
+    producer: str
+    channel: str
+    first: int
+    last: int
+
+    @classmethod
+    def of(cls, message: Message) -> "AsideSpan":
+        return cls(message.producer, message.channel, message.first, message.first + message.rows - 1)
+
+
 class Source(Protocol):
     async def overview(self) -> Overview: ...
 
@@ -104,8 +117,17 @@ class Source(Protocol):
     async def channels_before(self, calls: Sequence[Message]) -> list[frozenset[str]]:
         """For each call, at least the row channels in whose shared streams its producer has earlier writes."""
 
-    async def acknowledge(self, outcomes: Sequence[Outcome]) -> list[str]:
-        """Drop what was applied, and tell its receipts. Returns streams that hold more than a survey will show."""
+    async def acknowledge(self, outcomes: Sequence[Outcome], aside: Sequence[Message] = ()) -> list[str]:
+        """Drop what was applied, and tell its receipts. Returns streams that hold more than a survey will show.
+
+        The receipts of the writes in `aside` go on waiting, until an outcome from aside has them.
+        """
+
+    async def told_aside(self) -> list[AsideSpan]:
+        """The writes whose receipts wait only because the queue was told that they are aside."""
+
+    async def release_aside(self, spans: Sequence[AsideSpan]) -> None:
+        """These are no longer aside, though no outcome has said so."""
 
     async def store_high_water(self) -> None:
         """Put the leader's high-water mark where its successors will find it."""

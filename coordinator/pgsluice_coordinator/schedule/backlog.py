@@ -9,6 +9,7 @@ from pgsluice.wire.names import LANES, StreamName
 from pgsluice_coordinator.schedule.channel import Channel, Stream
 from pgsluice_coordinator.schedule.gathering import Gathering
 from pgsluice_coordinator.schedule.window import Chunk, Window
+from pgsluice_writer.aside.writes import Aside
 from pgsluice_writer.catalog.model import Destinations
 from pgsluice_writer.order.effects import Effects, must_follow
 
@@ -52,6 +53,10 @@ class Backlog:
         self.gatherings = {lane: Gathering[Channel]() for lane in LANES}
         self.undescribed: set[Channel] = set()
         self.paused_tables: Destinations = {}
+        self.aside = Aside()
+        self.paused_aside: set[str] = set()
+        self.being_swept: set[str] = set()
+        """The channels whose writes aside are paused, and those whose are being tried just now."""
         self.last_position = self.weight_in_flight = 0
         self.checked_until = 0
         """Since the write at this position was sent, the tables of all earlier ones that wait have been checked."""
@@ -112,6 +117,8 @@ class Backlog:
     @property
     def horizon(self) -> float:
         """The position of the oldest write of which nothing is known yet. Any later one may have to follow it."""
+        if not self.aside.is_described:
+            return 0
         return min((channel.oldest_position for channel in self.undescribed), default=math.inf)
 
     def bystanders(self, taken: set[Channel], last: int, known_until: int) -> Destinations:
@@ -121,11 +128,16 @@ class Backlog:
         must now follow. So each description must have held since the batch's own `last` write was sent. Up to
         `known_until`, every write has been seen and its table described.
         """
+        always = {**self.paused_tables, **self.aside.tables}
         if last <= self.checked_until:
-            return dict(self.paused_tables)
+            return always
         outdated = (channel for channel in self.channels.values() if channel.described_after < known_until)
         unchecked = [channel for channel in outdated if channel not in taken]
-        return {**self.paused_tables, **{key: table for each in unchecked for key, table in each.destinations.items()}}
+        return {**always, **{key: table for each in unchecked for key, table in each.destinations.items()}}
+
+    def meets_locks(self, channel: Channel, now: float) -> bool:
+        """Its batches then start nothing early, and so go one at a time, and by themselves."""
+        return channel.name.channel in self.aside.by_channel or bool(channel.standing.caution(now))
 
     def needed_by(self, leads: Iterable[Channel]) -> set[Channel]:
         """The leads, and every channel whose older writes they may have to follow, directly or through others."""

@@ -12,7 +12,7 @@ stream that must follow it is left behind too. Five rules go beyond `must_follow
    holds back only the bulk lane, and its own producer. That producer is also *parked* in the shared row stream.
 2. A row write cannot overtake its own producer's bulk writes, so those that it waits for are *hurried*: the bulk lane
    takes them as the row lane would, ahead of other producers'. All other bulk writes keep the order accepted.
-3. A call follows all of its own producer's earlier writes, whatever they touch.
+3. A call follows all of its own producer's earlier writes, whatever they touch, and even if they are aside.
 4. A row batch must not occupy a worker while it waits for a bulk batch, and no batch must for a call. So writes that
    are in flight in such a batch count as left behind, until it has committed.
 5. A row write does not overtake a call that has started, if the write's own code writes a table that the call uses.
@@ -29,7 +29,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import partial
 
-from pgsluice.wire.names import Kind
+from pgsluice.wire.names import Kind, StreamName
 from pgsluice_coordinator.schedule.backlog import Backlog
 from pgsluice_coordinator.schedule.channel import Channel, Obstacle, Stream
 from pgsluice_coordinator.schedule.room import Room
@@ -167,7 +167,7 @@ class _Walk:
     def __init__(
         self, backlog: Backlog, lead: Channel, taken: Cut, now: float, owners: Collection[str], last: float
     ) -> None:
-        self._weight_in_flight = backlog.weight_in_flight
+        self._weight_in_flight, self._aside = backlog.weight_in_flight, backlog.aside
         self._lead, self._kind, self._now = lead, lead.name.kind, now
         self._owners, self._last = owners, last
         self._is_hurried = bool(owners) and self._kind == "bulk"
@@ -221,9 +221,16 @@ class _Walk:
         if obstacle := self._left.obstacle_to(stream, self._is_hurried):
             self._note_obstacle(obstacle)
             return False
+        if stream.window and channel.name.kind == "call" and (name := self._aside_before(stream)):
+            self._cut.obstacle = self._cut.obstacle or Obstacle(Channel(StreamName.parse(name)), Reason.ASIDE)
+            return False
         if not stream.window and not stream.needs_upgrade:
             self._cut.unread.append(stream)
         return bool(stream.window)
+
+    def _aside_before(self, calls: Stream) -> str | None:
+        head = calls.window.head
+        return self._aside.holding_call(head.producer, head.position, calls.channel.effects) if self._aside else None
 
     def _note_obstacle(self, obstacle: tuple[Stream, Reason]) -> None:
         self._cut.obstacle = self._cut.obstacle or Obstacle(obstacle[0].channel, obstacle[1])

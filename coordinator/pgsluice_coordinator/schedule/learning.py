@@ -42,6 +42,8 @@ def learn_from_commit(flight: Flight, outcome: Outcome, costs: Costs, now: float
     had_failures = {channel for channel, _ in outcome.failed}
     for channel in flight.channels:
         channel.standing.note_commit(now)
+        if outcome.met:
+            channel.standing.note_locks(outcome.met, now)
         if channel.name.channel in had_failures:
             channel.standing.note_disturbance(now, is_to_blame=True)
     rows = flight.rows_by_work if outcome.setback is None else _rows_by_work(outcome.batch)

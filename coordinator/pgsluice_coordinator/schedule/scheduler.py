@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from pgsluice.wire.names import LANES, Lane
+from pgsluice_coordinator.aside.choosing import needs_operator
 from pgsluice_coordinator.schedule import learning, sharing
 from pgsluice_coordinator.schedule.backlog import Backlog
 from pgsluice_coordinator.schedule.channel import Channel, Stream
@@ -63,9 +64,11 @@ class Scheduler:
     @property
     def only_held(self) -> bool:
         """Something is queued, and none of it can move until an operator acts."""
-        channels = self.backlog.channels.values()
+        channels, aside = self.backlog.channels.values(), self.backlog.aside
         stuck = all(channel.destinations and (channel.needs_operator or channel.obstacle) for channel in channels)
-        return stuck and not self.flights and any(channel.needs_operator for channel in channels)
+        if not stuck or self.flights or not (aside or any(channel.needs_operator for channel in channels)):
+            return False
+        return aside.is_described and needs_operator(aside, self.backlog.paused_aside)
 
     def flying(self, lane: Lane) -> list[Flight]:
         return [flight for flight in self.flights if flight.lane == lane]
@@ -76,7 +79,7 @@ class Scheduler:
     def scale(self, lane: Lane, now: float) -> Decision:
         flying, bounds = self.flying(lane), self.settings.bounds(lane)
         riding = {lead for flight in flying if flight.is_shared for lead in flight.leads}
-        demand = float(sum(flight.is_shared for flight in flying))
+        demand = float(sum(flight.is_shared for flight in flying) + (lane == "row" and bool(self.backlog.aside)))
         for channel in self.backlog.channels.values():
             if channel.lane == lane and channel not in riding:
                 demand += self._demand_of(channel, now)
@@ -159,17 +162,17 @@ class Scheduler:
         if channel.obstacle and not is_call:
             return flying + 1
         would_share = not channel.destinations or sharing.would_share(channel, self.costs, now)
-        if would_share and not flying and channel.priority != "high":
+        if would_share and not (flying or channel.priority == "high" or self.backlog.meets_locks(channel, now)):
             return 1 / sharing.MAX_CHANNELS
         if is_call:
             return 1 if must_follow(channel.possible, channel.possible) else len(channel.streams)
         size = sum(stream.bytes for stream in channel.streams.values())
         batches = math.ceil(max(1, channel.depth / self.size(channel).rows, size / MAX_BATCH_BYTES))
-        return max(flying, min(batches, self._most_batches(channel)))
+        return max(flying, min(batches, self._most_batches(channel, now)))
 
-    def _most_batches(self, channel: Channel) -> float:
+    def _most_batches(self, channel: Channel, now: float) -> float:
         # Until its size is known, batches go one at a time: that measures each undisturbed, and takes moments.
-        if channel.standing.setback or self.size(channel).limit == "growth":
+        if channel.standing.setback or self.size(channel).limit == "growth" or self.backlog.meets_locks(channel, now):
             return 1
         return self.costs.most_batches(channel.work)
 
@@ -205,7 +208,7 @@ class Scheduler:
             channels = served
 
     def _serve(self, channel: Channel, filling: set[Channel], result: Dispatch, now: float) -> Flight | None:
-        if self._must_leave_a_worker(channel, now):
+        if self._must_leave_a_worker(channel, now) or channel.name.channel in self.backlog.being_swept:
             return None
         if channel.standing.must_wait(now) or (channel.obstacle and channel.blocked_until > now):
             until = channel.standing.until if channel.standing.must_wait(now) else channel.blocked_until
@@ -213,7 +216,7 @@ class Scheduler:
             return None
         if channel.name.kind == "call":
             return self._cut(channel, "call", filling, result, now)
-        if channel.pace.flying >= self._most_batches(channel) or not channel.has_more:
+        if channel.pace.flying >= self._most_batches(channel, now) or not channel.has_more:
             return None
         if self._is_full(channel):
             return self._cut(channel, "full", filling, result, now)
@@ -280,7 +283,7 @@ class Scheduler:
 
     def _launch(self, leads: list[Channel], taken: Cut, trigger: Trigger, horizon: float, now: float) -> Flight:
         lead, known_until = leads[0], int(min(self.backlog.last_position, horizon - 1))
-        flight = Flight(self._batch_of(taken, len(leads) > 1, known_until), leads, taken, trigger, now)
+        flight = Flight(self._batch_of(taken, len(leads) > 1, known_until, now), leads, taken, trigger, now)
         flight.checks_until = known_until
         flight.place_among(self.flights)
         self.flights.append(flight)
@@ -301,7 +304,7 @@ class Scheduler:
         self._recent[flight.lane] = dict([*recent.items(), (lead, now)][-2:])
         return flight
 
-    def _batch_of(self, taken: Cut, is_shared: bool, known_until: int) -> Batch:
+    def _batch_of(self, taken: Cut, is_shared: bool, known_until: int, now: float) -> Batch:
         last = max(parts[-1].message.position for parts in taken.by_stream.values())
         channels = {stream.channel for stream in taken.by_stream}
         return Batch(
@@ -311,6 +314,7 @@ class Scheduler:
             destinations={key: table for channel in channels for key, table in channel.destinations.items()},
             bystanders=self.backlog.bystanders(channels, last, known_until),
             is_shared=is_shared,
+            caution=max(channel.standing.caution(now) for channel in channels),
         )
 
 

@@ -40,5 +40,6 @@ class Sharing:
     def _is_free(self, channel: Channel) -> bool:
         if channel not in self._known:
             is_busy = channel.paused or any(stream.flying or stream.stale for stream in channel.streams.values())
+            is_busy = is_busy or self._backlog.meets_locks(channel, self._now)
             self._known[channel] = not is_busy and would_share(channel, self._costs, self._now)
         return self._known[channel]

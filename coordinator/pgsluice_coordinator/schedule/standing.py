@@ -7,11 +7,14 @@
 | `BACKING_OFF` | Wait after a setback, twice as long each time |
 | `HELD` | Wait until `retries` gives the channel a turn, since the trouble has lasted |
 | `TRYING` | Go in one small batch, to see whether the trouble is over |
+
+A locked row is no setback. Its write goes aside, and the channel's next batches take the caution that found it.
 """
 
 import math
 from enum import StrEnum
 
+from pgsluice_writer.batch import Caution
 from pgsluice_writer.errors import Cause, Setback
 
 FIRST_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS = 0.05, 2.0
@@ -56,6 +59,7 @@ class Standing:
         """Its last setback, until its writes flow again."""
         self.strikes = 0
         """How many setbacks it has had in a row."""
+        self._cautious_until = dict[Caution, float]()
 
     def at(self, now: float) -> State:
         if now >= self.until:
@@ -64,6 +68,15 @@ class Standing:
 
     def must_wait(self, now: float) -> bool:
         return self.at(now) in (State.BACKING_OFF, State.HELD)
+
+    def caution(self, now: float) -> Caution:
+        return max((each for each, until in self._cautious_until.items() if now < until), default=Caution.NONE)
+
+    def note_locks(self, met: Caution, now: float) -> None:
+        """Looking first costs one statement, and is kept up for long. A transaction each costs far more, and is not."""
+        self._cautious_until[Caution.LOOK_FIRST] = now + LATELY_SECONDS
+        if met == Caution.SINGLY:
+            self._cautious_until[met] = now + MAX_BACKOFF_SECONDS
 
     def note_commit(self, now: float) -> None:
         self._move(Event.COMMIT, now + MAX_BACKOFF_SECONDS)

@@ -9,6 +9,8 @@ from functools import partial
 from typing import NamedTuple
 
 from pgsluice.wire.names import Name, StreamName
+from pgsluice_coordinator.aside.stored import of_channels, summaries
+from pgsluice_coordinator.database import Database
 from pgsluice_coordinator.queues import Source
 from pgsluice_coordinator.queues.choose import opened_source
 from pgsluice_coordinator.schedule.backlog import Read, StreamState
@@ -23,6 +25,8 @@ from pgsluice_writer.order.effects import Effects, Families, possible_effects, u
 
 EVICTED = Failure("SL100", "an operator moved this write out of the queue")
 READ_BYTES = 256 << 10
+# A channel's writes aside are planned for as one more stream, with this position, before all the others.
+_ASIDE = -1
 
 _FORGET_TABLE = """delete from {schema}.written
                    where name = %s and schema = coalesce(%s, schema) and {schema}.find_relation(schema, name) is null"""
@@ -50,6 +54,8 @@ async def planned_eviction(
     async with opened_source(target, connection) as source:
         await source.attach()
         states = await source.peek(leader_runs=await target.leader(connection) is not None)
+        aside = await summaries(Database(target, connection))
+        states += [StreamState(channel, each.rows, 0, _ASIDE, _ASIDE, 0, 0.0) for channel, each in aside.items()]
         streams = {state: StreamName.parse(state.name) for state in states}
         spellings = await Spellings.load(target, connection, [name], streams.values())
         keys = {key for stream in streams.values() for key in keys_of(stream)}
@@ -75,7 +81,10 @@ def _plan(states: list[StreamState], own: list[StreamState], tables: Destination
         each: union(possible_effects(tables[key]) for key in keys_of(StreamName.parse(each.name))) for each in states
     }
     oldest = min((each.head for each in own), default=math.inf)
-    later, dependent = {each for each in states if each.last > oldest}.difference(own), set[StreamState]()
+    later, dependent = (
+        {each for each in states if each.last > oldest or each.last == _ASIDE == oldest}.difference(own),
+        set[StreamState](),
+    )
     evicted = frozenset().union(*(effects[each].tables for each in own))
     while fresh := {each for each in later - dependent if _uses(effects[each], evicted)}:
         dependent |= fresh
@@ -92,8 +101,14 @@ def _uses(effects: Effects, tables: Families) -> bool:
 async def _move(
     target: Target, source: Source, session: Session, tables: Destinations, streams: list[StreamState], first_only: bool
 ) -> int:
+    channels, moved = [state.name for state in streams if state.head == _ASIDE], 0
+    if writes := await of_channels(Database(target, session.connection), channels, 1 if first_only else None):
+        parts, drawn = [Part(each, 0, each.rows) for each, _ in writes], {each.number: each.drawn for each in writes}
+        batch = Batch(f"pgsluice evict {secrets.token_hex(4)}", parts, {}, tables, from_aside=drawn)
+        await source.acknowledge([await fail_batch(session, batch, target.ledger(), EVICTED)])
+        moved = len(writes)
     # They go in the order accepted, since a producer's mark covers all of its streams in a channel.
-    heap, moved = sorted((state.head, state) for state in streams), 0
+    heap = sorted((state.head, state) for state in streams if state.head != _ASIDE)
     while heap and not (first_only and moved):
         position, state = heapq.heappop(heap)
         last = min(state.last, max(position, heap[0][0])) if heap else state.last

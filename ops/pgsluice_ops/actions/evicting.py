@@ -3,6 +3,8 @@
 from collections import Counter
 
 from pgsluice.wire.names import Name, StreamName, parse_destination
+from pgsluice_coordinator.aside.stored import summaries
+from pgsluice_coordinator.database import Database
 from pgsluice_coordinator.history import record_action
 from pgsluice_coordinator.queues.choose import opened_source
 from pgsluice_coordinator.schedule.backlog import StreamState
@@ -72,6 +74,7 @@ async def _forget_if_gone(target: Target, connection: Connection, name: Name, ye
 async def _streams(target: Target, connection: Connection, name: Name) -> list[StreamName]:
     async with opened_source(target, connection) as source:
         streams = [StreamName.parse(state.name) for state in (await source.overview()).streams if state.rows]
+    streams += map(StreamName.parse, await summaries(Database(target, connection)))
     spellings = await Spellings.load(target, connection, [name], streams)
     return [stream for stream in streams if spellings.covers(name, stream)]
 
@@ -82,8 +85,9 @@ async def _refuse_if_flowing(target: Target, connection: Connection, name: Name,
     settings = await target.settings(connection)
     paused = [parse_destination(text) for text in settings.paused]
     spellings = await Spellings.load(target, connection, paused, streams)
+    aside = await summaries(Database(target, connection))  # The service keeps trying those, whatever holds the rest.
     for stream in streams:
         report = leader.report.channels.get(stream.channel)
-        held = report is not None and report.held not in (None, "paused")
+        held = report is not None and report.held not in (None, "paused") and stream.channel not in aside
         if not (held or settings.paused_all or any(spellings.covers(each, stream) for each in paused)):
             raise CommandError(f"writes to {name} are flowing: run `pgsluice pause {name}` first")

@@ -7,6 +7,7 @@ import anyio
 
 from pgsluice.wire.names import StreamName, parse_destination
 from pgsluice_coordinator.aliases_needed import aliases_needed
+from pgsluice_coordinator.aside.stored import holders_of, summaries
 from pgsluice_coordinator.database import Database
 from pgsluice_coordinator.election.lease import running_processes
 from pgsluice_coordinator.history import current_settings
@@ -59,6 +60,7 @@ async def _ask_database(target: Target, facts: Facts, queue_seen: anyio.Event) -
             last_failed = await _count(target, connection, facts)
             await queue_seen.wait()
             async with answering("the database", Cause.CONNECTION):
+                await _find_aside(Database(target, connection), facts)
                 facts.losses = await find_losses(target, connection, ask_queue=facts.overview is not None)
                 await _find_paused(target, connection, facts)
                 if facts.settings.aliases:
@@ -110,10 +112,17 @@ async def _ask_queue(target: Target, connection: Connection | None, facts: Facts
         facts.overview = await source.overview()
 
 
+async def _find_aside(database: Database, facts: Facts) -> None:
+    facts.aside = await summaries(database)
+    waiting = [each for process in facts.processes or () if process.leader for each in process.report.waiting]
+    for channel in facts.aside.keys() & {channel for channel, _ in waiting}:
+        facts.holders[channel] = await holders_of(database, [pid for each, pid in waiting if each == channel])
+
+
 async def _find_paused(target: Target, connection: Connection, facts: Facts) -> None:
     if facts.settings and facts.settings.paused and facts.overview:
         names = [parse_destination(text) for text in facts.settings.paused]
-        streams = {StreamName.parse(state.name) for state in facts.overview.streams}
+        streams = {StreamName.parse(name) for name in (*facts.aside, *(each.name for each in facts.overview.streams))}
         spellings = await Spellings.load(target, connection, names, streams)
         facts.paused_channels = {s.channel for s in streams if any(spellings.covers(name, s) for name in names)}
 

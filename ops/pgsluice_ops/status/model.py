@@ -9,16 +9,20 @@ import msgspec
 
 from pgsluice.wire.message import batch_limit
 from pgsluice.wire.names import LANES, Kind, Lane, Name, StreamName, parse_destination
+from pgsluice_coordinator.aside.stored import Holder, Summary
 from pgsluice_coordinator.election.lease import Process
 from pgsluice_coordinator.losses import Loss
 from pgsluice_coordinator.queues import Overview
 from pgsluice_coordinator.report import ChannelReport, Report
 from pgsluice_coordinator.schedule.backlog import StreamState
 from pgsluice_coordinator.settings import Settings
+from pgsluice_ops.text import counted, duration
 from pgsluice_writer.catalog.aliases import names_of_table
 
 # Below a gain of a row a second, the time to drain would be a guess.
 MIN_RATE = 1.0
+# A busy table always has some writes aside for a moment, and is not held by those.
+HELD_ASIDE_SECONDS = 0.75
 
 
 @dataclass
@@ -32,6 +36,9 @@ class Facts:
     aliases_needed: list[tuple[Name, str, datetime]] = field(default_factory=list)
     losses: list[Loss] | None = None
     overview: Overview | None = None
+    aside: dict[str, Summary] = field(default_factory=dict)
+    holders: dict[str, list[Holder]] = field(default_factory=dict)
+    """These two are by channel."""
     last_report: Report | None = None
     paused_channels: set[str] = field(default_factory=set)
     problems: list[str] = field(default_factory=list)
@@ -44,6 +51,14 @@ class LaneStatus(msgspec.Struct):
     wanted: int | None = None
     busy: int | None = None
     reason: str | None = None
+
+
+class HolderStatus(msgspec.Struct):
+    pid: int
+    user: str | None
+    application: str | None
+    end_sql: str | None
+    """None for a prepared transaction."""
 
 
 class QueueStatus(msgspec.Struct):
@@ -63,6 +78,10 @@ class QueueStatus(msgspec.Struct):
     arrivals_per_second: float | None = None
     drain_seconds: float | None = None
     """None while the backlog is held, or is not shrinking."""
+    aside: int = 0
+    """How many of `depth` wait for a locked row, or behind a write that does."""
+    aside_seconds: float = 0.0
+    holders: list[HolderStatus] = []
 
     @property
     def is_planned(self) -> bool:
@@ -196,10 +215,32 @@ def _queues(facts: Facts, report: Report | None) -> list[QueueStatus]:
     reports, streams = report.channels if report else {}, defaultdict[str, list[StreamState]](list)
     for state in facts.overview.streams if facts.overview else ():
         streams[StreamName.parse(state.name).channel].append(state)
-    return [
-        _queue(StreamName.parse(channel), streams[channel], reports.get(channel), facts)
-        for channel in streams.keys() | reports.keys()
-    ]
+    queues = {
+        channel: _queue(StreamName.parse(channel), streams[channel], reports.get(channel), facts)
+        for channel in {*streams, *reports, *facts.aside}
+    }
+    for channel, aside in facts.aside.items():
+        _add_aside(
+            queues[channel],
+            aside,
+            facts.holders.get(channel, []),
+            report.aside_troubles.get(channel) if report else None,
+        )
+    for queue in queues.values():
+        if not queue.held and (gain := (queue.rows_per_second or 0) - (queue.arrivals_per_second or 0)) >= MIN_RATE:
+            queue.drain_seconds = queue.depth / gain
+    return list(queues.values())
+
+
+def _add_aside(queue: QueueStatus, aside: Summary, holders: list[Holder], trouble: str | None) -> None:
+    queue.depth, queue.oldest_seconds = queue.depth + aside.rows, max(queue.oldest_seconds, aside.oldest_seconds)
+    queue.aside, queue.aside_seconds = aside.rows, aside.aside_seconds
+    for each in holders:
+        queue.holders.append(HolderStatus(*each, f"select pg_terminate_backend({each.pid});" if each.pid else None))
+    if not queue.held and aside.aside_seconds >= HELD_ASIDE_SECONDS:
+        behind = f", behind {' and '.join(map(str, holders))}" if holders else ""
+        count = f"{counted(aside.rows, 'write')} aside for up to {duration(aside.aside_seconds)}"
+        queue.held = f"{count}: {trouble or f'waiting for a locked row{behind}'}"
 
 
 def _queue(name: StreamName, streams: list[StreamState], report: ChannelReport | None, facts: Facts) -> QueueStatus:
@@ -217,6 +258,4 @@ def _queue(name: StreamName, streams: list[StreamState], report: ChannelReport |
         result.held, result.behind_pause = report.held, report.is_behind_pause
     if name.channel in facts.paused_channels or (facts.settings and facts.settings.paused_all):
         result.held = "paused"
-    if report and not result.held and (gain := report.rate - report.arrival_rate) >= MIN_RATE:
-        result.drain_seconds = result.depth / gain
     return result

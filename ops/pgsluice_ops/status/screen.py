@@ -54,6 +54,9 @@ def _summary(status: Status) -> Iterator[tuple[str, Text]]:
         yield "Failed", styled(f"{counted(status.failed, 'write')}: see `pgsluice failed list`", "yellow")
     else:
         yield "Failed", styled("none" if status.failed == 0 else "unknown")
+    if aside := [queue for queue in status.queues if queue.aside]:
+        count, seconds = sum(each.aside for each in aside), max(each.aside_seconds for each in aside)
+        yield "Aside", styled(f"{counted(count, 'write')}, waiting for locked rows for up to {duration(seconds)}")
     for problem in status.problems:
         yield "Problem", styled(problem, "red")
 
@@ -118,6 +121,9 @@ def _destinations(status: Status, most_rows: int | None, width: int) -> Iterator
     if held := [queue for queue in shown if queue.held]:
         yield ""
         yield from (styled(held_line(queue), "yellow") for queue in held)
+    if endings := sorted({each.end_sql for queue in held for each in queue.holders if each.end_sql}):
+        yield "To end a holder's session, and roll back its transaction:"
+        yield from (styled(f"  {sql}") for sql in endings)
 
 
 def _fitted(rows: list[list[str | Text]], width: int) -> tuple[list[str], list[list[str | Text]]]:

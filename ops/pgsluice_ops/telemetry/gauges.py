@@ -84,6 +84,10 @@ class Gauges(Collector):
         paused = {key: any(queue.is_planned for queue in group) for key, group in groups.items()}
         yield _labelled("queue_depth_rows", "Rows accepted, and not yet committed or failed.", place, depths)
         yield _labelled("queue_oldest_age_seconds", "The age of the oldest of those.", place, ages)
+        aside = {key: sum(queue.aside for queue in group) for key, group in groups.items()}
+        waits = {key: max((queue.aside_seconds for queue in group), default=0) for key, group in groups.items()}
+        yield _labelled("aside_rows", "Those of them that are aside, waiting for a locked row.", place, aside)
+        yield _labelled("aside_oldest_age_seconds", "The longest that one has been aside.", place, waits)
         yield _labelled("queue_held", "1 if something other than a pause holds the backlog.", place, held)
         yield _labelled("queue_paused", "1 if a pause holds the backlog, even another destination's.", place, paused)
 

@@ -8,7 +8,7 @@ from pgsluice_writer.catalog.closure import Closure, Need, Packing
 from pgsluice_writer.catalog.defaults import with_default
 from pgsluice_writer.catalog.facts import EVENTS, Facts, Index, Relation, is_forbidden
 from pgsluice_writer.catalog.fingerprint import Basis
-from pgsluice_writer.catalog.model import ConflictTarget, Overload, Table, UniqueIndex, Verb
+from pgsluice_writer.catalog.model import ConflictTarget, Overload, Parent, Table, UniqueIndex, Verb
 from pgsluice_writer.catalog.reach import computed_columns, referenced_columns
 from pgsluice_writer.catalog.walk import Walk, closure_of
 
@@ -22,7 +22,8 @@ def describe_table(relation: Relation, facts: Facts) -> Table:
         event: closure_of(facts, basis, partial(Walk.own_write, relation=relation, event=event)) for event in EVENTS
     }
     columns = [with_default(attribute, relation, facts, basis) for attribute in relation.attributes]
-    referencing = frozenset(name for family in families for key in graph.keys_from[family] for name in key.referencing)
+    keys = [key for family in sorted(families) for key in graph.keys_from[family]]
+    referencing = frozenset(name for key in keys for name in key.referencing)
     is_rewritten = relation.kind not in "rp" or relation.has_rules or relation.has_foreign_member
     return Table(
         name=Name(relation.schema, relation.name),
@@ -31,6 +32,9 @@ def describe_table(relation: Relation, facts: Facts) -> Table:
         families=families,
         ancestors=graph.ancestors(families),
         descendants=graph.descendants(families),
+        parents=tuple(
+            sorted({Parent(graph.family(key.parent), key.parent, key.referencing, key.referenced) for key in keys})
+        ),
         swept=graph.families(graph.swept_by(oid)),
         needed_by_cascades=graph.needed_by_cascades(families),
         columns={column.name: column for column in columns},
@@ -86,7 +90,9 @@ def _unique_index(index: Index, relation: Relation) -> UniqueIndex:
     columns = index.columns if index.is_plain else tuple(sorted({*index.columns, *relation.partition_columns}))
     target = ConflictTarget(index.oid, index.name, index.built_on, index.has_expressions, index.equates_columns)
     usable = target if index.built_on else None
-    return UniqueIndex(columns, index.is_plain, index.primary, index.deferrable, usable, index.name)
+    return UniqueIndex(
+        columns, index.is_plain, index.primary, index.deferrable, usable, index.name, index.equates_nulls
+    )
 
 
 def _constrained(relation: Relation) -> frozenset[str]:

@@ -63,6 +63,7 @@ class Index(msgspec.Struct):
     oid: int = 0
     name: str = ""
     built_on: tuple[str, ...] = ()
+    equates_nulls: bool = False
 
     @property
     def is_plain(self) -> bool:

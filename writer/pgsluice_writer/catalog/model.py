@@ -85,6 +85,16 @@ class UniqueIndex(msgspec.Struct, frozen=True):
     target: ConflictTarget | None = None
     """None if no upsert of this table can use it."""
     name: str = ""
+    equates_nulls: bool = False
+
+
+class Parent(NamedTuple):
+    """A foreign key, as its child sees it. The two tuples are in the same order."""
+
+    family: Family
+    oid: int
+    columns: tuple[str, ...]
+    referenced: tuple[str, ...]
 
 
 class Overload(msgspec.Struct, frozen=True):
@@ -128,6 +138,7 @@ class Table:
     ancestors: frozenset[Family] = frozenset()
     descendants: frozenset[Family] = frozenset()
     """The tables that it refers to by foreign keys, and those that refer to it, directly or through others."""
+    parents: tuple[Parent, ...] = ()
     swept: frozenset[Family] = frozenset()
     """The descendants whose rows a cascade from it may change."""
     needed_by_cascades: frozenset[Family] = frozenset()

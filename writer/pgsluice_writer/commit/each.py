@@ -22,9 +22,10 @@ from typing import NamedTuple
 
 from pgsluice_writer.catalog.closure import Closure
 from pgsluice_writer.commit.execute import Execution
+from pgsluice_writer.commit.together import note_repeats
 from pgsluice_writer.commit.transaction import COMMIT, Transactions
 from pgsluice_writer.decode.runs import Unit, repeats_among, statements_of, statements_that_ran
-from pgsluice_writer.errors import Failed, Setback, Stuck
+from pgsluice_writer.errors import Failed, Stuck
 from pgsluice_writer.forms.command import Command, Reply
 from pgsluice_writer.ledger.failures import FailedWrite
 from pgsluice_writer.ledger.returned import ReceiptValues, values_for_receipts
@@ -35,26 +36,26 @@ _BEGIN, _COMMIT_AND_CHAIN = Command(b"begin"), Command(b"commit and chain")
 
 class Reached(NamedTuple):
     settled: int
-    """If that is not all of the units, the next has been given its failure, or has met this setback."""
-    setback: Setback | None = None
+    """If that is not all of the units, the next has been given its failure, or is stuck."""
+    stuck: Stuck | None = None
 
 
-async def commit_each(transactions: Transactions, units: Sequence[Unit]) -> Reached:
-    return await _Stretch(transactions, units).commit()
+async def commit_each(transactions: Transactions, units: Sequence[Unit], lock_seconds: float) -> Reached:
+    return await _Stretch(transactions, units, lock_seconds).commit()
 
 
 class _Stretch:
     """It stands between an `Execution` and the session, and puts each write's commands in their transaction."""
 
-    def __init__(self, transactions: Transactions, units: Sequence[Unit]) -> None:
+    def __init__(self, transactions: Transactions, units: Sequence[Unit], lock_seconds: float) -> None:
         self._transactions, self._units, self._repeats = transactions, units, set[int]()
+        self._lock_seconds = lock_seconds
         self._runs = [run for unit in units if not unit.failure for run in unit.runs]
         self._code = Closure.union(statement.code for statement in statements_of(self._runs))
         self._execution = Execution(self, transactions.binder, allowance=transactions.allowance)
         self._ledger, self._tag, self._following = transactions.ledger, transactions.batch.tag, transactions.following
-        self._lock_milliseconds = b"%d" % (transactions.lock_seconds * 1000)
         # WHEN OTHERS would catch a lock timeout, so such code has none, and is cancelled instead.
-        timeout = None if self._code.catches_errors else self._lock_milliseconds
+        timeout = None if self._code.catches_errors else b"%d" % (lock_seconds * 1000)
         self._claim = self._ledger.claim_for_one(self._tag, timeout, keeps_retries_out=False)
         self._claim_and_lock = self._ledger.claim_for_one(self._tag, timeout, keeps_retries_out=True)
         self._open: int | None = None
@@ -64,7 +65,7 @@ class _Stretch:
 
     async def commit(self) -> Reached:
         transactions, units = self._transactions, self._units
-        execution, settled, setback = self._execution, len(units), None
+        execution, settled, stuck = self._execution, len(units), None
         await self._begin()
         self._repeats = repeats_among(units, await transactions.taken_keys({each.digest for each in units}))
         watched = await self._following.watched_among(units)
@@ -79,16 +80,16 @@ class _Stretch:
             settled, units[failed.write].failure = failed.write, failed.failure
             # A value that cannot be sent is found before its transaction is opened.
             settled = min(settled, self._next if self._open is None else self._open)
-        except Stuck as stuck:
-            settled, setback = stuck.write, stuck.setback
+        except Stuck as trouble:
+            settled, stuck = trouble.write, trouble
         reached_barrier, transactions.session.cancel_after_lock_seconds = settled == len(units), None
+        transactions.lacks_barrier = not reached_barrier
         if not reached_barrier:
             transactions.note_unfinished(self._code)
         on_record, indexes = statements_that_ran(self._runs) if reached_barrier else (), range(settled)
         transactions.account_for(on_record, self._failures(indexes), self._returned(indexes), [execution.tally])
-        for part in (units[index].part for index in self._repeats if index < settled):
-            transactions.outcome.deduplicated[part.message.channel] += part.rows
-        return Reached(settled, setback)
+        note_repeats(transactions, (units[index] for index in self._repeats if index < settled))
+        return Reached(settled, stuck)
 
     async def run(self, commands: Iterable[Command], replies: list[Reply]) -> None:
         await self._transactions.session.run(self._in_transactions(commands), replies, by_name=True)
@@ -99,7 +100,7 @@ class _Stretch:
         holds = ledger.hold_receipts([unit.part for unit in self._units])
         await transactions.begin(*transactions.first_checks(), *holds, ledger.open_for_one(self._tag, None))
         if self._code.may_be_cancelled:
-            transactions.session.cancel_after_lock_seconds = transactions.lock_seconds
+            transactions.session.cancel_after_lock_seconds = self._lock_seconds
 
     async def _add_units(self, watched: set[int]) -> None:
         """Followers, and values for a receipt, are stored in their write's transaction. Each costs a round trip."""
@@ -145,7 +146,7 @@ class _Stretch:
                 yield from (self._ledger.open_for_one(self._tag, None), _COMMIT_AND_CHAIN)
         if skipped := range(self._next, index):
             parts = [self._units[at].part for at in skipped]
-            yield self._ledger.open_for_one(self._tag, self._lock_milliseconds)
+            yield self._ledger.open_for_one(self._tag, b"%d" % (self._transactions.lock_seconds * 1000))
             yield from self._transactions.checks()
             yield self._ledger.claim(parts)
             yield from self._transactions.records(self._failures(skipped), self._returned(skipped))

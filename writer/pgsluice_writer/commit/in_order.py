@@ -8,24 +8,31 @@ Say that write 700 of 1,000 is bad. All 1,000 have failed together. The first 25
 Those from 501 fail, and are tried 62 at a time. That is too few to share, so each gets a transaction, up to write 700,
 which fails by itself. From there the stretches double again.
 
-Trouble that is no write's fault, such as a lock, is narrowed down in the same way. So all the writes before the one
-that meets it commit, and the batch stops there.
+A lock is not narrowed down like that, since every try would roll back good writes and use up their ids. The batch first
+asks which rows are locked. If that misses one, each write gets a transaction with a brief lock timeout. The write that
+is stuck then goes aside, and so do those that must follow it.
+
+Other trouble that is no write's fault is narrowed down as a bad write is, and the batch stops at the write that meets
+it. So it does at a locked table, and when there is no room aside.
 """
 
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Hashable, Iterator
 from itertools import groupby, takewhile
 
-from pgsluice_writer.batch import Part, Stop
-from pgsluice_writer.commit.company import Company
+from pgsluice_writer.aside.sorting import is_call
+from pgsluice_writer.batch import Batch, Caution, Stop
+from pgsluice_writer.commit import locks
 from pgsluice_writer.commit.each import commit_each
+from pgsluice_writer.commit.passing import commit_passing
 from pgsluice_writer.commit.probe import follows_failures, probe_failures
 from pgsluice_writer.commit.stretches import Stretches
 from pgsluice_writer.commit.together import commit_units
 from pgsluice_writer.commit.transaction import OVERDUE_SECONDS, Transactions
 from pgsluice_writer.commit.turn import Turn
-from pgsluice_writer.decode.runs import Unit, units_of
-from pgsluice_writer.errors import Cause, Failed, Interrupted, Setback
+from pgsluice_writer.decode.runs import Unit
+from pgsluice_writer.errors import Cause, Failed, Interrupted, Setback, Stuck
+from pgsluice_writer.order.company import Company
 
 # Fewer writes than this cost less as a transaction each than the round trips and the commit of a shared one.
 MIN_TOGETHER = 64
@@ -37,64 +44,141 @@ MAX_EACH = 512
 
 class InOrder:
     def __init__(
-        self, transactions: Transactions, parts: Sequence[Part], company: Company, stretches: Stretches, turn: Turn
+        self, transactions: Transactions, units: list[Unit], company: Company, stretches: Stretches, turn: Turn
     ) -> None:
         """All earlier batches must have committed."""
         self._transactions, self._company, self._stretches, self._turn = transactions, company, stretches, turn
-        self._units, self._next = list(units_of(parts, transactions.batch.destinations)), 0
+        self._units, self._next, self._sorting = units, 0, transactions.sorting
         self._least = MIN_TOGETHER_IF_SCANNING if transactions.outcome.scanning else MIN_TOGETHER
         self._calm_since = time.monotonic()
+        self._patient_seconds = locks.PATIENT_SECONDS if transactions.batch.is_patient else None
+        """Set if the next write is to wait this long for a lock, by itself."""
 
     async def commit(self) -> Stop | None:
-        """None if every write has committed or failed."""
+        """None if every write has committed, failed or gone aside."""
         while self._next < len(self._units):
+            setback = None
             if time.monotonic() - self._calm_since > OVERDUE_SECONDS:
-                return Stop(self._units[self._next].part, Setback(Cause.RESOURCES, "its writes have become slow"))
-            if together := self._next_together():
+                setback = Setback(Cause.RESOURCES, "its writes have become slow")
+            elif together := self._next_together():
                 await self._try_together(together)
-            elif setback := await self._commit_each(self._next_each()):
+            elif waiting := list(takewhile(self._sorting.must_wait, self._ahead(MAX_EACH))):
+                setback = await self._set_aside(waiting)
+            else:
+                setback = await self._commit_each(self._next_each())
+            if setback:
                 return Stop(self._units[self._next].part, setback)
         return None
 
+    def _ahead(self, count: int) -> Iterator[Unit]:
+        return (self._units[at] for at in range(self._next, min(len(self._units), self._next + count)))
+
+    def _suits(self, unit: Unit) -> bool:
+        return may_share(unit, self._company, self._transactions.batch)
+
     def _next_together(self) -> list[Unit]:
+        if self._transactions.caution == Caution.SINGLY or self._patient_seconds:
+            return []
         if self._stretches.slow_suspects or self._stretches.length < self._least:
             return []
-        ahead = (
-            self._units[at] for at in range(self._next, min(len(self._units), self._next + self._stretches.length))
-        )
-        stretch = list(takewhile(self._company.suits_unit, ahead))
+        stretch = list(takewhile(self._suits, self._ahead(self._stretches.length)))
         return stretch if len(stretch) >= self._least else []
 
     def _next_each(self) -> list[Unit]:
-        """It stops where many writes could share a transaction."""
-        stretches, stretch = self._stretches, list[Unit]()
-        length = min(MAX_EACH, max(stretches.length, self._least // 4))
-        for may_share, group in groupby(self._units[self._next : self._next + length], self._company.suits_unit):
-            if len(alike := list(group)) >= self._least and may_share and stretch:
+        """It stops where many writes could share a transaction, or where one must wait."""
+        stretch, is_singly = list[Unit](), self._transactions.caution == Caution.SINGLY
+        length = 1 if self._patient_seconds else min(MAX_EACH, max(self._stretches.length, self._least // 4))
+        free = takewhile(lambda unit: not self._sorting.must_wait(unit), self._ahead(length))
+        for may_go_together, group in groupby(free, self._suits):
+            if len(alike := list(group)) >= self._least and may_go_together and stretch and not is_singly:
                 break
             stretch += alike
         return stretch
 
     async def _try_together(self, stretch: list[Unit]) -> None:
+        transactions = self._transactions
         try:
-            await commit_units(self._transactions, stretch, self._turn)
+            if transactions.caution or self._sorting.is_needed or stretch[0].is_stuck:
+                await commit_passing(transactions, stretch, self._company, self._turn)
+            else:
+                await commit_units(transactions, stretch, self._turn)
         except (Failed, Interrupted) as trouble:
-            self._stretches.note_trouble_among(len(stretch), trouble)
-            await self._transactions.rollback()
+            await note_trouble(transactions, self._stretches, len(stretch), trouble)
             self._calm_since = time.monotonic()
         else:
             self._next += len(stretch)
             self._stretches.note_success(len(stretch))
 
     async def _commit_each(self, stretch: list[Unit]) -> Setback | None:
-        settled, setback = await commit_each(self._transactions, stretch)
+        transactions, patient_seconds, self._patient_seconds = self._transactions, self._patient_seconds, None
+        usual = transactions.lock_seconds if any(map(is_call, stretch)) else locks.BRIEF_SECONDS
+        settled, stuck = await commit_each(transactions, stretch, patient_seconds or usual)
         self._next += settled
-        if any(unit.failure for unit in stretch):
+        if patient_seconds or any(unit.failure for unit in stretch):
             self._calm_since = time.monotonic()
         if settled == len(stretch):
             self._stretches.note_success(settled)
-        elif not setback:
-            self._stretches.note_trouble_after(settled)
-            if follows_failures(self._units, self._next + 1):
-                await probe_failures(self._transactions, self._units, self._next + 1)
-        return setback
+            return None
+        self._stretches.note_trouble_after(settled)
+        unit = stretch[settled]
+        if stuck:
+            return await self._go_round(unit, stuck, has_waited=bool(patient_seconds))
+        if unit.plain_runs:  # What it kept may be why it failed, as after a sequence was restarted.
+            unit.runs, unit.plain_runs, unit.failure = unit.plain_runs, None, None
+        elif follows_failures(self._units, self._next + 1):
+            await probe_failures(transactions, self._units, self._next + 1)
+        return None
+
+    async def _go_round(self, unit: Unit, stuck: Stuck, has_waited: bool) -> Setback | None:
+        transactions = self._transactions
+        if not transactions.batch.is_from_aside and (is_call(unit) or has_waited or not stuck.is_locked):
+            return stuck.setback
+        if stuck.is_on_parent:
+            self._sorting.note_locked_parent(unit)
+        if not stuck.is_locked:
+            transactions.outcome.troubles[unit.part.number_of_message] = stuck.setback
+        transactions.outcome.met = max(transactions.outcome.met, Caution.LOOK_FIRST)
+        tables = {
+            family for run in unit.runs for family in run.statement.effects.concerns or run.statement.table.families
+        }
+        if await self._set_aside([unit], tables):
+            unit.is_stuck, self._patient_seconds = False, transactions.lock_seconds
+        return None
+
+    async def _set_aside(
+        self, units: list[Unit], unless_locked: Collection[Hashable] = (), draws: bool = True
+    ) -> Setback | None:
+        if not (units := list(takewhile(lambda unit: not is_call(unit), units))):
+            return Setback(Cause.PREDECESSOR, "a write that the call must follow has gone aside")
+        for unit in units:
+            unit.is_stuck = True
+        try:
+            await commit_passing(self._transactions, units, self._company if draws else None, self._turn, unless_locked)
+        except (Failed, Interrupted) as trouble:
+            await self._transactions.rollback()
+            if isinstance(trouble, Stuck):
+                return trouble.setback
+            if not draws:
+                return Setback(Cause.HELD, "its writes cannot be set aside")
+            return await self._set_aside(units, unless_locked, draws=False)  # A sequence may be near its end.
+        self._next += len(units)
+        self._calm_since = time.monotonic()
+        return None
+
+
+def may_share(unit: Unit, company: Company, batch: Batch) -> bool:
+    """Nothing is drawn for a write that was aside, since its place in the order of times has passed."""
+    lacks_time = (
+        batch.is_from_aside and not unit.plain_runs and any(run.statement.suppliable_times for run in unit.runs)
+    )
+    return company.suits_unit(unit) and not lacks_time
+
+
+async def note_trouble(
+    transactions: Transactions, stretches: Stretches, writes: int, trouble: Failed | Interrupted
+) -> None:
+    """After a shared transaction of so many writes has failed."""
+    stretches.note_trouble_among(writes, trouble)
+    if isinstance(trouble, Stuck) and trouble.is_locked:
+        transactions.note_lock()
+    await transactions.rollback()

@@ -9,6 +9,7 @@ alone. Those failures are final. The rest of the probes say nothing, and their w
 """
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import repeat, takewhile
 
 from pgsluice_writer.catalog.closure import Closure
@@ -40,7 +41,7 @@ async def probe_failures(transactions: Transactions, units: Sequence[Unit], star
     All before them must be settled, and committed if they passed. It leaves a transaction to roll back.
     """
     count = FIRST_PROBES
-    while probed := list(takewhile(_can_probe, units[start : start + count])):
+    while probed := list(takewhile(partial(_can_probe, transactions), units[start : start + count])):
         await transactions.begin(COMMIT, Command(b"begin"))  # This one has the database's own isolation.
         transactions.note_unfinished(Closure.union(run.statement.code for unit in probed for run in unit.runs))
         with transactions.timing_work():
@@ -52,8 +53,9 @@ async def probe_failures(transactions: Transactions, units: Sequence[Unit], star
         start, count = start + len(probed), min(2 * count, MAX_PROBES)
 
 
-def _can_probe(unit: Unit) -> bool:
-    return not any(run.statement.code.catches_cancel for run in unit.runs)
+def _can_probe(transactions: Transactions, unit: Unit) -> bool:
+    catches_cancel = any(run.statement.code.catches_cancel for run in unit.runs)
+    return not (catches_cancel or unit.plain_runs or transactions.sorting.must_wait(unit))
 
 
 def _commands(transactions: Transactions, unit: Unit) -> Iterator[Command]:

@@ -53,8 +53,8 @@ class Session:
         self.cancel_after_lock_seconds: float | None = None
         """If set, its statements have no lock timeout, and the watchdog is to cancel one that waits this long."""
         self.was_cancelled = False
-        self.blocked_by: list[int] = []
-        """The server processes that the watchdog last saw it wait for."""
+        self.blocked_by = ""
+        """The sessions that the watchdog last saw it wait for."""
         self.reserved_prefixes: tuple[float, set[str]] = (-math.inf, set())
         """When it last asked which prefixes of settings are the server's or an extension's, and the answer."""
         self.kept = KeptStatements()
@@ -285,6 +285,7 @@ def failure_of(result: PGresult, is_parsing: bool) -> Failure:
         field(DiagnosticField.MESSAGE_DETAIL),
         field(DiagnosticField.MESSAGE_HINT),
         is_general=is_parsing or lacks_grant,
+        is_of_parent="FOR KEY SHARE OF x" in (context or ""),
         is_outage=source in ("GetNewMultiXactId", "GetNewTransactionId"),
     )
 

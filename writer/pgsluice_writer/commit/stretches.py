@@ -26,7 +26,7 @@ class Stretches:
     def note_trouble_among(self, writes: int, trouble: Failed | Interrupted) -> None:
         if isinstance(trouble, Overdue):
             self.slow_suspects = writes
-        elif isinstance(trouble, Failed | Stuck):
+        elif isinstance(trouble, Failed) or (isinstance(trouble, Stuck) and not trouble.is_locked):
             self.length, self._suspects = max(1, writes // NARROWING), writes
 
     def note_trouble_after(self, good_writes: int) -> None:

@@ -5,13 +5,13 @@ earlier batches are still open, waits for them to commit, runs its late steps, a
 Both functions raise Failed or Interrupted if the writes have to be taken in order instead.
 """
 
-from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 
 from pgsluice_writer.batch import Part, is_divisible
+from pgsluice_writer.commit import locks
 from pgsluice_writer.commit.execute import report_bug
 from pgsluice_writer.commit.supply import Supply, demand_of
-from pgsluice_writer.commit.transaction import Transactions
+from pgsluice_writer.commit.transaction import OVERDUE_SECONDS, Transactions
 from pgsluice_writer.commit.turn import Turn, wait_for_whole_turn
 from pgsluice_writer.decode.runs import Run, Unit, joined, repeats_among, statements_of, statements_that_ran, units_of
 from pgsluice_writer.errors import Interrupted
@@ -32,10 +32,12 @@ async def commit_units(transactions: Transactions, units: Sequence[Unit], turn: 
         turn.withdraw()  # If the first write under a key fails, a repeat that is not in the plan takes its place.
     running = [unit for index, unit in enumerate(units) if index not in repeats]
     await _commit(transactions, [unit.part for unit in units], joined(running), running, turn, digests - taken)
-    left_out = Counter[str]()
-    for part in (units[index].part for index in repeats):
-        left_out[part.message.channel] += part.rows
-    transactions.outcome.deduplicated += left_out
+    note_repeats(transactions, [units[index] for index in repeats])
+
+
+def note_repeats(transactions: Transactions, repeats: Iterable[Unit]) -> None:
+    for unit in repeats:
+        transactions.outcome.deduplicated[unit.part.message.channel] += unit.part.rows
 
 
 async def commit_runs(transactions: Transactions, parts: Sequence[Part], runs: list[Run], turn: Turn) -> None:
@@ -55,7 +57,7 @@ async def _commit(
     following, claims = transactions.following, [transactions.ledger.claim_keys(digests)] if digests else []
     supply = await _begin(transactions, runs, is_divisible(parts), turn)
     earlier = await turn.earlier()
-    planned = _plan_or_keep_order(supply.applied_to(runs) if supply else runs, earlier)
+    planned = plan_or_keep_order(supply.applied_to(runs) if supply else runs, earlier)
     planned.touched.digests, planned.touched.began_at = set(digests), transactions.began_at
     await turn.give_way(planned.touched)
     turn.announce(planned.touched)
@@ -63,15 +65,30 @@ async def _commit(
         await turn.wait()  # It has not begun, and so holds nothing meanwhile.
         planned, earlier = Plan(planned.late, [], planned.touched), []
     if not (earlier or following.is_needed) and _can_go_with_commit(planned.early):
+        _check_nothing_went_aside(transactions)
         await transactions.commit(parts, statements_of(runs), claims, last_steps=planned.early)
         return
     await transactions.execute(planned.early)
-    await turn.wait()
+    await _wait_while_holding_rows(transactions, turn)
+    _check_nothing_went_aside(transactions)
     if supply and any(each.is_withdrawn for each in earlier):
         raise Interrupted("an earlier batch has drawn later ids and times than these")
     await transactions.execute(planned.late)
     records = await following.of_shared(runs, units, transactions.tallies)
     await transactions.commit(parts, statements_that_ran(runs), [*records, *claims])
+
+
+async def _wait_while_holding_rows(transactions: Transactions, turn: Turn) -> None:
+    waited = 0.0
+    while not await turn.wait(locks.ASK_SECONDS):
+        waited += locks.ASK_SECONDS
+        if waited > OVERDUE_SECONDS or await transactions.is_in_anyones_way():
+            raise Interrupted("it must not hold its rows while an earlier batch is slow")
+
+
+def _check_nothing_went_aside(transactions: Transactions) -> None:
+    if transactions.sorting.is_needed:
+        raise Interrupted("an earlier batch has set writes aside, which these may have to follow")
 
 
 async def _begin(transactions: Transactions, runs: list[Run], is_many: bool, turn: Turn) -> Supply | None:
@@ -95,7 +112,7 @@ async def _begin(transactions: Transactions, runs: list[Run], is_many: bool, tur
     return None
 
 
-def _plan_or_keep_order(runs: list[Run], earlier: Sequence[Touched]) -> Plan:
+def plan_or_keep_order(runs: list[Run], earlier: Sequence[Touched]) -> Plan:
     try:
         return plan(runs, earlier)
     except Exception as error:

@@ -12,7 +12,9 @@ import anyio
 import msgspec
 
 from pgsluice.wire.columns import MICROSECOND
-from pgsluice_writer.batch import Batch, LockUse, Outcome, Part, Recorded
+from pgsluice_writer.aside.sorting import Sorting
+from pgsluice_writer.aside.writes import Aside
+from pgsluice_writer.batch import Batch, Caution, LockUse, Outcome, Part, Recorded
 from pgsluice_writer.catalog.closure import Closure
 from pgsluice_writer.catalog.model import MANY_PARTITIONS, FunctionName
 from pgsluice_writer.commit import locks, scans
@@ -70,19 +72,23 @@ MAX_SECONDS_WITH_COMMIT = 0.02
 class Transactions:
     """Its methods raise Failed for what may be a write's fault, and Interrupted or Setback for what is not."""
 
-    def __init__(self, session: Session, batch: Batch, ledger: Ledger) -> None:
-        self.session, self.batch, self.ledger = session, batch, ledger
+    def __init__(self, session: Session, batch: Batch, ledger: Ledger, aside: Aside) -> None:
+        ledger = ledger.of_aside if batch.is_from_aside else ledger
+        self.session, self.batch, self.ledger, self.caution = session, batch, ledger, batch.caution
         self.binder, self.outcome, self.allowance = Binder(session.connection), Outcome(batch), Allowance()
         shapes = {shape for content in batch.contents for shape in content.shapes}
         self.statements = {shape: statement_for(shape, batch.destinations) for shape in shapes}
         self.has_stamps = any(statement.code.stamps for statement in self.statements.values())
         self.lock_seconds = locks.lock_seconds(any(isinstance(key, FunctionName) for key in batch.destinations))
         self.following = Following(ledger, self.statements.values(), self.run_own)
+        self.sorting = Sorting(batch, aside, self.statements.values())
         self.began_at = -math.inf
         """The open transaction had begun by this moment."""
         self._clock_read_at, self._server_began_at = time.monotonic(), _EPOCH
         self._describer = Describer(session.connection.info.parameter_status("server_encoding") == "UTF8")
         self._unfinished_code: Closure | None = None
+        self.lacks_barrier = False
+        """Some of its commits may not be durable yet."""
         self._bystanders, self._has_checked = list(batch.bystanders.values()), False
         self._unsent_opening: list[Command] = []
         self.tallies: list[Tally] = []
@@ -162,6 +168,7 @@ class Transactions:
             for counted in await self.run_own([claim, *ending]):
                 grows_with_rows = all(each.picks_partition for each in partitioned)
                 self.outcome.locks = LockUse(float(counted.rows[0][0] or 0), grows_with_rows)
+        self.lacks_barrier = False
         self.account_for(statements, (), returned, self.tallies)
 
     async def commit_failures(self, failures: Sequence[FailedWrite]) -> None:
@@ -174,6 +181,19 @@ class Transactions:
         """A commit can be visible before it is durable. After this, all that are visible are."""
         await self.begin()
         await self.commit([])
+
+    async def is_in_anyones_way(self) -> bool:
+        [reply] = await self.run_own([locks.FIND_BLOCKED])
+        return bool(reply.rows)
+
+    def note_lock(self) -> None:
+        """A shared transaction has met one, though it took its present caution."""
+        self.outcome.met = self.caution = Caution(min(self.caution + 1, Caution.SINGLY))
+
+    @property
+    def yielding_seconds(self) -> float:
+        is_brief = self.batch.is_shared or self.caution > Caution.NONE
+        return locks.yielding_seconds(self.session.connection.deadlock_seconds, is_brief)
 
     async def rollback(self) -> None:
         self._unsent_opening = []
@@ -306,8 +326,7 @@ class Transactions:
             yield DEALLOCATE
         if self.has_stamps:
             yield _TAKE_ID
-        deadlock_seconds = self.session.connection.deadlock_seconds
-        yield self.settings(locks.yielding_seconds(deadlock_seconds, self.batch.is_shared), wants_reply=True)
+        yield self.settings(self.yielding_seconds, wants_reply=True)
         yield from self.following.opening()
         if self._bystanders:
             yield self.ledger.check_catalog(self._bystanders)
@@ -345,7 +364,8 @@ class Transactions:
             return failed
         else:
             setback = found
-        holders, session.blocked_by = session.blocked_by, []
+        holders, session.blocked_by = session.blocked_by, ""
         if setback.cause == Cause.LOCKED and holders:
-            setback.reason += f", behind the database's process {', '.join(map(str, holders))}"
-        return setback if failed.write is None or setback.may_be_size else Stuck(setback, failed.write)
+            setback.reason += f", behind {holders}"
+        is_of_no_write = failed.write is None or setback.may_be_size
+        return setback if is_of_no_write else Stuck(setback, failed.write or 0, failed.failure.is_of_parent)

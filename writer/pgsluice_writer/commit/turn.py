@@ -1,12 +1,17 @@
 """A batch's place among the uncommitted batches that it must follow, or that must follow it."""
 
+import math
 from collections.abc import Sequence
 from typing import Protocol
 
+from pgsluice_writer.aside.writes import Aside
 from pgsluice_writer.order.effects import Touched
 
 
 class Turn(Protocol):
+    aside: Aside
+    """Once the earlier batches have committed, it has all that they set aside."""
+
     @property
     def clock_read_at(self) -> float:
         """The last moment at which an earlier batch is known to have read the server's clock."""
@@ -23,8 +28,8 @@ class Turn(Protocol):
     def withdraw(self) -> None:
         """Say that it may touch anything after all, and may draw again. Later batches then start nothing early."""
 
-    async def wait(self) -> None:
-        """Wait until all earlier batches have committed. Raises Setback if one has not."""
+    async def wait(self, seconds: float = math.inf) -> bool:
+        """Wait until all earlier batches have committed. Raises Setback if one has not. False if the time runs out."""
 
 
 async def wait_for_whole_turn(turn: Turn) -> None:

@@ -5,15 +5,16 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 import msgspec
+from msgspec.structs import replace
 
 from pgsluice.wire.columns import holds_columns
 from pgsluice.wire.counting import MAX_VALUES, count_in_run
-from pgsluice.wire.message import VERSION, Body, Options, Run
+from pgsluice.wire.message import VERSION, Body, Options, Run, join_rows
 from pgsluice.wire.names import PRODUCER_PATTERN, StreamName, parse_target
 from pgsluice.wire.options import check_settings, check_tags, is_application
 from pgsluice.wire.shape import Shape, check_shape, misplaced_fields
 from pgsluice.wire.values import UNDECODABLE, decode_rows, encode_row
-from pgsluice_writer.batch import Content, Encoded, Message
+from pgsluice_writer.batch import Content, Encoded, Message, Part
 from pgsluice_writer.block import Block, Row
 from pgsluice_writer.decode import format_1
 from pgsluice_writer.decode.columns import vectors_of
@@ -119,6 +120,28 @@ def row_encoder(run: Encoded) -> Callable[[int], Encoded]:
         return _decode_items(run).__getitem__
     block = block_of(run)
     return lambda index: encode_row(block.slice(index, index + 1).rows[0])
+
+
+def body_of_row(content: Content, row: Encoded) -> bytes:
+    """A message with just one of another's rows."""
+    run = Run(msgspec.Raw(msgspec.msgpack.encode(content.shapes[0])), join_rows([bytes(row)]))
+    return msgspec.msgpack.encode(Body(VERSION, content.options, [run]))
+
+
+def alone(write: Part) -> Message:
+    """One write or transaction, as a message of its own."""
+    message = write.message
+    if write.rows == message.rows:
+        return message
+    body = body_of_row(message.content, _rows_of(message.body, message.content)(write.start))
+    content = open_body(body, 1, message.channel)
+    return replace(message, first=write.numbers[0], rows=1, body=body, content=content, size=len(body))
+
+
+@lru_cache(maxsize=1)
+def _rows_of(body: bytes, content: Content) -> Callable[[int], Encoded]:
+    """A long message is split once, however many of its writes are taken out."""
+    return row_encoder(body[content.values :] if isinstance(content.values, int) else content.values[0])
 
 
 def count_rows(body: bytes) -> int:

@@ -75,6 +75,10 @@ class Unit(msgspec.Struct):
     """The digest of its idempotency key."""
     failure: Failure | None = None
     """Set if it is known to fail without being run."""
+    plain_runs: list[Run] | None = None
+    """If `runs` have ids or times that were drawn for them, these are the same without."""
+    is_stuck: bool = False
+    """It is to wait without another try."""
 
 
 def runs_of(parts: Iterable[Part], destinations: Destinations) -> list[Run]:

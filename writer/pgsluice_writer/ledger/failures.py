@@ -3,19 +3,18 @@
 import json
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 import msgspec
 
-from pgsluice.wire.message import VERSION, Body, Result, join_rows
-from pgsluice.wire.message import Run as EncodedRun
+from pgsluice.wire.message import Result
 from pgsluice.wire.names import StreamName
 from pgsluice.wire.shape import Shape
-from pgsluice.wire.values import UNDECODABLE, Reference, Typed, decode_rows
-from pgsluice_writer.batch import Encoded, Message, Part
-from pgsluice_writer.decode.body import blocks_of, encoded_runs, row_encoder
+from pgsluice.wire.values import UNDECODABLE, Reference, Typed
+from pgsluice_writer.batch import Part
+from pgsluice_writer.decode.body import alone, blocks_of
 from pgsluice_writer.decode.runs import Run, Unit
 from pgsluice_writer.errors import NO_FUNCTION, NO_PRIVILEGE, Failed, Failure
 from pgsluice_writer.ledger.traits import traits_created, traits_sought
@@ -110,7 +109,6 @@ class Describer:
     def __init__(self, utf8: bool) -> None:
         # Text that the database cannot store must not break the record of the write that it broke.
         self._unstorable = re.compile("[\0\ud800-\udfff]" if utf8 else "[^\x01-\x7f]")
-        self._split: tuple[Message, Callable[[int], Encoded]] | None = None
 
     def describe(self, write: Part) -> Description:
         message = write.message
@@ -187,20 +185,13 @@ class Describer:
                 writes = [self.payload_of(shape, row, True) for shape, block in runs for row in block.rows]
                 return "transaction", writes, message.body
             if content.shapes and part.rows == 1:
-                shape, rows = content.shapes[0], join_rows([bytes(self._encoded_row(message, part.start))])
-                run = EncodedRun(msgspec.Raw(msgspec.msgpack.encode(shape)), rows)
-                body = msgspec.msgpack.encode(Body(VERSION, content.options, [run]))
-                if len(body) > MAX_PAYLOAD_BYTES:
-                    return shape.operation, {"bytes": len(body)}, body
-                return shape.operation, self.payload_of(shape, decode_rows(rows)[0], False), body
+                shape, single = content.shapes[0], alone(part)
+                if len(single.body) > MAX_PAYLOAD_BYTES:
+                    return shape.operation, {"bytes": len(single.body)}, single.body
+                return shape.operation, self.payload_of(shape, blocks_of(single)[0].rows[0], False), single.body
         except (*UNDECODABLE, IndexError, Failed):
             pass
         return "unreadable", {"bytes": len(message.body)}, message.body
-
-    def _encoded_row(self, message: Message, index: int) -> Encoded:
-        if self._split is None or self._split[0] is not message:
-            self._split = message, row_encoder(encoded_runs(message)[0])
-        return self._split[1](index)
 
     def payload_of(self, shape: Shape, row: tuple[Any, ...], labelled: bool) -> dict[str, object]:
         values, count = [self._plain(value) for value in row], len(shape.columns)

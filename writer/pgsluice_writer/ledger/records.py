@@ -2,13 +2,16 @@
 
 import hashlib
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import msgspec
+
 from pgsluice.wire.message import Result
 from pgsluice.wire.returned import ReturnedValues
-from pgsluice_writer.batch import Part
+from pgsluice_writer.aside.wanted import Wanted
+from pgsluice_writer.batch import AsideWrite, Part
 from pgsluice_writer.catalog.fingerprint import arguments_of, rank_of
 from pgsluice_writer.catalog.load import VERSIONS
 from pgsluice_writer.catalog.model import Table
@@ -25,6 +28,7 @@ _NOTE_AWAITING = """insert into {schema}.awaiting as a (relation) select unnest(
                     on conflict (relation) do update set is_watched = true where not a.is_watched"""
 _NOTE_RETRIED = """update {schema}.failed f set retried_at = now(), retry_sqlstate = x.code, retry_message = x.message
                    from unnest($1::int8[], $2::text[], $3::text[]) x(id, code, message) where f.id = x.id"""
+_SET_ASIDE = "select {schema}.set_aside($1, $2, $3, $4, $5, $6, $7, $8, $9)"
 _KEEP_FOLLOWERS = "select {schema}.keep_followers($1, $2, $3, $4, $5, $6, $7)"
 _FAILED = {name: f"${number}" for number, name in enumerate(FailedRow._fields[:-1], 1)}
 _FAILED["versions"] = f"{{schema}}.row_versions({_FAILED['versions']}, {_FAILED['settings']})"
@@ -78,6 +82,10 @@ class Ledger:
         self.name, self._queue_in_database, self.incarnation = name, queue_in_database, incarnation
         self._on_record = WeakKeyDictionary[Table, set[Hashable]]()
         """The shapes whose uses have been recorded since each table was described."""
+
+    @cached_property
+    def of_aside(self) -> "Ledger":
+        return _AsideLedger(self.name, self._queue_in_database, self.incarnation)
 
     def claim(self, parts: Sequence[Part]) -> Command:
         """It fails with ALREADY_APPLIED unless this transaction is the only one ever to apply `parts`."""
@@ -134,6 +142,28 @@ class Ledger:
             _catalog_arrays(frozenset(tables)),
             is_kept=True,
         )
+
+    def locked_among(self, rows: Wanted, keys: Sequence[Sequence[str]], waits: bool) -> Command:
+        """Its reply has the numbers, from 1, of the keys whose rows are locked."""
+        values = [b"%d" % rows.relation, array_literal(rows.columns, {str}), rows.mode.encode(), b"%d" % waits]
+        sql = self._sql("select {schema}.locked_among($1::oid, $2, $3, $4, $5)")
+        return Command(sql, [*values, msgspec.json.encode(keys)], write=MANY_WRITES, wants_reply=True, is_kept=True)
+
+    def set_aside(self, writes: Sequence[AsideWrite], unless_locked: Collection[Hashable]) -> Command:
+        """It fails as a lock timeout would if one of the families in `unless_locked` is locked as a whole."""
+        rows = [
+            (each.producer, each.first, each.rows, each.position, repr(each.accepted_at), each.channel, each.body.hex())
+            for each, _ in writes
+        ]
+        command = self._with_arrays(
+            _SET_ASIDE, [(*row, (each.drawn or b"").hex()) for row, each in zip(rows, writes, strict=True)]
+        )
+        command.values = [
+            *command.values,
+            array_literal([each for each in unless_locked if isinstance(each, int)], {int}),
+        ]
+        command.write, command.is_kept = MANY_WRITES, True
+        return command
 
     def draw_ids(self, sequence: int, count: int, largest: int, is_wanted: bool) -> Command:
         values = [b"%d" % each for each in (sequence, count, largest, is_wanted)]
@@ -243,3 +273,21 @@ class Ledger:
 
     def _sql(self, sql: str) -> bytes:
         return own_sql(sql, self.name).encode()
+
+
+class _AsideLedger(Ledger):
+    """For writes that are claimed from the table `aside`."""
+
+    def claim(self, parts: Sequence[Part]) -> Command:
+        holding = ", {schema}.hold_receipts($1, $2, $3)" if self._queue_in_database else ", $3::int8[]"
+        rows = [(part.message.producer, *part.numbers) for part in parts]
+        return self._with_arrays("select {schema}.claim_aside($1, $2)" + holding, rows, is_kept=True)
+
+    def claim_for_one(
+        self, tag: str, lock_milliseconds: bytes | None, keeps_retries_out: bool
+    ) -> Callable[[Part], Command]:
+        lock = ", {schema}.keep_retries_out()" if keeps_retries_out else ""
+        sql = self._sql("select {schema}.open_for_one($1, $2), {schema}.claim_aside(array[$3], array[$4::int8])" + lock)
+        return lambda part: Command(
+            sql, (tag.encode(), lock_milliseconds, part.message.producer.encode(), b"%d" % part.message.first)
+        )

@@ -28,7 +28,18 @@ VERSION = 3
 # Long enough for a leader that is busy with one huge message, and short enough for a takeover within 15 s.
 LEASE_SECONDS = 10.0
 # In the order in which they are run, since a function in SQL can only name one that exists.
-_FUNCTION_FILES = ("catalog", "uses", "claims", "drawing", "followers", "retrying", "placing", "producing", "receipts")
+_FUNCTION_FILES = (
+    "catalog",
+    "uses",
+    "claims",
+    "drawing",
+    "aside",
+    "followers",
+    "retrying",
+    "placing",
+    "producing",
+    "receipts",
+)
 
 # CREATE SCHEMA IF NOT EXISTS needs CREATE on the database even when a DBA has made the schema.
 _CREATE_SCHEMA = f"""do $$ begin if to_regnamespace('{{schema}}') is null then create schema {{schema}}; end if; end $$;

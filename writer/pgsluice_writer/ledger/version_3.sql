@@ -65,3 +65,19 @@ create table {schema}.overwritten (
 
 drop function if exists {schema}.note_cluster, {schema}.find_awaited, {schema}.keep_followers, {schema}.open_retry,
     {schema}.expect_rows, {schema}.may_change, {schema}.check_row_was_met, {schema}.row_versions;
+
+-- Writes that met a locked row, and those that must follow them. Their marks have moved past them.
+create table {schema}.aside (
+    id bigint generated always as identity,
+    producer text collate "C",
+    first bigint,
+    rows integer not null,
+    position bigint not null,
+    accepted_at timestamptz not null,
+    set_aside_at timestamptz not null default now(),
+    channel text collate "C" not null,
+    body bytea not null,
+    -- The ids and times that it keeps.
+    drawn bytea,
+    primary key (producer, first)
+) with (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 1000, vacuum_truncate = false);

@@ -80,6 +80,7 @@ class Reason(StrEnum):
     REMOVES_KEY = "one of them may remove a row that the other's rows refer to"
     COMMON_DESCENDANT = "both may remove rows that one table refers to"
     OWN_CALL = "a call follows all of its producer's earlier writes"
+    ASIDE = "those are aside, waiting for a locked row"
 
 
 def must_follow(older: Effects, newer: Effects) -> Reason | None:

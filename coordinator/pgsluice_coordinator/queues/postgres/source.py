@@ -20,7 +20,7 @@ from pgsluice.queues.redis.link import DEFAULT_QUEUE_BYTES
 from pgsluice_coordinator.database import Database
 from pgsluice_coordinator.installation import SILENCE_SECONDS, Frequent, closing
 from pgsluice_coordinator.losses import Loss
-from pgsluice_coordinator.queues import Leadership, Overview, Survey, Watch
+from pgsluice_coordinator.queues import AsideSpan, Leadership, Overview, Survey, Watch
 from pgsluice_coordinator.queues.postgres.high_water import check_high_water, publish_high_water
 from pgsluice_coordinator.queues.postgres.listener import IDLE_POLL_SECONDS, Listener
 from pgsluice_coordinator.queues.postgres.unseen import Unseen
@@ -152,7 +152,7 @@ class PostgresSource:
         rows = await self._fetch(_CHANNELS_BEFORE, [call.producer for call in calls], [call.position for call in calls])
         return [frozenset(channels) for (channels,) in rows]
 
-    async def acknowledge(self, outcomes: Sequence[Outcome]) -> list[str]:
+    async def acknowledge(self, outcomes: Sequence[Outcome], aside: Sequence[Message] = ()) -> list[str]:
         confirmed = await self._fetch(_CONFIRM, [each.batch.tag for each in outcomes])
         self._orphans.difference_update(each for (each,) in confirmed)
         self._listener.note_settled()
@@ -162,8 +162,14 @@ class PostgresSource:
         if self._leadership:
             mark = self._leadership.high_water
             streams = [parts for each in outcomes for parts in each.batch.by_stream.values()]
-            mark.position = max(mark.position, *(parts[-1].message.position for parts in streams))
+            mark.position = max([mark.position, *(parts[-1].message.position for parts in streams)])
         return []
+
+    async def told_aside(self) -> list[AsideSpan]:
+        return []
+
+    async def release_aside(self, spans: Sequence[AsideSpan]) -> None:
+        """Receipts look at the table itself."""
 
     async def store_high_water(self) -> None:
         if self._leadership and (position := self._leadership.high_water.position) > self._published:

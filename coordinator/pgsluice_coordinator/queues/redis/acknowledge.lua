@@ -5,7 +5,7 @@
 -- Otherwise returns the streams that end in entries which no survey will show.
 -- ARGV: what entries.acknowledgement packs, the lifetime of a producer, the last commits, the lifetime of returned
 -- values, and the most bytes for those, and again for verdicts.
-local streams, marks, verdicts, returned = unpack(cmsgpack.unpack(ARGV[1]))
+local streams, marks, verdicts, returned, added, removed = unpack(cmsgpack.unpack(ARGV[1]))
 local lifetime, most_bytes, MAX_COMMITTED = ARGV[2], tonumber(ARGV[5]), 100
 
 local states, found = {}, {}
@@ -68,15 +68,33 @@ if #returned > 0 then
   redis.call('EXPIRE', times_key, seconds)
 end
 
+local ASIDE = PREFIX .. 'aside'
+for _, span in ipairs(added) do
+  local place, done = span[1] .. ' ' .. span[2], redis.call('HGET', PREFIX .. 'producer:' .. span[1], 'done:' .. span[2])
+  if done and tonumber(done) < span[3] then -- Otherwise Redis has forgotten that write.
+    redis.call('ZADD', ASIDE, 0, place)
+    redis.call('ZADD', ASIDE .. ':' .. place, int(span[4]), int(span[3]))
+  end
+end
+for _, span in ipairs(removed) do redis.call('ZREM', ASIDE .. ':' .. span[1] .. ' ' .. span[2], int(span[3])) end
+
+-- `done:` stays behind a producer's oldest write aside, and `passed:` then says how far its other writes have got.
+local has_aside = redis.call('EXISTS', ASIDE) == 1
 for _, mark in ipairs(marks) do
   local producer, channel, applied = unpack(mark)
-  local producer_key = PREFIX .. 'producer:' .. producer
-  local known = redis.call('HMGET', producer_key, channel, 'done:' .. channel)
-  if known[1] and applied >= tonumber(known[1]) then
+  local producer_key, place = PREFIX .. 'producer:' .. producer, producer .. ' ' .. channel
+  local known = redis.call('HMGET', producer_key, channel, 'done:' .. channel, 'passed:' .. channel)
+  local oldest = has_aside and redis.call('ZRANGE', ASIDE .. ':' .. place, 0, 0)[1]
+  applied = math.max(applied, tonumber(known[3] or known[2]) or 0)
+  if known[1] and oldest then
+    redis.call('HSET', producer_key, 'done:' .. channel, int(math.min(applied, oldest - 1)), 'passed:' .. channel, int(applied))
+  elseif known[1] and applied >= tonumber(known[1]) then
     close_channel(producer, channel, lifetime)
-  elseif known[1] and applied > tonumber(known[2]) then
+  elseif known[1] then
     redis.call('HSET', producer_key, 'done:' .. channel, int(applied))
+    if known[3] then redis.call('HDEL', producer_key, 'passed:' .. channel) end
   end
+  if has_aside and not oldest then redis.call('ZREM', ASIDE, place) end
 end
 
 -- This is Redis's high-water mark for the database.

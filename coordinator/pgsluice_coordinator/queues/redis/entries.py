@@ -7,8 +7,9 @@ import msgspec
 
 from pgsluice.wire.message import Result
 from pgsluice.wire.values import UNDECODABLE
+from pgsluice_coordinator.queues import AsideSpan
 from pgsluice_coordinator.schedule.backlog import StreamState
-from pgsluice_writer.batch import Batch, Content, Message, Outcome, Part
+from pgsluice_writer.batch import Batch, Content, Message, News, Part
 from pgsluice_writer.decode.body import ContentReader, is_producer
 from pgsluice_writer.ledger.records import channel_id
 
@@ -72,37 +73,39 @@ def end_of_read(fences: list[bytes], most_bytes: int, last: int) -> int:
     return min(last, within[-1] if within else marks[0][1])
 
 
-def acknowledgement(outcomes: Sequence[Outcome]) -> bytes:
-    """The first argument of acknowledge.lua."""
+def acknowledgement(
+    batches: Sequence[Batch], news: Sequence[News], added: Sequence[AsideSpan], removed: Sequence[AsideSpan]
+) -> bytes:
+    """The first argument of acknowledge.lua. `added` have gone aside, and `removed` are no longer there."""
     by_stream: dict[str, list[Part]] = {}
     results: dict[str, list[Result]] = {}
     returned: list[tuple[str, msgspec.Raw]] = []
-    marks: dict[tuple[str, str], int] = {}
-    for outcome in outcomes:
-        for stream, parts in outcome.batch.by_stream.items():
-            by_stream.setdefault(stream, []).extend(parts)
-            for producer, last in {part.message.producer: part for part in parts}.items():
-                key = producer, last.message.channel
-                marks[key] = max(last.numbers[1], marks.get(key, 0))
-        for producer, result in outcome.results:
-            if isinstance(result, Result):
-                results.setdefault(producer, []).append(result)
-            else:
-                returned.append((f"{producer} {result.number}", _string(result.data)))
+    marks = {(each.producer, each.channel): 0 for each in removed}
+    for stream, parts in (each for batch in batches for each in batch.by_stream.items()):
+        by_stream.setdefault(stream, []).extend(parts)
+        for producer, last in {part.message.producer: part for part in parts}.items():
+            key = producer, last.message.channel
+            marks[key] = max(last.numbers[1], marks.get(key, 0))
+    for producer, result in news:
+        if isinstance(result, Result):
+            results.setdefault(producer, []).append(result)
+        else:
+            returned.append((f"{producer} {result.number}", _string(result.data)))
     streams = [_stream_acknowledgement(stream, parts) for stream, parts in by_stream.items()]
-    return msgspec.msgpack.encode(
-        [
-            streams,
-            [(producer, packed_name(channel), last) for (producer, channel), last in marks.items()],
-            results,
-            returned,
-        ]
-    )
+    moved = [(producer, packed_name(channel), last) for (producer, channel), last in marks.items()]
+    return msgspec.msgpack.encode([streams, moved, results, returned, _packed_spans(added), _packed_spans(removed)])
+
+
+def aside_spans(place: str, members: list[bytes]) -> list[AsideSpan]:
+    """`members` is the reply to ZRANGE WITHSCORES, for the key that ends in `place`."""
+    producer, _, channel = place.partition(" ")
+    pairs = zip(members[::2], members[1::2], strict=True)
+    return [AsideSpan(producer, channel, int(first), int(float(last))) for first, last in pairs]
 
 
 def last_commit(batch: Batch) -> tuple[str, str, int] | None:
     """A mark that the batch moved: its producer, the id of its channel, and its value."""
-    part = next((part for part in reversed(batch.parts) if part.rows), None)
+    part = None if batch.is_from_aside else next((part for part in reversed(batch.parts) if part.rows), None)
     return None if part is None else (part.message.producer, channel_id(part.message.channel), part.numbers[1])
 
 
@@ -126,6 +129,10 @@ def _stream_acknowledgement(stream: str, parts: list[Part]) -> tuple[object, ...
     partial = parts[-1].stop if parts[-1].stop < last.rows else 0
     producer = last.producer if last.size else ""
     return packed_name(stream), first.id.decode(), last.id.decode(), producer, last.first, rows, size, partial
+
+
+def _packed_spans(spans: Sequence[AsideSpan]) -> list[tuple[object, ...]]:
+    return [(each.producer, packed_name(each.channel), each.first, each.last) for each in spans]
 
 
 def packed_name(name: str) -> msgspec.Raw:

@@ -24,7 +24,8 @@ for _, producer in ipairs(redis.call('ZRANGE', PREFIX .. 'pending', 0, -1)) do
   for i = 1, #record, 2 do
     local channel = string.match(record[i], '^done:(.*)')
     if channel and suspects[channel] then
-      pending[#pending + 1] = {producer, channel, tonumber(record[i + 1]), tonumber(redis.call('HGET', key, channel))}
+      local last, passed = unpack(redis.call('HMGET', key, channel, 'passed:' .. channel))
+      pending[#pending + 1] = {producer, channel, tonumber(passed or record[i + 1]), tonumber(last)}
     end
   end
 end

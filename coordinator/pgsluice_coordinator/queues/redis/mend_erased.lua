@@ -8,7 +8,8 @@ local streams, producers = unpack(cmsgpack.unpack(ARGV[3]))
 for _, each in ipairs(producers) do
   local producer, channel, last_accepted, last_kept, gaps = unpack(each)
   local key = PREFIX .. 'producer:' .. producer
-  local known = redis.call('HMGET', key, channel, 'erased')
+  local known = redis.call('HMGET', key, channel, 'erased', 'passed:' .. channel)
+  last_kept = math.max(last_kept, tonumber(known[3]) or 0) -- Writes that are aside keep it open too.
   if known[1] then
     local erased = known[2] and cmsgpack.unpack(known[2]) or {}
     for _, gap in ipairs(gaps) do erased[#erased + 1] = {channel, gap[1], gap[2]} end

@@ -17,7 +17,7 @@ from pgsluice.wire.message import RECEIPT_SECONDS, Result
 from pgsluice.wire.returned import RETURNED_SECONDS, ReturnedValues
 from pgsluice_coordinator.database import Database
 from pgsluice_coordinator.losses import Loss, record_loss
-from pgsluice_coordinator.queues import HighWater, Leadership, Overview, Survey, Watch
+from pgsluice_coordinator.queues import AsideSpan, HighWater, Leadership, Overview, Survey, Watch
 from pgsluice_coordinator.queues.redis import entries as stored
 from pgsluice_coordinator.queues.redis.client import RedisClient
 from pgsluice_coordinator.queues.redis.erasures import Audit, Holding, Pending
@@ -159,24 +159,43 @@ class RedisSource:
             applied = marks.get((message.producer, channel_id(message.channel)), 0) - message.first + 1
             remaining.append(Part(message, min(max(applied, 0), message.rows), message.rows))
         spans = [(producer, oldest[producer, channel], last) for (producer, channel), last in marks.items()]
-        rows = await self._database.fetch(_RESULTS, *map(list, zip(*spans, strict=True)))
-        news: list[News] = [(producer, Result(*result)) for producer, *result in rows]
+        news = await self._verdicts_in(spans)
         if any(part.message.content.returns for part in parts):
             untold = await self._untold(marks, {channel_id(channel): channel for _, channel in firsts})
-            rows = await self._database.fetch(_RETURNED, *map(list, zip(*untold, strict=True)))
-            news += [(producer, ReturnedValues(number, data)) for producer, number, data in rows]
+            news += await self._returned_in(untold)
         return remaining, news
 
     async def channels_before(self, calls: Sequence[Message]) -> list[frozenset[str]]:
         records = await self._redis.execute([("HGETALL", self._redis.key("producer", call.producer)) for call in calls])
         return list(map(stored.channels_before, calls, records))
 
-    async def acknowledge(self, outcomes: Sequence[Outcome]) -> list[str]:
+    async def acknowledge(self, outcomes: Sequence[Outcome], aside: Sequence[Message] = ()) -> list[str]:
         self._commits.extend(filter(None, (stored.last_commit(each.batch) for each in outcomes)))
+        from_aside = (part for each in outcomes if each.batch.is_from_aside for part in each.batch.parts)
+        added, removed = list(map(AsideSpan.of, aside)), [AsideSpan.of(part.message) for part in from_aside]
+        news = [each for outcome in outcomes for each in outcome.results]
+        return await self._acknowledge(stored.acknowledgement([each.batch for each in outcomes], news, added, removed))
+
+    async def told_aside(self) -> list[AsideSpan]:
+        [places] = await self._redis.execute([("ZRANGE", self._redis.key("aside"), 0, -1)])
+        names = [place.decode("latin-1") for place in places]
+        asked: list[Command] = [("ZRANGE", self._redis.key("aside", name), 0, -1, "WITHSCORES") for name in names]
+        replies = await self._redis.execute(asked) if asked else []
+        return [span for name, reply in zip(names, replies, strict=True) for span in stored.aside_spans(name, reply)]
+
+    async def release_aside(self, spans: Sequence[AsideSpan]) -> None:
+        if spans:
+            await self._database.fetch("select {schema}.barrier()")  # Their commits may be visible, and not durable.
+            self._database.connection.check_durable()
+            numbers = [(each.producer, each.first, each.last) for each in spans]
+            news = [*await self._verdicts_in(numbers), *await self._returned_in(numbers)]
+            await self._acknowledge(stored.acknowledgement([], news, [], spans))
+
+    async def _acknowledge(self, acknowledgement: bytes) -> list[str]:
         if not self._commits:
             # These writes are dropped on the word of earlier commits, which the database must then never lose.
             self._commits.extend(await self._database.fetch(_LAST_COMMITS))
-        arguments = stored.acknowledgement(outcomes), RECEIPT_SECONDS, msgspec.msgpack.encode(list(self._commits))
+        arguments = acknowledgement, RECEIPT_SECONDS, msgspec.msgpack.encode(list(self._commits))
         bounds = RETURNED_SECONDS, int(default_queue_bytes(self._redis.connection.info) * RECEIPTS_SHARE)
         if (strays := await self._redis.run(ACKNOWLEDGE, *arguments, *bounds, repeatable=False)) is None:
             raise Setback(Cause.OVERTAKEN, "something else has changed the queue")
@@ -222,6 +241,14 @@ class RedisSource:
     @cached_property
     def _tenancy(self) -> Tenancy:
         return Tenancy(self._redis, self._database)
+
+    async def _verdicts_in(self, spans: Sequence[tuple[str, int, int]]) -> list[News]:
+        rows = await self._database.fetch(_RESULTS, *map(list, zip(*spans, strict=True)))
+        return [(producer, Result(*result)) for producer, *result in rows]
+
+    async def _returned_in(self, spans: Sequence[tuple[str, int, int]]) -> list[News]:
+        rows = await self._database.fetch(_RETURNED, *map(list, zip(*spans, strict=True)))
+        return [(producer, ReturnedValues(number, data)) for producer, number, data in rows]
 
     async def _untold(self, marks: dict[tuple[str, str], int], channels: dict[str, str]) -> list[tuple[str, int, int]]:
         """The numbers up to each mark that are not acknowledged. A long message stays whole until its last write is."""

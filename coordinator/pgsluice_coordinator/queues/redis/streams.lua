@@ -29,7 +29,7 @@ end
 -- Nothing more of the producer's is pending in the channel. It is forgotten only once that holds for all channels.
 local function close_channel(producer, channel, lifetime)
   local key, kind = PREFIX .. 'producer:' .. producer, string.sub(channel, 1, 5)
-  redis.call('HDEL', key, channel, 'done:' .. channel)
+  redis.call('HDEL', key, channel, 'done:' .. channel, 'passed:' .. channel)
   if kind == 'bulk:' then redis.call('HINCRBY', key, 'open_bulk', -1) end
   if kind == 'call:' and redis.call('HEXISTS', key, 'open_calls') == 1 then
     redis.call('HINCRBY', key, 'open_calls', -1)

@@ -8,6 +8,8 @@
 --   committed          sorted set: the channels that were last committed to, by when
 --   producer:<id>      hash: the last number and token accepted, and the channels with writes pending
 --   pending            sorted set: the producers that have writes pending
+--   aside:<id> <chan>  sorted set: the first number of each write that is aside, by its last
+--   aside              sorted set: the ends of those keys' names
 --   verdicts:<id>      sorted set: why writes failed, by their last sequence number
 --   verdict_bytes      sorted set: the producers that have verdicts, by the size of those
 --   returned           hash: the values that writes asked for, by "<id> <number>", and their `bytes` in all

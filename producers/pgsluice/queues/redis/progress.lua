@@ -3,8 +3,17 @@
 -- For each it returns {sent, pending, forgotten, verdict, failed, returned, the token of its producer's last send}.
 -- ARGV, for each span: producer, channel or "" for all, first, last, and 1 if its write asked for values.
 
-local function is_pending(producer_key, channel, last, sent, done, open)
-  -- A channel has a `done:` field only while it has writes pending.
+-- If the key has been deleted, any of them may be.
+local function has_aside(producer, channel, first, last)
+  local key = PREFIX .. 'aside:' .. producer .. ' ' .. channel
+  local next_aside = redis.call('ZRANGE', key, int(first), '+inf', 'BYSCORE', 'LIMIT', 0, 1)[1]
+  return redis.call('EXISTS', key) == 0 or (next_aside and tonumber(next_aside) <= last)
+end
+
+local function is_pending(producer, channel, first, last, sent, done, open, passed)
+  local producer_key = PREFIX .. 'producer:' .. producer
+  -- A channel has a `passed:` field only while it has writes aside, and a `done:` field only while it has any pending.
+  if passed and tonumber(passed) >= last and tonumber(done) < last then return has_aside(producer, channel, first, last) end
   if channel ~= '' then return done and tonumber(done) < last end
   -- A flush usually covers all that was sent. The count of open channels then answers it, without a look at each.
   if last >= sent and (tonumber(open) or 0) > 0 then return true end
@@ -46,9 +55,9 @@ end
 local function progress(producer, channel, first, last, returns)
   local producer_key, verdicts_key = PREFIX .. 'producer:' .. producer, PREFIX .. 'verdicts:' .. producer
   local known = redis.call('HMGET', producer_key,
-    'sent', 'forgotten', 'verdicts', 'done:' .. channel, 'token', 'open', 'erased', 'waited')
+    'sent', 'forgotten', 'verdicts', 'done:' .. channel, 'token', 'open', 'erased', 'waited', 'passed:' .. channel)
   local sent, forgotten, token = tonumber(known[1]) or 0, tonumber(known[2]) or 0, known[5] or ''
-  if is_pending(producer_key, channel, last, sent, known[4], known[6]) then
+  if is_pending(producer, channel, first, last, sent, known[4], known[6], known[9]) then
     if tonumber(known[8]) ~= sent then say_that_a_caller_waits(producer_key, sent) end
     return {sent, 1, forgotten, false, 0, false, token}
   end

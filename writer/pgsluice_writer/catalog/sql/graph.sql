@@ -35,8 +35,10 @@ select json_build_object(
     'foreign_keys', array(
         select json_build_array(
             conrelid::int8, confrelid::int8, confdeltype, confupdtype,
-            array(select attname from pg_attribute where attrelid = conrelid and attnum = any(conkey)),
-            array(select attname from pg_attribute where attrelid = confrelid and attnum = any(confkey)))
+            array(select (select attname from pg_attribute where attrelid = conrelid and attnum = number)
+                from unnest(conkey) number),
+            array(select (select attname from pg_attribute where attrelid = confrelid and attnum = number)
+                from unnest(confkey) number))
         from pg_constraint where conrelid = any(relations) and contype = 'f' and conparentid = 0),
     'triggered', array(select distinct tgrelid::int8 from pg_trigger where tgrelid = any(relations) and not tgisinternal)
 )::text

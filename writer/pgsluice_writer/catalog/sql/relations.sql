@@ -94,6 +94,7 @@ select json_build_object(
                 where attrelid = i.indrelid and attnum > 0 and i.indrelid = c.oid and i.indisvalid and i.indisunique
                     and (attnum = any(i.indkey[0:i.indnkeyatts - 1]) or i.indexprs ~ (':varattno ' || attnum || ' '))
                 order by attname),
+            'equates_nulls', coalesce((to_jsonb(i) ->> 'indnullsnotdistinct')::bool, false),
             'equates_columns', i.indrelid = c.oid and i.indisvalid and not i.indisexclusion and i.indexprs is null
                 and not exists(select from pg_opclass where oid = any(i.indclass) and not opcdefault)
                 and not exists(select from pg_collation where oid = any(i.indcollation) and not collisdeterministic),

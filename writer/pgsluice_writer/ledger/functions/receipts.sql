@@ -29,6 +29,10 @@ begin
         where q.producer = sender and q.first + q.done <= high and q.first + q.rows > low
             and q.channel = coalesce(in_channel, q.channel) and q.first between floor and high
     ) or exists(
+        select from {schema}.aside a
+        where a.producer = sender and a.first between floor and high and a.first + a.rows > low
+            and a.channel = coalesce(in_channel, a.channel)
+    ) or exists(
         select from {schema}.unconfirmed
         where producer = sender and is_enlisted = (low >= {first_enlisted})
             and reach >= {schema}.reach_of(low, transaction_id) and numbers && int8range(low, high, '[]'));
@@ -135,6 +139,7 @@ begin
     pending := exists(
         select from (
             select first from {schema}.queue where producer = sender and first >= {first_enlisted}
+            union all select first from {schema}.aside where producer = sender and first >= {first_enlisted}
             union all select lower(unnest(numbers)) from {schema}.unconfirmed where producer = sender and is_enlisted
         ) unsettled(number)
         left join lateral {schema}.enlistment_of(sender, number) e on true

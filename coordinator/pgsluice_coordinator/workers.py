@@ -1,29 +1,35 @@
-"""A lane's workers: tasks with a connection each, which take a batch and hand back its outcome."""
+"""Workers: tasks with a connection each, which take a batch and hand back its outcome."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import anyio
 from anyio.abc import TaskGroup
 
 from pgsluice_coordinator.installation import Installation
-from pgsluice_coordinator.leader.commit_order import FlightTurn
-from pgsluice_coordinator.schedule.flight import Flight
-from pgsluice_writer.batch import Outcome
+from pgsluice_writer.batch import Batch, Outcome
 from pgsluice_writer.commit.attempt import commit_batch
 from pgsluice_writer.commit.execute import report_bug
 from pgsluice_writer.commit.session import Session
+from pgsluice_writer.commit.turn import Turn
 from pgsluice_writer.errors import Cause, Failed, Setback
 
 RECONNECT_SECONDS = 0.5
 ROLLBACK_SECONDS = 2.0
 
 
+class Job(NamedTuple):
+    batch: Batch
+    turn: Turn
+    on_finished: Callable[[Outcome | Setback], None]
+
+
 @dataclass(eq=False)
 class Worker:
     session: Session | None = None
-    work: tuple[Flight, FlightTurn] | None = None
+    work: Job | None = None
     scope: anyio.CancelScope = field(default_factory=anyio.CancelScope)
     """The watchdog cancels this when the connection has gone silent in mid-batch."""
     retiring: bool = False
@@ -36,11 +42,10 @@ class Pool:
         installation: Installation,
         incarnation: str,
         tasks: TaskGroup,
-        finished: Callable[[Flight, Outcome | Setback], None],
         changed: Callable[[], None],
     ) -> None:
         self._options, self._ledger = installation.options, installation.ledger(incarnation)
-        self._tasks, self._finished, self._changed = tasks, finished, changed
+        self._tasks, self._changed = tasks, changed
         self._workers: list[Worker] = []
         """The oldest comes first."""
         self.cannot_connect: Setback | None = None
@@ -64,9 +69,9 @@ class Pool:
             if worker.retiring:
                 worker.nudge.set()
 
-    def give(self, flight: Flight, turn: FlightTurn) -> Worker:
+    def give(self, job: Job) -> Worker:
         worker = self._idle()[0]
-        worker.work, worker.scope = (flight, turn), anyio.CancelScope()
+        worker.work, worker.scope = job, anyio.CancelScope()
         worker.nudge.set()
         return worker
 
@@ -77,7 +82,7 @@ class Pool:
         try:
             while worker.work or not worker.retiring:
                 if worker.work:
-                    await self._run(worker, *worker.work)
+                    await self._run(worker, worker.work)
                 elif worker.session is None:
                     await self._connect(worker)
                 else:
@@ -102,10 +107,10 @@ class Pool:
         if worker.session is None:
             await self._idle_for(worker, RECONNECT_SECONDS)
 
-    async def _run(self, worker: Worker, flight: Flight, turn: FlightTurn) -> None:
+    async def _run(self, worker: Worker, job: Job) -> None:
         result: Outcome | Setback = Setback(Cause.CONNECTION, "the connection went silent")
         with worker.scope:
-            result = await self._attempt(worker, flight, turn)
+            result = await self._attempt(worker, job)
         setback = result if isinstance(result, Setback) else result.setback
         if setback and worker.session:
             await _recover(worker.session, setback)
@@ -113,17 +118,16 @@ class Pool:
                 await worker.session.close()
                 worker.session = None
         worker.work = None
-        self._finished(flight, result)
-        turn.end(committed=setback is None)
+        job.on_finished(result)
 
-    async def _attempt(self, worker: Worker, flight: Flight, turn: FlightTurn) -> Outcome | Setback:
+    async def _attempt(self, worker: Worker, job: Job) -> Outcome | Setback:
         try:
             if worker.session is None or not worker.session.usable:  # A proxy may have closed it while idle.
                 if worker.session:
                     await worker.session.close()
                 worker.session = await Session.open(self._options)
-            worker.session.blocked_by = []
-            return await commit_batch(worker.session, flight.batch, self._ledger, turn)
+            worker.session.blocked_by, worker.session.cancel_after_lock_seconds = "", None
+            return await commit_batch(worker.session, job.batch, self._ledger, job.turn)
         except Setback as setback:
             return setback.with_traceback(None)
         except Exception as error:

@@ -44,7 +44,7 @@ class Company:
         statements = statements_of(runs)
         if any(statement.failure for statement in statements):
             return False
-        return not (any(map(_time_positions, statements)) and any(map(_says_now, runs)))
+        return not (any(map(_time_positions, statements)) and any(map(says_now, runs)))
 
     def _judge(self, shapes: tuple[Shape, ...]) -> bool:
         statements = {self._statements[shape] for shape in shapes}
@@ -61,7 +61,7 @@ def _time_positions(statement: Statement) -> Positions:
     return tuple(at for at, column in enumerate(statement.columns) if column.may_hold_time)
 
 
-def _says_now(run: Run) -> bool:
+def says_now(run: Run) -> bool:
     block = run.block
     unread = (at for at in _time_positions(run.statement) if not (block.vectors and type(block.vectors[at]) is Fixed))
     return any(_NOW.search(" ".join(_texts(block.column(at)))) for at in unread)
