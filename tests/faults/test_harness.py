@@ -43,7 +43,7 @@ def test_every_fault_loses_and_repeats_nothing(queue):
     assert report.verdict.violations == []
     groups = schedule.groups(queue, schedule.LONG_MODE_ONLY)
     assert report.faults.keys() == {fault.__name__ for group in groups for fault in group}
-    assert report.writes["accepted"] > 1000
+    assert report.writes["accepted"] > 1000 and report.seen_aside > 10
     for way in ("alone", "buffered", "in_background", "in_bulk"):
         assert any(call.startswith(f"interrupting.{way}") and "unknown" in call for call in report.calls)
 

@@ -37,6 +37,10 @@ class Catalog:
         return all(table.fingerprint == _fingerprint(table, tuple(self._database.foreign_keys)) for table in tables)
 
 
+def table_with(oid):
+    return next(table for table, each in _OIDS.items() if each == oid)
+
+
 def function_for(table):
     return _FUNCTIONS[table].name
 

@@ -7,18 +7,22 @@ another has changed or deleted, and then looks again.
 Each row also has a `history` of the values that were assigned to it. Two writes that swap places therefore show
 in the final tables even if a third overwrites both. Increments leave no history, because they commute.
 A stamp that is older than the one which it replaces goes in the history too.
+
+The application only locks rows. A transaction that meets such a lock times out at once, unless it is patient.
 """
 
 from order.schema import COLUMNS, TRIGGERED, UNIQUE_COLUMNS
 from order.tasks import Pause
 
-DUPLICATE, BROKEN_REFERENCE = "23505", "23503"
+DUPLICATE, BROKEN_REFERENCE, LOCK_TIMEOUT = "23505", "23503", "55P03"
 
 # These are PostgreSQL's FOR KEY SHARE, FOR NO KEY UPDATE and FOR UPDATE, each with the modes that block it.
 _BLOCKED_BY = {"refer": {"delete"}, "change": {"change", "delete"}, "delete": {"refer", "change", "delete"}}
 
 
 class Violation(Exception):
+    is_of_parent = False
+
     def __init__(self, sqlstate, missing_parent=None):
         super().__init__(sqlstate)
         self.sqlstate, self.missing_parent = sqlstate, missing_parent
@@ -34,7 +38,11 @@ class Database:
         self.open_transactions = []
         self.failures = {}
         """The SQLSTATE of each failed write, by its message and its index in that."""
-        self.marks, self.keys = {}, set()
+        self.marks, self.keys, self.aside = {}, set(), {}
+        self.held = set()
+        """The application's locks, each a place and a mode."""
+        self.may_look_first = True
+        """False if the service lacks the grants to ask which rows are locked."""
         self.settled = []
         """A message is added each time that some of its writes are committed, or recorded as failed."""
         self.overlaps = 0
@@ -52,6 +60,11 @@ class Database:
         self.open_transactions.append(Transaction(self))
         return self.open_transactions[-1]
 
+    def try_to_hold(self, place, mode):
+        """The application locks a row, unless it would have to wait."""
+        if place in self.rows and Transaction(self)._is_free(place, mode):
+            self.held.add((place, mode))
+
     def try_to_add(self, key):
         """Add a foreign key, unless ALTER TABLE would have to wait for a transaction that uses either table."""
         if not any(transaction.uses(key.child, key.parent) for transaction in self.open_transactions):
@@ -63,9 +76,9 @@ class Transaction:
         self._database = database
         self._changes = {}
         """A deleted row is None."""
-        self._locks = set()
+        self._locks, self._used = set(), set()
         self.began_at, self._records, self._marks = database.read_clock(), [], {}
-        self.is_call = self.guards_stamps = False
+        self.is_call = self.guards_stamps = self.is_patient = False
 
     def record(self, function, argument):
         """Call the function if the transaction commits."""
@@ -83,6 +96,18 @@ class Transaction:
             raise Violation(DUPLICATE)
         self.record(self._database.keys.add, digest)
 
+    async def claim_aside(self, number):
+        await self._lock(("aside", number), "change")
+        self.record(self._database.aside.pop, number)
+        return number in self._database.aside
+
+    async def is_locked(self, place, mode, waits):
+        """As SKIP LOCKED does, it takes the lock if it can."""
+        if self._read(place) is not None and (waits or self._is_free(place, mode)):
+            await self._lock(place, mode, is_use=False)
+            return False
+        return self._read(place) is not None
+
     def commit(self):
         rows = self._database.rows | self._changes
         self._database.rows = {place: row for place, row in rows.items() if row is not None}
@@ -96,7 +121,7 @@ class Transaction:
 
     def abort(self):
         """A server undoes a transaction at its first error, and so releases its locks."""
-        self._changes, self._locks = {}, set()
+        self._changes, self._locks, self._used = {}, set(), set()
 
     def uses(self, *tables):
         return any(place[0] in tables for place, _ in self._locks)
@@ -168,8 +193,15 @@ class Transaction:
         for key in self._database.foreign_keys:
             if key.child == table and key.column in changed and new[key.column] is not None:
                 parent = (key.parent, new[key.column])
-                if not await self._find_and_lock(parent, "refer"):
+                if not await self._find_parent(parent):
                     raise Violation(BROKEN_REFERENCE, missing_parent=parent)
+
+    async def _find_parent(self, place):
+        try:
+            return await self._find_and_lock(place, "refer")
+        except Violation as violation:
+            violation.is_of_parent = True
+            raise
 
     async def _take_unique(self, table, column, old, new):
         for value in (old, new):
@@ -190,7 +222,7 @@ class Transaction:
 
     def _note_overlap(self, *uses):
         others = [other for other in self._database.open_transactions if other is not self and not other.is_call]
-        if not self.is_call and any(other.uses(*uses) for other in others):
+        if not self.is_call and any(other._used.intersection(uses) for other in others):
             self._database.overlaps += 1
 
     def _read(self, place):
@@ -207,14 +239,17 @@ class Transaction:
         await self._lock(place, mode)
         return self._read(place)
 
-    async def _lock(self, place, mode):
-        def is_free():
-            others = [other for other in self._database.open_transactions if other is not self]
-            return not any((place, held) in other._locks for other in others for held in _BLOCKED_BY[mode])
+    def _is_free(self, place, mode):
+        others = [other._locks for other in self._database.open_transactions if other is not self]
+        return not any((place, held) in each for each in (self._database.held, *others) for held in _BLOCKED_BY[mode])
 
-        if not is_free():
-            await Pause(is_free, is_for_a_lock=True)
+    async def _lock(self, place, mode, is_use=True):
+        if not self.is_patient and any((place, held) in self._database.held for held in _BLOCKED_BY[mode]):
+            raise Violation(LOCK_TIMEOUT)
+        if not self._is_free(place, mode):
+            await Pause(lambda: self._is_free(place, mode), is_for_a_lock=True)
         self._locks.add((place, mode))
+        self._used.update(place[:1] if is_use else ())
 
 
 def _new_row(write):

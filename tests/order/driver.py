@@ -1,8 +1,8 @@
 """Runs the product's real ordering code against the model.
 
-These are real: `Intake` and `Tables`; `Scheduler`, with its cuts and flights; `CommitOrder`; and `commit_batch`,
-with its plans, its supplied ids and times, its runner for writes in order, `commit_each` and `Transactions`. The rest
-is replaced:
+These are real: `Intake` and `Tables`; `Scheduler`, with its cuts and flights; `CommitOrder`; `Errands`; and
+`commit_batch`, with its plans, its supplied ids and times, its runner for writes in order, `commit_each` and
+`Transactions`. The rest is replaced:
 
     the leader's loop and its workers    Service
     the queue's Source                   source.py
@@ -13,6 +13,7 @@ is replaced:
 
 import math
 from contextlib import ExitStack, nullcontext
+from itertools import count
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -22,13 +23,15 @@ from order import session
 from order.catalog import Catalog
 from order.source import Source
 from order.tasks import Event, Pause, Task, run_alone
-from pgsluice_coordinator.leader import commit_order, intake, tables
+from pgsluice.wire.names import Name
+from pgsluice_coordinator.aside import stored
+from pgsluice_coordinator.leader import commit_order, errands, intake, tables
 from pgsluice_coordinator.leader.commit_order import CommitOrder
 from pgsluice_coordinator.leader.loop import RECHECK_SECONDS
+from pgsluice_coordinator.report import Observer
 from pgsluice_coordinator.schedule.scheduler import Scheduler
 from pgsluice_coordinator.schedule.sizing import TARGET_SECONDS, Costs, Size
 from pgsluice_coordinator.settings import Bounds, Settings
-from pgsluice_writer.batch import Outcome
 from pgsluice_writer.commit import attempt, execute, in_order, together, transaction
 from pgsluice_writer.errors import Cause, Setback
 
@@ -49,8 +52,13 @@ class Service:
         costs = Costs()
         costs.size = lambda work, width, guess: Size(batch_rows, "time", TARGET_SECONDS / batch_rows)
         costs.learn = lambda *measurements: None
-        self._scheduler, self._commit_order = Scheduler(costs), CommitOrder()
-        self._intake = intake.Intake(self._scheduler, Source(database, queue, read_messages))
+        self._scheduler, self._source = Scheduler(costs), Source(database, queue, read_messages)
+        self.aside = self._scheduler.backlog.aside
+        self._commit_order, self._intake = CommitOrder(self.aside), intake.Intake(self._scheduler, self._source)
+        self.errand_tasks = []
+        shared = SimpleNamespace(tags=map(str, count()), at_work={}, observer=Observer(), stopping=False)
+        pools = [SimpleNamespace(idle=1, cannot_connect=None, resize=_nothing, give=self._give) for _ in range(2)]
+        self._errands = errands.Errands(shared, self._scheduler.backlog, pools, _nothing)
         self._own_connection = SimpleNamespace(
             installation=SimpleNamespace(name="pgsluice"), run=lambda query: query(None)
         )
@@ -66,6 +74,8 @@ class Service:
             intake: {"time": SimpleNamespace(monotonic=lambda: self.now)},
             tables: {"load_destinations": self._catalog.load_destinations, "find_changed": self._catalog.find_changed},
             commit_order: {"time": database_clock},
+            errands: {"time": SimpleNamespace(monotonic=lambda: self.now)},
+            stored: {"numbers": self._numbers_aside, "numbered": self._numbered_aside},
             in_order: {"time": database_clock, "MIN_TOGETHER": 2},  # Or no stretch here would be long enough.
             transaction: {"time": database_clock, "Binder": session.Binder, "Describer": session.Describer},
             execute: {"unnest_command": lambda *round: None, "report_bug": _raise},
@@ -83,23 +93,35 @@ class Service:
         self._scheduler.settings = Settings(**bounds, wait_for_partial_batches=False, paused=tuple(names))
         self._tables.reconsider()
 
+    def forget(self, table):
+        self._tables.forget([Name(None, table)])
+
     def lead(self, seconds):
         """Let time pass, and take one turn of the leader's loop. Each new batch runs up to its first round trip."""
         scheduler = self._scheduler
         self.now += seconds
         for flight in [flight for flight, batch in self.batches.items() if batch.is_done]:
             self._settle(flight, self.batches.pop(flight).result)
+        for batch, result in self._errands.settle(0.0):
+            if isinstance(result, Setback) and result.cause == Cause.CATALOG:
+                self._tables.suspect({**batch.destinations, **batch.bystanders})
         if self.now - self._rechecked_at >= RECHECK_SECONDS:
             self._rechecked_at = self.now
             scheduler.tidy(self.now)
         run_alone(self._intake.survey())
         self._describe_channels()
         filling = run_alone(self._intake.read(self._needed))
+        if self._intake.has_replayed or self._errands.is_unsure:
+            self._intake.has_replayed = False
+            run_alone(self._errands.reload(None, self._source))
+        self._describe_channels()
+        self._errands.dispatch(scheduler.flights, self.now)
         free = {lane: scheduler.scale(lane, self.now).workers - len(scheduler.flying(lane)) for lane in self._workers}
         dispatch = scheduler.dispatch(free, filling, self.now)
         self._needed = dispatch.needed
         for flight in dispatch.flights:
-            self.batches[flight] = Task(self._work(flight, self._commit_order.turn_for(flight)))
+            turn = self._commit_order.turn_for(flight)
+            self.batches[flight] = Task(self._work(flight.batch, turn, turn.end))
             self.batches[flight].step()
 
     def set_back(self, batch):
@@ -116,15 +138,26 @@ class Service:
             self._tables.learn(lookup)
             self._tables.describe()
 
-    async def _work(self, flight, turn):
+    def _give(self, job):
+        self.errand_tasks = [*(each for each in self.errand_tasks if not each.is_done), Task(self._work(*job))]
+        self.errand_tasks[-1].step()
+
+    async def _numbers_aside(self, database):
+        return set(self.database.aside)
+
+    async def _numbered_aside(self, database, wanted):
+        return [write for number, write in self.database.aside.items() if number in wanted]
+
+    async def _work(self, batch, turn, on_finished):
         connection = session.Session(self.database, self.queue, self._catalog)
         try:
-            result = await attempt.commit_batch(connection, flight.batch, session.Ledger(), turn)
-            assert connection.is_idle
+            result = await attempt.commit_batch(connection, batch, session.Ledger(), turn)
+            assert connection.is_idle or result.setback
+            await connection.rollback()
         except Setback as setback:
             await connection.rollback()
             result = setback
-        turn.end(isinstance(result, Outcome) and not result.setback)
+        on_finished(result)
         return result
 
     def _settle(self, flight, result):
@@ -146,6 +179,10 @@ class Service:
 
 def _never_cancelled(seconds):
     return nullcontext(SimpleNamespace(cancelled_caught=False))
+
+
+def _nothing(*_):
+    pass
 
 
 def _raise(where, error):

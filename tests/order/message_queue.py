@@ -21,7 +21,7 @@ class Queue:
         """Every message that was ever appended, in order. Positions count from 1."""
         self.unfinished = {}
         """The messages that have not been acknowledged, by position."""
-        self._sent = Counter()
+        self._sent, self.firsts = Counter(), {}
 
     def append(self, message):
         own = [queued.message for queued in self.unfinished.values() if queued.message.producer == message.producer]
@@ -29,6 +29,7 @@ class Queue:
         self.accepted.append(message)
         position = len(self.accepted)
         self.unfinished[position] = Queued(message, position, self._sent[message.producer] + 1, has_own_stream)
+        self.firsts[position] = self.unfinished[position].first
         self._sent[message.producer] += len(message.writes)
 
     def message_at(self, position):

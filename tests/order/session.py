@@ -8,16 +8,18 @@ write, and on both sides of BEGIN and COMMIT. There another batch can step in, o
 from datetime import UTC, datetime
 from types import SimpleNamespace
 
+from order.catalog import table_with
 from order.database import Violation
 from order.tasks import Pause
 from order.writes import Write
-from pgsluice_writer.commit import probe, transaction
+from pgsluice_writer.commit import locks, probe, transaction
 from pgsluice_writer.commit.kept import KeptStatements
 from pgsluice_writer.commit.supply import TICK
 from pgsluice_writer.errors import ALREADY_APPLIED, CATALOG_CHANGED, Failed, Failure
-from pgsluice_writer.forms.command import Command, Reply
+from pgsluice_writer.forms.command import MANY_WRITES, Command, Reply
 
 _NOTHING = Command(b"nothing")
+_MODES = {"update": "delete", "no key update": "change", "key share": "refer"}
 _EPOCH = datetime.fromtimestamp(0, UTC)
 
 
@@ -55,6 +57,20 @@ class Ledger:
     barrier = keep_retries_out = _NOTHING
     incarnation = None
 
+    def __init__(self, claim=b"claim"):
+        self._claim = claim
+
+    @property
+    def of_aside(self):
+        return Ledger(b"claim_aside")
+
+    def locked_among(self, rows, keys, waits):
+        places = [(table_with(rows.relation), int(id)) for (id,) in keys]
+        return Command(b"locked_among", [places, _MODES[rows.mode], waits], write=MANY_WRITES, wants_reply=True)
+
+    def set_aside(self, writes, unless_locked):
+        return Command(b"set_aside", writes)
+
     def draw_ids(self, sequence, count, largest, is_wanted):
         return Command(b"draw", [count if is_wanted else 0], wants_reply=True)
 
@@ -62,10 +78,10 @@ class Ledger:
         pass
 
     def claim(self, parts):
-        return Command(b"claim", parts)
+        return Command(self._claim, parts)
 
     def claim_for_one(self, tag, lock_milliseconds, keeps_retries_out):
-        return lambda part: self.claim([part])
+        return lambda part: Command(b"open_and_claim", [lock_milliseconds, self.claim([part])])
 
     def check_catalog(self, tables):
         return Command(b"check_catalog", list(tables))
@@ -108,7 +124,7 @@ class Session:
         check_durable=lambda: None,
         info=SimpleNamespace(parameter_status=lambda name: "UTF8"),
     )
-    reset_commands, blocked_by, trips, trip_seconds, backend = (), (), 0, 0, 0
+    reset_commands, blocked_by, trips, trip_seconds, backend = (), "", 0, 0, 0
 
     def __init__(self, database, queue, catalog):
         self._database, self._queue, self._catalog = database, queue, catalog
@@ -126,7 +142,8 @@ class Session:
                 )
             except Violation as violation:
                 self._open.abort()
-                raise Failed(Failure(violation.sqlstate, "a constraint is violated"), command.write) from None
+                failure = Failure(violation.sqlstate, "a constraint is violated", is_of_parent=violation.is_of_parent)
+                raise Failed(failure, command.write) from None
             if command.wants_reply:
                 replies.append(Reply(1, [[str(value).encode() for value in row] for row in rows or ()]))
 
@@ -172,6 +189,7 @@ class Session:
         pass
 
     async def _settings(self, tag, lock_milliseconds):
+        self._open.is_patient = int(lock_milliseconds or 0) >= locks.PATIENT_SECONDS * 1000
         return [[1, "the only server", self._open.began_at]]
 
     async def _draw(self, count):
@@ -193,6 +211,25 @@ class Session:
                 raise Violation(ALREADY_APPLIED)
             self._open.record(self._database.settled.append, self._queue.message_at(part.message.position))
 
+    async def _open_and_claim(self, lock_milliseconds, claim):
+        await self._settings("", lock_milliseconds)
+        await _ACTIONS[claim.sql](self, *claim.values)
+
+    async def _claim_aside(self, *parts):
+        for part in parts:
+            if not await self._open.claim_aside(part.number_of_message):
+                raise Violation(ALREADY_APPLIED)
+            self._open.record(self._database.settled.append, self._queue.message_at(part.message.position))
+
+    async def _set_aside(self, *writes):
+        self._open.record(self._database.aside.update, {each.number: each for each in writes})
+
+    async def _locked_among(self, places, mode, waits):
+        await Pause()
+        if not self._database.may_look_first:
+            return []
+        return [[number] for number, place in enumerate(places, 1) if await self._open.is_locked(place, mode, waits)]
+
     async def _check_catalog(self, *tables):
         if not self._catalog.is_current(tables):
             raise Violation(CATALOG_CHANGED)
@@ -207,7 +244,8 @@ class Session:
 
     async def _keep_failed(self, *failures):
         for part, failure, _ in failures:
-            write = self._queue.message_at(part.message.position), part.start
+            position = part.message.position
+            write = self._queue.message_at(position), part.numbers[0] - self._queue.firsts[position]
             self._open.record(self._database.failures.update, {write: failure.sqlstate})
 
 
@@ -227,6 +265,10 @@ _ACTIONS = {
     b"write": Session._write,
     b"call": Session._call,
     b"claim": Session._claim,
+    b"open_and_claim": Session._open_and_claim,
+    b"claim_aside": Session._claim_aside,
+    b"set_aside": Session._set_aside,
+    b"locked_among": Session._locked_among,
     b"check_catalog": Session._check_catalog,
     b"find_keys": Session._find_keys,
     b"claim_keys": Session._claim_keys,

@@ -48,6 +48,12 @@ class Source:
             for call in calls
         ]
 
+    async def told_aside(self):
+        return []
+
+    async def release_aside(self, spans):
+        pass
+
     def _applied(self, message):
         mark = self._database.marks.get((message.producer, message.channel), 0)
         return min(max(mark - message.first + 1, 0), message.rows)

@@ -13,6 +13,7 @@ A seed always plays out in the same way. ORDER_SEEDS=2000 makes it a long run, a
 import os
 import random
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
@@ -91,7 +92,12 @@ NARROW_MIXES = {
         batch_rows=(2, 3),
     ),
 }
-MIXES = BROAD_MIXES | NARROW_MIXES
+# A row of `counters` makes a transaction wait, whatever else it writes.
+LOCKED_MIXES = {
+    f"{name}, with locked rows": replace(mix, statements=(*mix.statements, *COUNTERS), locks_rows=True)
+    for name, mix in (BROAD_MIXES | NARROW_MIXES).items()
+}
+MIXES = BROAD_MIXES | NARROW_MIXES | LOCKED_MIXES
 
 
 def check(mix, seed):
@@ -102,7 +108,7 @@ def check(mix, seed):
         world = play(workload, generator)
         serial = world.assert_serial()
         # A batch that starts too soon often gets the right result anyway, by deadlocking and being tried again.
-        assert not world.deadlocks, "two batches deadlocked"
+        assert mix.locks_rows or not world.deadlocks, "two batches deadlocked"
     except Exception as error:
         error.add_note("\n".join(map(repr, workload.messages)))
         error.add_note(f"To repeat it, set ORDER_FIRST_SEED={seed} ORDER_SEEDS=1.")

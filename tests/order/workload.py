@@ -49,6 +49,7 @@ class Mix:
     """A run draws from these its chance of a setback in each round, and its chance of a pause or resumption."""
     migrates: bool = False
     """Whether the foreign key from orders to products is added in mid-flight."""
+    locks_rows: bool = False
 
 
 class Workload:

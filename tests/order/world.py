@@ -31,7 +31,11 @@ class World:
     @property
     def running(self):
         """The batches that have not ended, oldest first."""
-        return [batch for batch in self.service.batches.values() if not batch.is_done]
+        return [batch for batch in (*self.service.batches.values(), *self.service.errand_tasks) if not batch.is_done]
+
+    @property
+    def is_drained(self):
+        return not (self.queue.unfinished or self.database.aside or self.running)
 
     @property
     def ready(self):
@@ -58,13 +62,20 @@ class World:
     def drain(self):
         """Finish all queued work. The newest batch that can move always does, so whatever may overtake will."""
         for _ in range(MAX_MOVES):
-            if not self.queue.unfinished:
+            if self.is_drained:
                 return
             if ready := self.ready:
                 ready[-1].step()
             else:
                 self.wait()
         raise AssertionError("the queue does not drain")
+
+    def run_all_that_can(self):
+        """While the application holds its locks."""
+        for _ in range(10):
+            while ready := self.ready:
+                ready[-1].step()
+            self.service.lead(LONG_WHILE_SECONDS)
 
     def wait(self):
         """Let time pass when no batch can move. A batch that waits for a lock then is in a deadlock, and gives up."""

@@ -66,8 +66,8 @@ def bulk(producer, *writes):
     return Message(producer, "bulk", writes)
 
 
-def transaction(producer, *writes):
-    return Message(producer, "transaction", writes)
+def transaction(producer, *writes, key=None):
+    return Message(producer, "transaction", writes, key)
 
 
 def call(producer, write):

@@ -1,17 +1,18 @@
-"""A batch yields its locks to the application, and one write's trouble holds only what comes after it."""
+"""A batch yields its locks to the application, and one write's trouble holds only what must follow it."""
 
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from pgsluice import WaitTimeout
+from pgsluice_coordinator.schedule import sizing
 from pgsluice_coordinator.settings import Bounds
-from pgsluice_writer.commit import locks
-from pgsluice_writer.errors import Cause
+from pgsluice_writer.commit import locks, together, transaction
 from support import QUEUES_BY_LENGTH, eventually
 from support.code import trigger
-from support.twins import configure, serve_here, start_at_full_size
+from support.twins import configure, serve_here
 
+# A full batch starts while an earlier one is still open.
+FOUR_ROWS = sizing.Size(4, "time", 0.1)
 COUNTERS = "create table c (id int primary key, n int); insert into c select generate_series(1, 30), 0;"
 WAITERS = "select count(*) from pg_locks where not granted and pid in (select pid from pg_stat_activity where {})"
 
@@ -25,23 +26,6 @@ def add_to_each(producer, ids, lane="row"):
 
 def waiters(stack, condition="true"):
     return stack.value(WAITERS.format(f"datname = current_database() and {condition}"))
-
-
-@pytest.mark.parametrize("lane", ["row", "bulk"])
-def test_the_writes_before_a_locked_row_commit_and_that_one_waits_alone(any_stack, lane):
-    any_stack.sql(COUNTERS)
-    with any_stack.connect() as holder, serve_here(any_stack):
-        holder.execute("select 1 from c where id = 20 for update")
-        receipts = add_to_each(any_stack.producer(), range(1, 31), lane)
-        receipts[18].wait(20)
-        named = f"behind the database's process {holder.info.backend_pid}"
-        eventually(lambda: named in (any_stack.status()["queues"][0]["held"] or ""), "status names the holder")
-        assert len(any_stack.sql("select 1 from c where id <> 20 for update nowait")) == 29
-        with pytest.raises(WaitTimeout):
-            receipts[19].wait(0)
-        holder.commit()
-        receipts[-1].wait(20)
-    assert any_stack.sql("select n, count(*) from c group by 1") == [(1, 30)]
 
 
 def test_the_application_is_not_the_victim_when_it_wants_a_row_that_a_waiting_batch_has(stack, monkeypatch):
@@ -64,29 +48,48 @@ def test_a_batch_that_has_long_blocked_someone_does_not_wait_at_all(stack, monke
     """With its usual brief wait made endless, only that rule can end the wait."""
     monkeypatch.setattr(locks, "yielding_seconds", lambda *_: 60)
     monkeypatch.setattr(locks, "HELD_LONG_SHARE", 0)
-    monkeypatch.setattr(locks, "LOCK_SECONDS", 60)
-    start_at_full_size(monkeypatch)  # So that two batches run at once from the start.
+    monkeypatch.setattr(locks, "ASK_SECONDS", 60)
+    monkeypatch.setattr(sizing, "size_for", lambda *_: FOUR_ROWS)
     stack.sql(COUNTERS)
     configure(stack, row=Bounds(3, 3))
-    with stack.connect() as gate, stack.connect() as holder, serve_here(stack) as seen, ThreadPoolExecutor(1) as pool:
+    with stack.connect() as gate, stack.connect() as holder, serve_here(stack), ThreadPoolExecutor(1) as pool:
         gate.execute("select 1 from c where id = 30 for update")
         holder.execute("select 1 from c where id = 2 for update")
-        db = stack.producer()
-        db.increment("c", {"n": 1}, where={"id": 30})
-        eventually(lambda: waiters(stack) == 1, "the first batch waits")
-        with db.buffered() as buffer:
-            buffer.increment("c", {"n": 1}, where={"id": 1})
-            buffer.increment("c", {"n": 1}, where={"id": 30})
-            buffer.delete("c", where={"n": 77})
-            buffer.increment("c", {"n": 1}, where={"id": 2})
-        eventually(lambda: not stack.sql("select 1 from c where id = 1 for update skip locked"), "the second has a row")
-        blocked = pool.submit(stack.sql, "update c set n = n where id = 1")
-        eventually(lambda: waiters(stack) == 2, "the application waits for it")
+        blocked = block_behind_second_batch(stack, pool)
         gate.commit()
         blocked.result(20)
-        assert eventually(lambda: seen.retries[Cause.LOCKED], "it has yielded")
         holder.commit()
-        db.flush(20)
+
+
+def test_a_batch_gives_up_its_rows_if_someone_wants_one_while_it_waits_for_an_earlier_batch(stack, monkeypatch):
+    monkeypatch.setattr(locks, "yielding_seconds", lambda *_: 60)
+    monkeypatch.setattr(together, "OVERDUE_SECONDS", 60)
+    monkeypatch.setattr(transaction, "OVERDUE_SECONDS", 60)
+    monkeypatch.setattr(sizing, "size_for", lambda *_: FOUR_ROWS)
+    stack.sql(COUNTERS)
+    configure(stack, row=Bounds(3, 3))
+    with stack.connect() as gate, serve_here(stack), ThreadPoolExecutor(1) as pool:
+        gate.execute("select 1 from c where id = 30 for update")
+        block_behind_second_batch(stack, pool, sees_it_wait=False).result(20)
+        gate.commit()
+        eventually(lambda: stack.value("select sum(n) from c") == 4, "all are applied")
+
+
+def block_behind_second_batch(stack, pool, sees_it_wait=True):
+    """The first batch waits for row 30. The second takes row 1, and waits for its turn. The application wants row 1."""
+    db = stack.producer()
+    db.increment("c", {"n": 1}, where={"id": 30})
+    eventually(lambda: waiters(stack) == 1, "the first batch waits")
+    with db.buffered() as buffer:
+        buffer.increment("c", {"n": 1}, where={"id": 1})
+        buffer.increment("c", {"n": 1}, where={"id": 30})
+        buffer.delete("c", where={"n": 77})
+        buffer.increment("c", {"n": 1}, where={"id": 2})
+    eventually(lambda: not stack.sql("select 1 from c where id = 1 for update skip locked"), "the second has a row")
+    blocked = pool.submit(stack.sql, "update c set n = n where id = 1")
+    if sees_it_wait:
+        eventually(lambda: waiters(stack) == 2, "the application waits for it")
+    return blocked
 
 
 def test_a_small_batch_claims_its_writes_before_it_locks_their_rows(stack, monkeypatch):

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from faults.harness import workload
 from faults.harness.checker import Verdict, check
 from faults.harness.client import ASK_SECONDS
+from faults.harness.row_locks import holding_rows
 from support import eventually
 
 
@@ -19,6 +20,7 @@ class Report:
     writes: Counter
     receipts: Counter
     reports: Counter
+    seen_aside: int
     verdict: Verdict
 
     def __str__(self):
@@ -30,6 +32,7 @@ class Report:
                 *_tally("calls", self.calls),
                 *_tally("writes", self.writes),
                 *_tally("receipts", self.receipts),
+                f"writes that were seen aside: {self.seen_aside:,}",
                 f"accepted writes that a server was made to lose: {self.verdict.excused}",
                 *_tally("losses reported", self.reports),
                 *_tally("violations", self.verdict.broken_rules),
@@ -44,11 +47,12 @@ def run(world, rounds, announce=print):
     eventually(lambda: all(client.has_tried_everything() for client in world.steady_clients), "producers start")
     world.settle()
     world.end_round()
-    for mix in rounds:
-        names = [fault.__name__ for fault in mix]
-        announce(f"{time.monotonic() - started:6.1f} s  {' + '.join(names)}")
-        _strike(world, mix)
-        faults.update(names)
+    with holding_rows(world.connect, world.random.random(), 2 if world.patient else 0.4) as seen_aside:
+        for mix in rounds:
+            names = [fault.__name__ for fault in mix]
+            announce(f"{time.monotonic() - started:6.1f} s  {' + '.join(names)}")
+            _strike(world, mix)
+            faults.update(names)
     _finish(world)
     seconds, sends = time.monotonic() - started, world.sends
     writes = Counter()
@@ -58,7 +62,8 @@ def run(world, rounds, announce=print):
     verdict = check(sends, found, losses=world.losses, reports=world.reports, garbage=world.garbage)
     calls = sum((client.endings for client in world.clients), Counter())
     reports = Counter(report.description for report in world.reports)
-    return Report(seconds, faults, calls, writes, Counter(send.answer for send in sends), reports, verdict)
+    receipts = Counter(send.answer for send in sends)
+    return Report(seconds, faults, calls, writes, receipts, reports, len(seen_aside), verdict)
 
 
 def _strike(world, mix):

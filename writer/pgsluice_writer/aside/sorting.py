@@ -10,7 +10,7 @@ from pgsluice_writer.aside.footprints import Footprint, Footprints, footprint_of
 from pgsluice_writer.aside.writes import Aside
 from pgsluice_writer.batch import AsideWrite, Batch
 from pgsluice_writer.decode.body import alone
-from pgsluice_writer.decode.runs import Unit
+from pgsluice_writer.decode.runs import Run, Unit
 from pgsluice_writer.statement.statement import Statement
 
 
@@ -44,6 +44,10 @@ class Sorting:
         footprint = footprint_of(unit)
         return footprint.wanted in self._locked_parents or any(each.hold_back(footprint) for each in self._before)
 
+    def must_draw_later(self, unit: Unit) -> bool:
+        """A write that is aside has yet to draw, and might do so between this one's draw and its commit."""
+        return _draws_after(unit.runs, self._before)
+
     def note_locked_parent(self, unit: Unit) -> None:
         """Other writes with the same parents would each take a lock timeout to find that out."""
         self._locked_parents.add(footprint_of(unit).wanted)
@@ -76,8 +80,13 @@ def is_call(unit: Unit) -> bool:
     return bool(unit.runs) and unit.runs[0].statement.verb == "call"
 
 
+def _draws_after(runs: Sequence[Run], before: Sequence[Footprints]) -> bool:
+    drawing = (run.statement for run in runs if run.statement.suppliable_ids or run.statement.suppliable_times)
+    tables = {family for statement in drawing for family in statement.table.families}
+    return bool(tables) and any(each.have_yet_to_draw(tables) for each in before)
+
+
 def _waiting(unit: Unit, before: Sequence[Footprints]) -> Waiting:
-    tables = {family for run in unit.runs for family in run.statement.table.families}
-    if unit.plain_runs and any(each.have_yet_to_draw(tables) for each in before):
+    if unit.plain_runs and _draws_after(unit.plain_runs, before):
         unit = replace(unit, runs=unit.plain_runs)  # Its values must come after those.
     return Waiting(AsideWrite(alone(unit.part), drawn_by(unit)), footprint_of(unit))

@@ -68,6 +68,9 @@ async def _begin(
 ) -> Sequence[Unit]:
     """Returns the units with their ids and times. Those that go aside draw in their turn, like any other."""
     may_draw = [bool(company and not transactions.batch.is_from_aside and company.suits_unit(unit)) for unit in units]
+    for index, unit in enumerate(units):
+        if may_draw[index] and transactions.sorting.must_draw_later(unit):
+            may_draw[index], unit.is_stuck = False, True
     runs = [run for unit, draws in zip(units, may_draw, strict=True) if draws for run in unit.runs]
     demand = demand_of(runs, draws_ids=not any(each.draws_other_values for each in statements_of(runs)))
     if not (demand.ids or demand.times):

@@ -55,23 +55,25 @@ async def _commit(
 ) -> None:
     """`runs` and `units` both have the writes that are to run. `digests` are the idempotency keys that they take."""
     following, claims = transactions.following, [transactions.ledger.claim_keys(digests)] if digests else []
-    supply = await _begin(transactions, runs, is_divisible(parts), turn)
+    drawn_after = await turn.earlier()
+    supply = await _begin(transactions, runs, is_divisible(parts), drawn_after, turn)
     earlier = await turn.earlier()
     planned = plan_or_keep_order(supply.applied_to(runs) if supply else runs, earlier)
     planned.touched.digests, planned.touched.began_at = set(digests), transactions.began_at
     await turn.give_way(planned.touched)
+    _check_nothing_went_aside(transactions)
     turn.announce(planned.touched)
     if not (planned.early or supply):
         await turn.wait()  # It has not begun, and so holds nothing meanwhile.
+        _check_nothing_went_aside(transactions)
         planned, earlier = Plan(planned.late, [], planned.touched), []
     if not (earlier or following.is_needed) and _can_go_with_commit(planned.early):
-        _check_nothing_went_aside(transactions)
         await transactions.commit(parts, statements_of(runs), claims, last_steps=planned.early)
         return
     await transactions.execute(planned.early)
     await _wait_while_holding_rows(transactions, turn)
     _check_nothing_went_aside(transactions)
-    if supply and any(each.is_withdrawn for each in earlier):
+    if supply and any(each.is_withdrawn for each in drawn_after):
         raise Interrupted("an earlier batch has drawn later ids and times than these")
     await transactions.execute(planned.late)
     records = await following.of_shared(runs, units, transactions.tallies)
@@ -87,16 +89,19 @@ async def _wait_while_holding_rows(transactions: Transactions, turn: Turn) -> No
 
 
 def _check_nothing_went_aside(transactions: Transactions) -> None:
+    """It must be asked after every wait, since such a write may be applied, and forgotten, before the next."""
     if transactions.sorting.is_needed:
         raise Interrupted("an earlier batch has set writes aside, which these may have to follow")
 
 
-async def _begin(transactions: Transactions, runs: list[Run], is_many: bool, turn: Turn) -> Supply | None:
+async def _begin(
+    transactions: Transactions, runs: list[Run], is_many: bool, earlier: Sequence[Touched], turn: Turn
+) -> Supply | None:
     """Ids and times must rise from batch to batch, so a batch that uses any begins only after the earlier ones have.
 
     Returns None if it need not begin yet. Its BEGIN then goes with its first statement.
     """
-    statements, earlier = statements_of(runs), await turn.earlier()
+    statements = statements_of(runs)
     server_draws = any(each.draws_other_values for each in statements)
     demand = demand_of(runs, draws_ids=not server_draws)
     uses_order = bool(demand.ids or demand.times or transactions.has_stamps)
@@ -106,6 +111,7 @@ async def _begin(transactions: Transactions, runs: list[Run], is_many: bool, tur
     elif uses_order and any(each.is_everything for each in earlier):
         await turn.wait()
     await turn.give_way(Touched())
+    _check_nothing_went_aside(transactions)
     if uses_order and not is_lone:
         return await transactions.begin_and_draw(demand, turn.clock_read_at)
     await transactions.begin_with_next()
