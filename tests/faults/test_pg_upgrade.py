@@ -49,7 +49,7 @@ def test_a_backlog_and_failed_writes_come_through_an_upgrade(queue):
                 stack.cli("serve", "--adopt-queue", "--until-empty")
             stack.drain()
             receipt.wait(10)
-            stack.cli("failed", "retry", "--all", "--rename", "totl=total")
+            stack.cli("failed", "retry", "--all", "--yes", "--rename", "totl=total")
             assert stack.sql("select n from log order by at") == [(n,) for n in range(1001)]
             assert stack.sql("table orders") == [(1, 2)]
             assert stack.status()["room"]["losses"] == 0

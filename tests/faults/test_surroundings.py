@@ -192,11 +192,12 @@ def test_old_settings_of_the_server_change_nothing(any_stack, setting):
     rows = [(n, [None, "NULL", "a\\b'"][n % 3], date(2030, 1, 1) if n % 2 else None) for n in range(1, 30)]
     db = stack.producer()
     with db.buffered() as buffer:
-        for row in [*rows, (-1, None, None)]:
+        for row in rows:
             buffer.upsert("t", dict(zip(("id", "body", "day"), row, strict=True)), priority="high")
+        buffer.insert("u", {"id": 2}, priority="high")
+        buffer.upsert("t", {"id": -1, "body": None, "day": None})
         buffer.update("t", {"body": None}, where={"id": -1})
         buffer.delete("t", where={"id": 29})
-        buffer.insert("u", {"id": 2})
         buffer.insert("missing", {"id": 2})
     stack.drain(timeout=30)
     db.flush(5, check=False)

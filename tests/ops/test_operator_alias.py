@@ -218,7 +218,7 @@ def test_evict_takes_dependent_writes_along_or_names_them(operate, queue):
         op("resume", "orders")
         db.flush(20, check=False)
     assert op.sql("select distinct sqlstate from pgsluice.failed") == [("SL100",)]
-    op("failed", "retry", "--all")
+    op("failed", "retry", "--all", "--yes")
     assert op.sql("select id, total from orders join items on order_id = id order by id") == [(1, 7), (2, None)]
 
 

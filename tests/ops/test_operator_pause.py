@@ -58,7 +58,7 @@ def test_evicted_writes_can_be_retried(operate, queue):
     assert "Moved 3 writes" in op("evict", "a", "--yes", "--reason", "bad job").stdout
     assert (op.json("status")["queues"], op.json("config", "history")[-1]["reason"]) == ([], "bad job")
     op("resume", "a")
-    op("failed", "retry", "--sqlstate", "SL100")
+    op("failed", "retry", "--sqlstate", "SL100", "--yes")
     op.drain()
     assert op.sql("table a") == [(0,), (1,), (2,), (3,)]
 

@@ -118,6 +118,8 @@ class Ledger:
 
 class Session:
     connection = SimpleNamespace(
+        is_direct=True,
+        incarnation="the only server",
         has_strict_default=False,
         has_array_nulls=True,
         deadlock_seconds=1,

@@ -123,3 +123,13 @@ def test_nothing_is_cut_while_the_tables_of_writes_aside_are_being_looked_up():
         world.service.catalog_is_slow = True
         world.service.forget("counters")
         assert not world.send(row("bob", update("products", 2, n=2)))
+
+
+def test_a_row_write_passes_another_producers_bulk_write_that_all_would_have_to_follow():
+    with open_world([*ROWS, insert("shops", 2), insert("totals", 2, n=0)]) as world:
+        world.database.held.add((("shops", 1), "delete"))
+        world.send(bulk("ann", insert("sales", 1, shop=1, n=1)))
+        world.run_all_that_can()
+        world.send(row("bob", insert("sales", 2, shop=2, n=1)))
+        world.run_all_that_can()
+        assert ("sales", 2) in world.database.rows and ("sales", 1) not in world.database.rows

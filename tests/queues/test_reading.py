@@ -223,6 +223,7 @@ def test_a_leader_that_is_gathering_hears_of_high_priority_at_once(queue, monkey
     monkeypatch.setattr("pgsluice_coordinator.queues.redis.source.BLOCK_MILLISECONDS", 60_000)
     monkeypatch.setattr("pgsluice_coordinator.queues.postgres.listener.IDLE_POLL_SECONDS", 60)
     monkeypatch.setattr("pgsluice_coordinator.queues.postgres.listener.CROWD_SECONDS", 60)
+    monkeypatch.setattr("pgsluice_coordinator.queues.redis.source.LOOK_SECONDS", 60)
     sender = queue.sender("a")
     sender.append("row:t", "row:t")
     queue.leader.streams()

@@ -51,7 +51,7 @@ def test_outcomes_are_rebuilt_after_a_crash_between_commit_and_acknowledgement(s
     db, acknowledge = stack.producer(), RedisSource.acknowledge
     receipts = [db.insert("t", {"id": key}) for key in [1, -1, 2]]
 
-    async def crash_once(source, batches):
+    async def crash_once(*_):
         monkeypatch.setattr(RedisSource, "acknowledge", acknowledge)
         raise Setback(Cause.QUEUE, "crashed")
 

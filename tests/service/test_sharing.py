@@ -113,7 +113,7 @@ def test_a_table_with_failing_writes_goes_alone_afterwards(stack):
     [
         "create table t (id int, n int)",
         "create table t (id bigserial primary key, n int, at timestamptz default now());"
-        + trigger("before insert or update", "t", "new.at := now(); return new"),
+        + trigger("before update", "t", "new.at := now(); return new"),
     ],
     ids=["plain", "with an id and a stamp"],
 )

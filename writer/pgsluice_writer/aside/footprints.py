@@ -19,6 +19,14 @@ class Footprint(NamedTuple):
     digest: str | None
 
     @property
+    def is_narrow(self) -> bool:
+        """Whether writes like it, to other rows, can pass it, and so can those to other tables."""
+        uses_code = any(
+            each.statement.effects.code_reads or each.statement.effects.unbounded for each, _ in self.writes
+        )
+        return not uses_code and all(meetings_of(each, each) is not None for each, _ in self.writes)
+
+    @property
     def wanted(self) -> Hashable:
         """Writes for which this is equal wait for the same locks. For an insert, those are on its parents."""
         if len(self.writes) != 1 or self.writes[0][0].uncertain - created_by(self.writes[0][0].statement):

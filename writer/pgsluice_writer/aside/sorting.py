@@ -67,8 +67,15 @@ class Sorting:
                 running.append(unit)
         return running, waiting
 
-    def has_room_for(self, waiting: Iterable[Waiting]) -> bool:
-        return self._batch.is_from_aside or self._aside.has_room_for(each.write for each in (*self.waiting, *waiting))
+    def refusal_of(self, waiting: Sequence[Waiting]) -> str | None:
+        """Why these cannot go aside, and must wait in the queue."""
+        if self._batch.is_from_aside:
+            return None
+        # In the queue, other producers' row writes can overtake it. Here they would all have to follow it.
+        if any(write.message.channel.startswith("bulk:") and not footprint.is_narrow for write, footprint in waiting):
+            return "a bulk write that concerns more than its own row is waiting for a locked row"
+        has_room = self._aside.has_room_for(each.write for each in (*self.waiting, *waiting))
+        return None if has_room else "too many writes are aside already, waiting for locked rows"
 
     def note(self, waiting: Iterable[Waiting]) -> None:
         for each in waiting:

@@ -17,6 +17,7 @@ that failure. A pooler may have given it another backend, and would hide a crash
 between, so `Transactions.begin` checks that there was none.
 """
 
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -52,7 +53,7 @@ class _Stretch:
         self._lock_seconds = lock_seconds
         self._runs = [run for unit in units if not unit.failure for run in unit.runs]
         self._code = Closure.union(statement.code for statement in statements_of(self._runs))
-        self._execution = Execution(self, transactions.binder, allowance=transactions.allowance)
+        self._execution = Execution(weakref.proxy(self), transactions.binder, allowance=transactions.allowance)
         self._ledger, self._tag, self._following = transactions.ledger, transactions.batch.tag, transactions.following
         # WHEN OTHERS would catch a lock timeout, so such code has none, and is cancelled instead.
         timeout = None if self._code.catches_errors else b"%d" % (lock_seconds * 1000)
@@ -68,7 +69,7 @@ class _Stretch:
         execution, settled, stuck = self._execution, len(units), None
         await self._begin()
         self._repeats = repeats_among(units, await transactions.taken_keys({each.digest for each in units}))
-        watched = await self._following.watched_among(units)
+        watched = await self._following.watched_among(units, transactions.run_own)
         try:
             with transactions.timing_work():
                 execution.add_own([COMMIT, _BEGIN])
@@ -86,7 +87,8 @@ class _Stretch:
         transactions.lacks_barrier = not reached_barrier
         if not reached_barrier:
             transactions.note_unfinished(self._code)
-        on_record, indexes = statements_that_ran(self._runs) if reached_barrier else (), range(settled)
+            transactions.unnoted.update(statements_that_ran([run for each in units[:settled] if not each.failure for run in each.runs]))
+        on_record, indexes = self._to_note() if reached_barrier else (), range(settled)
         transactions.account_for(on_record, self._failures(indexes), self._returned(indexes), [execution.tally])
         note_repeats(transactions, (units[index] for index in self._repeats if index < settled))
         return Reached(settled, stuck)
@@ -156,8 +158,11 @@ class _Stretch:
     def _ending(self) -> Iterator[Command]:
         yield from self._up_to(len(self._units))
         yield self._transactions.settings(self._transactions.lock_seconds)
-        yield from self._ledger.note_use(self._transactions.binder, statements_that_ran(self._runs))
+        yield from self._ledger.note_use(self._transactions.binder, self._to_note())
         yield from (self._ledger.barrier, COMMIT)
+
+    def _to_note(self) -> set[Statement]:
+        return self._transactions.unnoted.union(statements_that_ran(self._runs))
 
     def _is_settled(self, index: int) -> bool:
         return index in self._repeats or self._units[index].failure is not None

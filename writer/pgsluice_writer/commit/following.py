@@ -17,12 +17,13 @@ from pgsluice_writer.ledger.traits import traits_sought
 from pgsluice_writer.statement.statement import Statement
 
 RunOwn = Callable[[list[Command]], Awaitable[list[Reply]]]
+"""It is not kept, since a cycle of references would hold a batch's values in memory long after its commit."""
 
 
 class Following:
-    def __init__(self, ledger: Ledger, statements: Collection[Statement], run: RunOwn) -> None:
+    def __init__(self, ledger: Ledger, statements: Collection[Statement]) -> None:
         """`statements` are all of the batch's."""
-        self._ledger, self._run = ledger, run
+        self._ledger = ledger
         self._changed = {each.table for each in statements if each.table.exists and each.changes_rows}
         self._code_writes = any(
             each.verb != "call" and (each.effects.code_writes or each.effects.unbounded) for each in statements
@@ -54,22 +55,22 @@ class Following:
         """These must commit with the first write of each statement that comes after a failure."""
         return [self._ledger.note_reach(reach)] if (reach := reach_of(statements, self._awaiting)) else []
 
-    async def of_shared(self, runs: Sequence[Run], units: Iterable[Unit], tallies: Iterable[Tally]) -> list[Command]:
+    async def of_shared(self, runs: Sequence[Run], units: Iterable[Unit], tallies: Iterable[Tally], run: RunOwn) -> list[Command]:
         """Both have the writes that ran. The units are read only if some of those are followers."""
         sought = traits_among(runs, self._awaiting) if self._awaiting else set()
-        watched = await self._find_watched(sought)
+        watched = await self._find_watched(sought, run)
         keeping = self.keeping(units, watched, tallies) if watched or None in sought else []
         return [*self.noting(statements_of(runs)), *keeping]
 
-    async def watched_among(self, units: Sequence[Unit]) -> set[int]:
+    async def watched_among(self, units: Sequence[Unit], run: RunOwn) -> set[int]:
         """For writes that get a transaction each. Some are known to fail, and are not on record yet."""
-        failing = [run for unit in units if unit.failure for run in unit.runs if run.statement.inserts]
+        failing = [each for unit in units if unit.failure for each in unit.runs if each.statement.inserts]
         if failing:
             self._expect_failures()
         if not self._awaiting:
             return set()
-        sought = traits_among((run for unit in units if not unit.failure for run in unit.runs), self._awaiting)
-        return (await self._find_watched(sought)).union(traits_of_failed(failing))
+        sought = traits_among((each for unit in units if not unit.failure for each in unit.runs), self._awaiting)
+        return (await self._find_watched(sought, run)).union(traits_of_failed(failing))
 
     def has_followers(self, unit: Unit, watched: Collection[int]) -> bool:
         return any(trait is None or trait in watched for trait in traits_among(unit.runs, self._awaiting))
@@ -83,8 +84,8 @@ class Following:
         """From now on, any of its tables may be awaiting a write of its own."""
         self._expects_failures, self._awaiting = True, self._changed
 
-    async def _find_watched(self, sought: Collection[int | None]) -> set[int]:
+    async def _find_watched(self, sought: Collection[int | None], run: RunOwn) -> set[int]:
         if not (traits := [each for each in sought if each is not None]):
             return set()
-        [reply] = await self._run([self._ledger.find_watched(traits)])
+        [reply] = await run([self._ledger.find_watched(traits)])
         return {int(trait or 0) for (trait,) in reply.rows}

@@ -21,8 +21,6 @@ from pgsluice_writer.errors import Cause, Setback, Stuck
 from pgsluice_writer.forms.command import MANY_WRITES
 from pgsluice_writer.order.company import Company
 
-NO_ROOM = "too many writes are aside already, waiting for locked rows"
-
 
 async def commit_passing(
     transactions: Transactions,
@@ -40,15 +38,15 @@ async def commit_passing(
     units = await _begin(transactions, units, company, turn)
     locked = await _find_locked(transactions, units) if transactions.caution else set()
     settled, waiting = sorting.split(units, locked)
-    if not sorting.has_room_for(waiting):
-        raise Stuck(Setback(Cause.LOCKED, NO_ROOM), MANY_WRITES)
+    if refusal := sorting.refusal_of(waiting):
+        raise Stuck(Setback(Cause.LOCKED, refusal), MANY_WRITES)
     taken = await transactions.taken_keys({unit.digest for unit in settled})
     repeats = repeats_among(settled, taken)
     running = [unit for index, unit in enumerate(settled) if index not in repeats]
     runs = joined(running)
     planned = plan_or_keep_order(runs, [])
     await transactions.execute([*planned.early, *planned.late])
-    records = await transactions.following.of_shared(runs, running, transactions.tallies)
+    records = await transactions.following.of_shared(runs, running, transactions.tallies, transactions.run_own)
     if digests := {unit.digest for unit in running if unit.digest}:
         records.append(transactions.ledger.claim_keys(digests))
     if waiting and not is_from_aside:

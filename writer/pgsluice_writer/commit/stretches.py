@@ -1,7 +1,7 @@
 """How many writes to try at once, among writes of which some may be bad. No I/O.
 
 The length doubles after each success. After trouble somewhere in a stretch it falls to a quarter, and stays there until
-that stretch is behind. After trouble at a known write, it becomes the gap that led up to that write.
+that stretch is behind. After trouble at a known write, it becomes twice the gap that led up to that write.
 """
 
 from pgsluice_writer.errors import Failed, Interrupted, Overdue, Stuck
@@ -31,7 +31,7 @@ class Stretches:
 
     def note_trouble_after(self, good_writes: int) -> None:
         self._pass(good_writes)
-        self.length, self._suspects = max(self.length // 2, good_writes, 1), 0
+        self.length, self._suspects = max(self.length // 2, 2 * good_writes, 1), 0
 
     def _pass(self, writes: int) -> None:
         self._suspects, self.slow_suspects = max(0, self._suspects - writes), max(0, self.slow_suspects - writes)

@@ -76,7 +76,7 @@ async def _commit(
     if supply and any(each.is_withdrawn for each in drawn_after):
         raise Interrupted("an earlier batch has drawn later ids and times than these")
     await transactions.execute(planned.late)
-    records = await following.of_shared(runs, units, transactions.tallies)
+    records = await following.of_shared(runs, units, transactions.tallies, transactions.run_own)
     await transactions.commit(parts, statements_that_ran(runs), [*records, *claims])
 
 

@@ -80,7 +80,7 @@ class Transactions:
         self.statements = {shape: statement_for(shape, batch.destinations) for shape in shapes}
         self.has_stamps = any(statement.code.stamps for statement in self.statements.values())
         self.lock_seconds = locks.lock_seconds(any(isinstance(key, FunctionName) for key in batch.destinations))
-        self.following = Following(ledger, self.statements.values(), self.run_own)
+        self.following = Following(ledger, self.statements.values())
         self.sorting = Sorting(batch, aside, self.statements.values())
         self.began_at = -math.inf
         """The open transaction had begun by this moment."""
@@ -89,6 +89,8 @@ class Transactions:
         self._unfinished_code: Closure | None = None
         self.lacks_barrier = False
         """Some of its commits may not be durable yet."""
+        self.unnoted: set[Statement] = set()
+        """Writes of these have committed, in stretches that ended before they could put that use on record."""
         self._bystanders, self._has_checked = list(batch.bystanders.values()), False
         self._unsent_opening: list[Command] = []
         self.tallies: list[Tally] = []
@@ -106,8 +108,11 @@ class Transactions:
 
     async def begin_with_next(self) -> None:
         """As `begin`, but in the same round trip as the next statements, where that is safe."""
+        # Its COMMIT may go along too, before any reply could show that the server is another one.
+        connection = self.session.connection
+        is_same_server = connection.is_direct and self.ledger.incarnation in (None, connection.incarnation)
         # Checking deferred constraints after each statement is stricter than checking them at each message's end.
-        if self._unfinished_code:
+        if self._unfinished_code or not is_same_server:
             await self.begin(IMMEDIATE)
         else:
             self._unsent_opening = [*self._opening(), IMMEDIATE]
@@ -150,13 +155,14 @@ class Transactions:
         `last_steps` run in the same round trip, after the claim, so that their rows are locked for the least time.
         """
         returned = values_for_receipts(parts, (), ChainMap(*(tally.returned for tally in self.tallies)))
+        used = self.unnoted.union(statements)
         partitioned = [each for each in statements if each.table.partitions > MANY_PARTITIONS]
         claim = self.ledger.claim(parts) if parts else self.ledger.barrier
         ending = [
             *(self.checks() if parts else ()),
             *self.records([], returned),
             *records,
-            *self.ledger.note_use(self.binder, statements),
+            *self.ledger.note_use(self.binder, used),
         ]
         if partitioned and sum(part.rows for part in parts) >= locks.MIN_COUNTED_ROWS:
             ending.append(locks.COUNT_LOCKS)
@@ -169,7 +175,7 @@ class Transactions:
                 grows_with_rows = all(each.picks_partition for each in partitioned)
                 self.outcome.locks = LockUse(float(counted.rows[0][0] or 0), grows_with_rows)
         self.lacks_barrier = False
-        self.account_for(statements, (), returned, self.tallies)
+        self.account_for(used, (), returned, self.tallies)
 
     async def commit_failures(self, failures: Sequence[FailedWrite]) -> None:
         claim = self.ledger.claim([each.part for each in failures]) if failures else self.ledger.barrier
