@@ -45,12 +45,20 @@ groups:
           runbook_url: docs/runbook.md#the-backlog-grows
 
       - alert: PgsluiceDestinationHeld
-        expr: max by (job, destination) (pgsluice_queue_held) == 1
+        # A busy table can always have some write aside, so those have a rule of their own.
+        expr: max by (job, destination) (pgsluice_queue_held unless pgsluice_aside_rows > 0) == 1
         for: 5m
         labels: {severity: critical}
         annotations:
           summary: "Writes to {{ $labels.destination }} are held. `pgsluice status` says why."
           runbook_url: docs/runbook.md#a-destination-is-held
+
+      - alert: PgsluiceRowLocked
+        expr: max by (job, destination) (pgsluice_aside_oldest_age_seconds unless pgsluice_queue_paused == 1) > 60
+        labels: {severity: warning}
+        annotations:
+          summary: "Writes to {{ $labels.destination }} have been aside for {{ $value | humanizeDuration }}. `pgsluice status` says why."
+          runbook_url: docs/runbook.md#a-row-is-locked
 
       - alert: PgsluicePauseForgotten
         expr: max by (job, destination) (pgsluice_queue_paused) == 1

@@ -8,13 +8,13 @@ from msgspec.structs import replace
 
 from pgsluice_benchmarks.errors import BadInput, BenchError
 from pgsluice_benchmarks.scratch import Scratch
-from pgsluice_coordinator.election.lease import running_processes
 from pgsluice_coordinator.history import change_settings, current_settings
 from pgsluice_coordinator.installation import Installation
+from pgsluice_coordinator.lease import running_processes
 from pgsluice_coordinator.settings import Bounds, Settings
 from pgsluice_writer.connection import Connection
 from pgsluice_writer.errors import Setback
-from pgsluice_writer.ledger.schema import create_if_missing, installed_version
+from pgsluice_writer.schema import create_if_missing, installed_version
 
 Result = TypeVar("Result")
 

@@ -6,6 +6,6 @@
     aside       which of the writes that met a locked row to try next
     leader      the loop that feeds the scheduler and carries out its decisions
 
-The operator's commands may import the modules at this level, `election.lease`, `aside.stored`, `queues` and the types
+The operator's commands may import the modules at this level, `aside.stored`, `queues` and the types
 in `schedule.backlog`.
 """

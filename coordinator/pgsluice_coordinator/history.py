@@ -10,7 +10,7 @@ import msgspec
 from psycopg import AsyncConnection
 
 from pgsluice_coordinator.settings import Settings
-from pgsluice_writer.ledger.schema import own_sql
+from pgsluice_writer.api.records import own_sql
 
 CURRENT = """select version, settings::text from {schema}.history
              where settings is not null order by version desc limit 1"""

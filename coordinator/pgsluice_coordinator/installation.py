@@ -14,9 +14,8 @@ from pgsluice.queues import is_postgres
 from pgsluice.queues.postgres.options import connection_options
 from pgsluice.queues.redis.address import RedisAddress
 from pgsluice.wire.names import installation_name
+from pgsluice_writer.api.records import Ledger, own_sql
 from pgsluice_writer.connection import Connection, connect
-from pgsluice_writer.ledger.records import Ledger
-from pgsluice_writer.ledger.schema import own_sql
 
 # A new service asks this before it has migrated. Format 1 has no such column, and only Redis's batches left marks.
 _USES_REDIS = """select coalesce(to_jsonb(installation) ->> 'queue' = 'redis', exists(select from {schema}.marks))

@@ -10,7 +10,7 @@ from psycopg.errors import InsufficientPrivilege
 
 from pgsluice_coordinator.aside.stored import holders_of
 from pgsluice_coordinator.database import Database
-from pgsluice_writer.commit.session import Session
+from pgsluice_writer.api.committing import Session
 
 _CANCEL = """select pg_cancel_backend(pid) from pg_locks
              where pid = %s and not granted and waitstart < clock_timestamp() - %s * interval '1 s'"""

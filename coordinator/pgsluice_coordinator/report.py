@@ -9,7 +9,7 @@ import msgspec
 from pgsluice.wire.names import Lane
 from pgsluice_coordinator.schedule.channel import Channel
 from pgsluice_coordinator.schedule.scheduler import Scheduler
-from pgsluice_writer.aside.writes import Aside
+from pgsluice_writer.api.messages import Aside
 from pgsluice_writer.batch import Outcome
 from pgsluice_writer.errors import Cause
 
@@ -33,7 +33,7 @@ class ChannelReport(msgspec.Struct):
     batch_rows: int
     size_limit: str
     """What bounds `batch_rows`: width, time, growth or locks."""
-    trigger: str | None
+    occasion: str | None
     limit: str | None
     """Why its last batch went, and what ended it."""
     rate: float
@@ -79,7 +79,7 @@ class BatchReport:
     lane: Lane
     destinations: list[DestinationReport]
     rows: int
-    trigger: str
+    occasion: str
     limit: str
     seconds: float
     latencies: list[float]
@@ -126,7 +126,7 @@ def channel_reports(scheduler: Scheduler, queue_now: float) -> dict[str, Channel
             oldest_seconds=max(0.0, queue_now - oldest),
             batch_rows=size.rows,
             size_limit=size.limit,
-            trigger=pace.trigger,
+            occasion=pace.occasion,
             limit=pace.limit,
             rate=channel.meter.rate(now),
             batches=pace.flying,

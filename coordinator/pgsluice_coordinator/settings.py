@@ -4,8 +4,7 @@ import msgspec
 
 from pgsluice.errors import InvalidSetting, InvalidWrite
 from pgsluice.wire.names import Lane, check_identifier, parse_destination
-from pgsluice_writer.catalog.aliases import Alias
-from pgsluice_writer.catalog.facts import Declared
+from pgsluice_writer.api.tables import Alias, Declared
 
 # Far beyond what one database gains from, and what one process can feed.
 MAX_WORKERS = 256

@@ -9,11 +9,8 @@ import anyio
 from anyio.abc import TaskGroup
 
 from pgsluice_coordinator.installation import Installation
+from pgsluice_writer.api.committing import Session, Turn, commit_batch, report_bug
 from pgsluice_writer.batch import Batch, Outcome
-from pgsluice_writer.commit.attempt import commit_batch
-from pgsluice_writer.commit.execute import report_bug
-from pgsluice_writer.commit.session import Session
-from pgsluice_writer.commit.turn import Turn
 from pgsluice_writer.errors import Cause, Failed, Setback
 
 RECONNECT_SECONDS = 0.5

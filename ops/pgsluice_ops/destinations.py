@@ -6,8 +6,8 @@ from typing import Self
 
 from pgsluice.wire.names import Name, StreamName
 from pgsluice_ops.target import Connection, Target
-from pgsluice_writer.catalog.load import load_tables
-from pgsluice_writer.catalog.model import Table
+from pgsluice_writer.api.records import load_tables
+from pgsluice_writer.api.tables import Table
 
 
 @dataclass

@@ -17,8 +17,8 @@ from pgsluice_coordinator.queues.choose import opened_source
 from pgsluice_ops.destinations import Spellings
 from pgsluice_ops.target import Target
 from pgsluice_ops.text import moment
+from pgsluice_writer.api.records import Describer
 from pgsluice_writer.batch import Part
-from pgsluice_writer.ledger.failures import Describer
 
 # A message may hold thousands of rows, so a few are read first.
 FIRST_MESSAGES = 4

@@ -9,15 +9,15 @@ from typing import Self
 import anyio
 
 from pgsluice.errors import InvalidSetting
-from pgsluice_coordinator.election.lease import Process, running_processes
 from pgsluice_coordinator.history import current_settings
 from pgsluice_coordinator.installation import Installation, closing
+from pgsluice_coordinator.lease import Process, running_processes
 from pgsluice_coordinator.settings import Settings
-from pgsluice_writer.catalog.load import load_for_tool
-from pgsluice_writer.catalog.model import Key, Table
+from pgsluice_writer.api.records import load_for_tool
+from pgsluice_writer.api.tables import Key, Table
 from pgsluice_writer.connection import Connection
 from pgsluice_writer.errors import Cause, Setback
-from pgsluice_writer.ledger.schema import create_if_missing, installed_version, is_current
+from pgsluice_writer.schema import create_if_missing, installed_version, is_current
 
 __all__ = ["ANSWER_SECONDS", "Connection", "Target", "answering"]
 

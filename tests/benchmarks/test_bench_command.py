@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 from pgsluice_benchmarks.configuration import row_bounds
 from pgsluice_coordinator.settings import Bounds
 from pgsluice_ops.cli import app
-from pgsluice_writer.ledger.schema import migration_sql
+from pgsluice_writer.schema import migration_sql
 from support import COMMAND, eventually
 
 TINY = ("--scale", "0.002", "--repeat", "1")

@@ -11,9 +11,9 @@ from pgsluice_writer.block import Block
 from pgsluice_writer.catalog.closure import Closure, Need, Packing
 from pgsluice_writer.catalog.model import Column, Table, UniqueIndex
 from pgsluice_writer.decode.runs import Run
-from pgsluice_writer.order import effects
 from pgsluice_writer.order.plan import plan
 from pgsluice_writer.order.rounds import rounds
+from pgsluice_writer.statement import effects
 from pgsluice_writer.statement.binding import bind
 
 COLUMNS = {name: Column(name, oids.INT4, 1007) for name in ["id", "code", "n", "tag"]}

@@ -5,7 +5,7 @@ import pytest
 from faults import planting
 from faults.counting import LOG, assert_each_once, enqueue, logged
 from pgsluice import QueueUnavailable, WaitTimeout
-from pgsluice_writer.ledger.schema import VERSION
+from pgsluice_writer.schema import VERSION
 from support import Stack, new_database
 
 INSUFFICIENT_PRIVILEGE, UNREADABLE = "42501", "22P03"

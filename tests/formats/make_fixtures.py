@@ -17,7 +17,7 @@ from pathlib import Path
 from pgsluice import Add
 from pgsluice_coordinator.settings import Bounds
 from pgsluice_ops.servers import PrivatePostgres
-from pgsluice_writer.ledger.schema import VERSION, migration_sql
+from pgsluice_writer.schema import VERSION, migration_sql
 from support import QUEUES, Stack, free_port
 from support.twins import configure, contents, drain_here
 

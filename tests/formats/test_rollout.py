@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from formats.released import unmigrated
-from pgsluice_writer.ledger.schema import VERSION
+from pgsluice_writer.schema import VERSION
 from support import QUEUES_BY_LENGTH, eventually
 
 DDL = "create table log (id serial, n int); create table total (id int primary key, n int)"

@@ -8,8 +8,8 @@ from pgsluice.wire.names import Name
 from pgsluice.wire.shape import Shape
 from pgsluice_writer.catalog.closure import Packing
 from pgsluice_writer.catalog.load import load_tables
-from pgsluice_writer.order.effects import must_follow
 from pgsluice_writer.statement.binding import bind
+from pgsluice_writer.statement.effects import must_follow
 from support import Stack
 from support.code import function, trigger
 

@@ -4,7 +4,7 @@ import socket
 import pytest
 
 from pgsluice.wire.names import Name
-from pgsluice_coordinator.election.lease import Process
+from pgsluice_coordinator.lease import Process
 from pgsluice_coordinator.queues import Overview
 from pgsluice_coordinator.report import ChannelReport, LaneReport, Report
 from pgsluice_coordinator.schedule.backlog import StreamState

@@ -5,7 +5,7 @@ from collections import defaultdict
 import msgspec
 
 from order.catalog import function_for
-from pgsluice.wire.message import VERSION, Body, Options, Run, join_rows
+from pgsluice.wire.message import VERSION, Body, EncodedRun, Options, join_rows
 from pgsluice.wire.names import Name, channel_of
 from pgsluice.wire.shape import Shape
 from pgsluice.wire.values import encode_row
@@ -79,7 +79,9 @@ def _encoded(queued):
         runs = [(_shape_of(message.writes[0]), [_row_of(write) for write in message.writes])]
     channel = channel_of("row" if message.is_row_lane else message.kind, {shape.table for shape, _ in runs})
     encode = msgspec.msgpack.encode
-    encoded = [Run(msgspec.Raw(encode(shape)), join_rows(list(map(encode_row, values)))) for shape, values in runs]
+    encoded = [
+        EncodedRun(msgspec.Raw(encode(shape)), join_rows(list(map(encode_row, values)))) for shape, values in runs
+    ]
     body = encode(Body(VERSION, Options("normal", message.key, message.kind == "transaction"), encoded))
     content = open_body(body, rows, channel)
     assert content.shapes, "the service cannot read the message"

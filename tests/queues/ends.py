@@ -19,7 +19,7 @@ from pgsluice_coordinator.queues import Leadership, Watch
 from pgsluice_coordinator.queues.choose import opened_source
 from pgsluice_coordinator.schedule.backlog import Read
 from pgsluice_writer.batch import Batch, Outcome
-from pgsluice_writer.ledger.schema import migration_sql
+from pgsluice_writer.schema import migration_sql
 
 EVERYTHING = 1 << 30
 

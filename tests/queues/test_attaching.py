@@ -8,7 +8,7 @@ import pytest
 from pgsluice import InvalidSetting
 from pgsluice_coordinator.queues import Leadership
 from pgsluice_writer.errors import Setback
-from pgsluice_writer.ledger.schema import migration_sql
+from pgsluice_writer.schema import migration_sql
 from support import new_database
 
 

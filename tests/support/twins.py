@@ -15,7 +15,7 @@ from pgsluice_coordinator.installation import Installation
 from pgsluice_coordinator.report import Observer
 from pgsluice_coordinator.schedule import sizing
 from pgsluice_coordinator.service import Service
-from pgsluice_writer.ledger.schema import create_if_missing
+from pgsluice_writer.schema import create_if_missing
 from support.alone import Alone
 from support.stack import Stack, run_until_empty
 

@@ -10,5 +10,5 @@
     ledger      the service's own tables, which make each write apply once
     retry       whether a failed write can be applied now, and undo nothing that came later
 
-The coordinator imports from all of these but `forms`. Only `commit`, `connection` and the catalog's loaders do I/O.
+`schema` installs the ledger, and the functions in `postgres_queue`. Other packages go through `api`.
 """

@@ -13,8 +13,7 @@ from collections.abc import Callable, Collection, Iterator
 from itertools import islice
 from operator import attrgetter
 
-from pgsluice_writer.aside.footprints import Footprints
-from pgsluice_writer.aside.writes import Aside, Entry
+from pgsluice_writer.api.messages import Aside, Entry, Footprints
 
 MAX_ERRAND = 2000
 # A lock that has lasted is likely to last, so a write rests between tries for this share of its time aside.

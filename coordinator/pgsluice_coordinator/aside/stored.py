@@ -4,8 +4,8 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from pgsluice_coordinator.database import Database
+from pgsluice_writer.api.messages import open_body
 from pgsluice_writer.batch import AsideWrite, Message, Number
-from pgsluice_writer.decode.body import open_body
 
 _SUMMARY = """select channel, sum(rows)::int8, extract(epoch from now() - min(set_aside_at))::float8,
                   extract(epoch from now() - min(accepted_at))::float8

@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 import anyio
 
 from pgsluice_coordinator.schedule.flight import Flight
-from pgsluice_writer.aside.writes import Aside
+from pgsluice_writer.api.messages import Aside
+from pgsluice_writer.api.tables import Touched
 from pgsluice_writer.batch import Outcome
 from pgsluice_writer.errors import Cause, Setback
-from pgsluice_writer.order.effects import Touched
 
 # A call that is overtaken shares its tables with the row write as any two sessions would, and could undo its work.
 # Most calls are over well within this time. Row writes must not queue behind those that are not.

@@ -16,9 +16,9 @@ from pgsluice_coordinator.schedule.backlog import Backlog
 from pgsluice_coordinator.schedule.flight import Flight
 from pgsluice_coordinator.shared import Shared
 from pgsluice_coordinator.workers import Job, Pool, Worker
-from pgsluice_writer.aside.writes import Entry
+from pgsluice_writer.api.messages import Entry
+from pgsluice_writer.api.tables import keys_of
 from pgsluice_writer.batch import Batch, Caution, Message, Outcome, Part
-from pgsluice_writer.catalog.model import keys_of
 from pgsluice_writer.errors import Setback
 
 MAX_WAITING = 3

@@ -13,9 +13,9 @@ from pgsluice_coordinator.database import Database
 from pgsluice_coordinator.installation import Installation
 from pgsluice_coordinator.losses import log_loss, recorded_losses
 from pgsluice_coordinator.queues.redis.source import RedisSource
+from pgsluice_writer.api.records import own_sql
 from pgsluice_writer.connection import Connection
 from pgsluice_writer.errors import Setback
-from pgsluice_writer.ledger.schema import own_sql
 
 log = logging.getLogger("pgsluice")
 

@@ -15,10 +15,8 @@ from pgsluice.wire.names import Name, StreamName, parse_destination
 from pgsluice_coordinator.database import Database
 from pgsluice_coordinator.schedule.channel import Channel
 from pgsluice_coordinator.schedule.scheduler import Scheduler
-from pgsluice_writer.catalog.facts import Declared
-from pgsluice_writer.catalog.load import find_changed, load_destinations
-from pgsluice_writer.catalog.model import Destinations, Key, Table, keys_of
-from pgsluice_writer.order.effects import possible_effects, union
+from pgsluice_writer.api.records import find_changed, load_destinations
+from pgsluice_writer.api.tables import Declared, Destinations, Key, Table, keys_of, possible_effects, union
 
 # Producers choose the names, so their number needs a bound.
 MAX_TABLES = 20_000

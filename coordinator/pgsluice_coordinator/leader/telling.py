@@ -11,9 +11,9 @@ from pgsluice_coordinator.report import BatchReport, DestinationReport, Observer
 from pgsluice_coordinator.schedule.channel import Stream
 from pgsluice_coordinator.schedule.flight import Flight
 from pgsluice_coordinator.schedule.scheduler import Scheduler
-from pgsluice_writer.aside.writes import Aside, Entry
+from pgsluice_writer.api.messages import Aside, Entry
+from pgsluice_writer.api.tables import keys_of
 from pgsluice_writer.batch import Outcome, Recorded
-from pgsluice_writer.catalog.model import keys_of
 from pgsluice_writer.errors import Cause, Setback
 
 log = logging.getLogger("pgsluice")
@@ -26,7 +26,7 @@ _LEVELS = {Cause.HELD: logging.ERROR, Cause.CATALOG: logging.INFO, Cause.RESTART
 
 
 def tell_commit(flight: Flight, outcome: Outcome, observer: Observer, now: float, queue_now: float) -> None:
-    _tell_batch(flight.lane, flight.trigger, flight.limit, outcome, observer, now - flight.started, queue_now)
+    _tell_batch(flight.lane, flight.occasion, flight.limit, outcome, observer, now - flight.started, queue_now)
 
 
 def tell_errand(
@@ -40,18 +40,18 @@ def tell_errand(
 
 
 def _tell_batch(
-    lane: Lane, trigger: str, limit: str, outcome: Outcome, observer: Observer, seconds: float, queue_now: float
+    lane: Lane, occasion: str, limit: str, outcome: Outcome, observer: Observer, seconds: float, queue_now: float
 ) -> None:
     parts, destinations = outcome.batch.parts, _by_destination(outcome)
     aside = {each.number for each in outcome.set_aside}
     sample = [part for part in parts[:: len(parts) // LATENCY_SAMPLES + 1] if part.number_of_message not in aside]
     latencies = [max(0.0, queue_now - part.message.accepted_at) for part in sample]
     rows = sum(each.rows for each in destinations)
-    report = BatchReport(lane, destinations, rows, trigger, limit, seconds, latencies, outcome)
+    report = BatchReport(lane, destinations, rows, occasion, limit, seconds, latencies, outcome)
     observer.batch(report)
     where = "; ".join(each.destination for each in report.destinations)
     log.debug(
-        "%r: %d rows in %.3f s (%s; limited by %s)", where, report.rows, report.seconds, report.trigger, report.limit
+        "%r: %d rows in %.3f s (%s; limited by %s)", where, report.rows, report.seconds, report.occasion, report.limit
     )
     _tell_failures(outcome.failures)
 
@@ -125,7 +125,7 @@ def telling_steps(flight: Flight, scheduler: Scheduler) -> Iterator[None]:
     before = scheduler.costs.size(lead.work, lead.width, guess)
     yield
     after = scheduler.costs.size(lead.work, lead.width, guess)
-    if flight.trigger == "full" and not before.rows / 2 < after.rows < 2 * before.rows:
+    if flight.occasion == "full" and not before.rows / 2 < after.rows < 2 * before.rows:
         log.info("%r: batches of %d to %d rows: limited by %s", lead.name.destination, before.rows, *after[:2])
     for channel, state in states.items():
         if (standing := channel.standing).state != state:

@@ -9,9 +9,8 @@ from pgsluice.wire.names import LANES, StreamName
 from pgsluice_coordinator.schedule.channel import Channel, Stream
 from pgsluice_coordinator.schedule.gathering import Gathering
 from pgsluice_coordinator.schedule.window import Chunk, Window
-from pgsluice_writer.aside.writes import Aside
-from pgsluice_writer.catalog.model import Destinations
-from pgsluice_writer.order.effects import Effects, must_follow
+from pgsluice_writer.api.messages import Aside
+from pgsluice_writer.api.tables import Destinations, Effects, must_follow
 
 
 class StreamState(NamedTuple):

@@ -13,14 +13,20 @@ from pgsluice_coordinator.schedule.sizing import ANY_WORK, MAX_REMEMBERED, PLAIN
 from pgsluice_coordinator.schedule.standing import Standing
 from pgsluice_coordinator.schedule.weight import weight_of
 from pgsluice_coordinator.schedule.window import Chunk, Window
+from pgsluice_writer.api.tables import (
+    MANY_PARTITIONS,
+    Destinations,
+    Effects,
+    Packing,
+    Reason,
+    Statement,
+    possible_effects,
+    statement_for,
+    union,
+    why_held,
+)
 from pgsluice_writer.batch import News
-from pgsluice_writer.catalog.closure import Packing
-from pgsluice_writer.catalog.model import MANY_PARTITIONS, Destinations
 from pgsluice_writer.errors import Cause
-from pgsluice_writer.order.effects import Effects, Reason, possible_effects, union
-from pgsluice_writer.statement.binding import statement_for
-from pgsluice_writer.statement.held import why_held
-from pgsluice_writer.statement.statement import Statement
 
 
 class Obstacle(NamedTuple):

@@ -34,8 +34,8 @@ from pgsluice_coordinator.schedule.backlog import Backlog
 from pgsluice_coordinator.schedule.channel import Channel, Obstacle, Stream
 from pgsluice_coordinator.schedule.room import Room
 from pgsluice_coordinator.schedule.weight import must_wait
+from pgsluice_writer.api.tables import Effects, Reason, code_writes_what_is_used, must_follow
 from pgsluice_writer.batch import Part
-from pgsluice_writer.order.effects import Effects, Reason, code_writes_what_is_used, must_follow
 
 
 @dataclass

@@ -9,15 +9,15 @@ from collections.abc import Iterable
 
 from pgsluice_coordinator.schedule.channel import Channel
 from pgsluice_coordinator.schedule.cut import Cut
-from pgsluice_coordinator.schedule.pace import Trigger
+from pgsluice_coordinator.schedule.pace import Occasion
 from pgsluice_coordinator.schedule.weight import weight_of
+from pgsluice_writer.api.tables import code_conflict, must_follow, union
 from pgsluice_writer.batch import Batch
-from pgsluice_writer.order.effects import code_conflict, must_follow, union
 
 
 class Flight:
-    def __init__(self, batch: Batch, leads: list[Channel], cut: Cut, trigger: Trigger, now: float) -> None:
-        self.batch, self.trigger, self.started = batch, trigger, now
+    def __init__(self, batch: Batch, leads: list[Channel], cut: Cut, occasion: Occasion, now: float) -> None:
+        self.batch, self.occasion, self.started = batch, occasion, now
         self.leads, self.lead = leads, leads[0]
         """The channels that it was cut for. There are several if they share its commit."""
         self.by_stream, self.rows_by_work, self.limit = cut.by_stream, cut.room.rows_by_work, cut.limit

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from pgsluice_coordinator.schedule.backlog import Backlog
 from pgsluice_coordinator.schedule.channel import Channel
 from pgsluice_coordinator.schedule.cut import hurried_until
-from pgsluice_writer.order.effects import must_follow
+from pgsluice_writer.api.tables import must_follow
 
 # Each try may walk every stream. With thousands of blocked producers, trying them all at once would freeze the leader.
 MAX_STREAMS_WALKED = 5000

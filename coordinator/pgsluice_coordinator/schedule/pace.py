@@ -6,7 +6,7 @@ from typing import Literal
 from pgsluice.wire.message import Priority
 from pgsluice_coordinator.schedule.gathering import Release
 
-Trigger = Literal["full", "flush", "call", "priority"] | Release
+Occasion = Literal["full", "flush", "call", "priority"] | Release
 
 LOW_PRIORITY_SECONDS = 0.25
 # A priority is worth this much waiting time, and no more, so that none starves.
@@ -19,14 +19,14 @@ class Pace:
         """How many of the batches in flight it leads."""
         self.waiting_since = 0.0
         """When it last became non-empty, or was served."""
-        self.trigger: Trigger | None = None
+        self.occasion: Occasion | None = None
         self.limit: str | None = None
         """Why its last batch went, and what ended that batch."""
         self._released: Release | None = None
 
-    def trigger_at(self, priority: Priority, now: float) -> Trigger | None:
+    def occasion_at(self, priority: Priority, now: float) -> Occasion | None:
         """Why a partial batch may go now. None if it may not."""
-        if self.flying and self.trigger != "full":
+        if self.flying and self.occasion != "full":
             return None  # It would have to wait for that batch's commit anyway, and meanwhile it can grow.
         if priority == "high":
             return "priority"
@@ -48,9 +48,9 @@ class Pace:
     def note_release(self, why: Release) -> None:
         self._released = why
 
-    def note_dispatch(self, trigger: Trigger, limit: str, has_more: bool, now: float) -> None:
+    def note_dispatch(self, occasion: Occasion, limit: str, has_more: bool, now: float) -> None:
         self.flying, self.waiting_since = self.flying + 1, now
-        self.trigger, self.limit = trigger, limit
+        self.occasion, self.limit = occasion, limit
         if not has_more:
             self._released = None
 

@@ -19,16 +19,16 @@ from pgsluice_coordinator.schedule.channel import Channel, Stream
 from pgsluice_coordinator.schedule.cut import Cut, cut
 from pgsluice_coordinator.schedule.flight import Flight
 from pgsluice_coordinator.schedule.owners import MAX_STREAMS_WALKED, note_tried_in_vain, owners_to_try
-from pgsluice_coordinator.schedule.pace import Trigger
+from pgsluice_coordinator.schedule.pace import Occasion
 from pgsluice_coordinator.schedule.retries import Retries
 from pgsluice_coordinator.schedule.room import Room
 from pgsluice_coordinator.schedule.scaling import Decision, Load, Scaler
 from pgsluice_coordinator.schedule.sizing import ANY_WORK, MAX_BATCH_BYTES, Costs, Size
 from pgsluice_coordinator.schedule.standing import LATELY_SECONDS, State
 from pgsluice_coordinator.settings import Settings
+from pgsluice_writer.api.tables import must_follow
 from pgsluice_writer.batch import Batch, Outcome
 from pgsluice_writer.errors import Setback
-from pgsluice_writer.order.effects import must_follow
 
 # Looking in vain at blocked streams must not crowd out the others. So a blocked channel rests for this long for each
 # stream that it looked at and each channel that is blocked, which is ten times what looking at them all takes.
@@ -137,7 +137,7 @@ class Scheduler:
             self._retries.note_commit(channel)
         if flight.rows:
             self.backlog.checked_until = max(self.backlog.checked_until, flight.checks_until)
-        if flight.trigger == "full":
+        if flight.occasion == "full":
             self.scalers[flight.lane].observe(flight.rows, flight.company, flight.started, now)
 
     def _release_gathering(self, lane: Lane, now: float) -> float:
@@ -222,8 +222,8 @@ class Scheduler:
             return self._cut(channel, "full", filling, result, now)
         if channel in filling or (result.horizon < math.inf and channel.last_position >= result.horizon):
             return None  # It could take only some of its writes now, and all of them in a moment.
-        if trigger := self._trigger(channel, now):
-            return self._cut(channel, trigger, filling, result, now)
+        if occasion := self._occasion(channel, now):
+            return self._cut(channel, occasion, filling, result, now)
         result.wake_at = min(result.wake_at, channel.pace.due_at(channel.priority))
         return None
 
@@ -232,13 +232,13 @@ class Scheduler:
         has_the_rows = sum(window.rows for window in windows) >= self.size(channel).rows
         return has_the_rows or sum(window.bytes for window in windows) >= MAX_BATCH_BYTES
 
-    def _trigger(self, channel: Channel, now: float) -> Trigger | None:
+    def _occasion(self, channel: Channel, now: float) -> Occasion | None:
         if sum(stream.waiting_rows for stream in channel.streams.values()) >= self.size(channel).rows:
             return "age"  # It has a full batch, which there is no room to read whole.
-        return channel.pace.trigger_at(channel.priority, now) if self.settings.wait_for_partial_batches else "flush"
+        return channel.pace.occasion_at(channel.priority, now) if self.settings.wait_for_partial_batches else "flush"
 
     def _cut(
-        self, channel: Channel, trigger: Trigger, filling: set[Channel], result: Dispatch, now: float
+        self, channel: Channel, occasion: Occasion, filling: set[Channel], result: Dispatch, now: float
     ) -> Flight | None:
         if result.wasted > MAX_STREAMS_WALKED:
             result.wake_at = now
@@ -249,10 +249,10 @@ class Scheduler:
             cut(self.backlog, channel, taken, now, result.horizon - 1, owners)
             if taken.parts:
                 channel.was_hurried = bool(owners)
-                if trigger != "call" and taken.is_full:
+                if occasion != "call" and taken.is_full:
                     return self._launch([channel], taken, "full", result.horizon, now)
                 company = [] if owners or is_urgent else self._add_company(channel, taken, filling, result.horizon, now)
-                return self._launch([channel, *company], taken, trigger, result.horizon, now)
+                return self._launch([channel, *company], taken, occasion, result.horizon, now)
             result.needed.update(taken.unread)
             result.wasted += taken.streams_seen
             channel.obstacle = None if taken.unread else taken.obstacle
@@ -281,9 +281,9 @@ class Scheduler:
                     company.append(other)
         return company
 
-    def _launch(self, leads: list[Channel], taken: Cut, trigger: Trigger, horizon: float, now: float) -> Flight:
+    def _launch(self, leads: list[Channel], taken: Cut, occasion: Occasion, horizon: float, now: float) -> Flight:
         lead, known_until = leads[0], int(min(self.backlog.last_position, horizon - 1))
-        flight = Flight(self._batch_of(taken, len(leads) > 1, known_until, now), leads, taken, trigger, now)
+        flight = Flight(self._batch_of(taken, len(leads) > 1, known_until, now), leads, taken, occasion, now)
         flight.checks_until = known_until
         flight.place_among(self.flights)
         self.flights.append(flight)
@@ -298,7 +298,7 @@ class Scheduler:
             channel.obstacle, channel.work, channel.width = None, content.work, content.width
         for each in leads:
             each.obstacle = None
-            each.pace.note_dispatch(trigger, taken.limit, each.has_more, now)
+            each.pace.note_dispatch(occasion, taken.limit, each.has_more, now)
         recent = self._recent[flight.lane]
         recent.pop(lead, None)
         self._recent[flight.lane] = dict([*recent.items(), (lead, now)][-2:])

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from pgsluice.wire.message import batch_limit
+from pgsluice_writer.api.messages import CALL_WORK
 from pgsluice_writer.batch import LockUse
-from pgsluice_writer.decode.body import CALL_WORK
 
 Limit = Literal["width", "time", "growth", "locks"]
 

@@ -30,7 +30,7 @@ class State(StrEnum):
     TRYING = "trying"
 
 
-class Event(StrEnum):
+class Happening(StrEnum):
     COMMIT = "a batch committed"
     DISTURBANCE = "it had a bad write, or trouble in a shared commit"
     SETBACK = "a batch was set back"
@@ -39,14 +39,14 @@ class Event(StrEnum):
     MENDED = "its table is whole again"
 
 
-_AFTER_TROUBLE = {Event.SETBACK: State.BACKING_OFF, Event.LASTING_SETBACK: State.HELD}
+_AFTER_TROUBLE = {Happening.SETBACK: State.BACKING_OFF, Happening.LASTING_SETBACK: State.HELD}
 # An event that is not listed changes nothing.
-_NEXT: dict[State, dict[Event, State]] = {
-    State.FLOWING: {**_AFTER_TROUBLE, Event.DISTURBANCE: State.APART},
-    State.APART: {**_AFTER_TROUBLE, Event.DISTURBANCE: State.APART, Event.TIME_UP: State.FLOWING},
-    State.BACKING_OFF: {**_AFTER_TROUBLE, Event.TIME_UP: State.TRYING},
-    State.HELD: {Event.TIME_UP: State.TRYING, Event.MENDED: State.FLOWING},
-    State.TRYING: {**_AFTER_TROUBLE, Event.COMMIT: State.APART, Event.MENDED: State.FLOWING},
+_NEXT: dict[State, dict[Happening, State]] = {
+    State.FLOWING: {**_AFTER_TROUBLE, Happening.DISTURBANCE: State.APART},
+    State.APART: {**_AFTER_TROUBLE, Happening.DISTURBANCE: State.APART, Happening.TIME_UP: State.FLOWING},
+    State.BACKING_OFF: {**_AFTER_TROUBLE, Happening.TIME_UP: State.TRYING},
+    State.HELD: {Happening.TIME_UP: State.TRYING, Happening.MENDED: State.FLOWING},
+    State.TRYING: {**_AFTER_TROUBLE, Happening.COMMIT: State.APART, Happening.MENDED: State.FLOWING},
 }
 
 
@@ -54,7 +54,7 @@ class Standing:
     def __init__(self) -> None:
         self.state, self.until = State.FLOWING, math.inf
         """The state ends by itself at that time."""
-        self.moved_by: Event | None = None
+        self.moved_by: Happening | None = None
         self.setback: Setback | None = None
         """Its last setback, until its writes flow again."""
         self.strikes = 0
@@ -63,7 +63,7 @@ class Standing:
 
     def at(self, now: float) -> State:
         if now >= self.until:
-            self._move(Event.TIME_UP)
+            self._move(Happening.TIME_UP)
         return self.state
 
     def must_wait(self, now: float) -> bool:
@@ -79,27 +79,27 @@ class Standing:
             self._cautious_until[met] = now + MAX_BACKOFF_SECONDS
 
     def note_commit(self, now: float) -> None:
-        self._move(Event.COMMIT, now + MAX_BACKOFF_SECONDS)
+        self._move(Happening.COMMIT, now + MAX_BACKOFF_SECONDS)
 
     def note_disturbance(self, now: float, is_to_blame: bool) -> None:
         """If it is not known whose the trouble was, all go apart for just long enough to show that."""
-        self._move(Event.DISTURBANCE, now + (LATELY_SECONDS if is_to_blame else MAX_BACKOFF_SECONDS))
+        self._move(Happening.DISTURBANCE, now + (LATELY_SECONDS if is_to_blame else MAX_BACKOFF_SECONDS))
 
     def note_setback(self, setback: Setback, now: float) -> None:
         backoff = FIRST_BACKOFF_SECONDS * 2 ** min(self.strikes, 16)
         self.setback, self.strikes = setback, self.strikes + 1
         if setback.cause == Cause.HELD or backoff >= MAX_BACKOFF_SECONDS:
-            self._move(Event.LASTING_SETBACK)
+            self._move(Happening.LASTING_SETBACK)
         else:
-            self._move(Event.SETBACK, now + backoff)
+            self._move(Happening.SETBACK, now + backoff)
 
     def note_turn(self) -> None:
-        self._move(Event.TIME_UP)
+        self._move(Happening.TIME_UP)
 
     def note_mended(self) -> None:
-        self._move(Event.MENDED)
+        self._move(Happening.MENDED)
 
-    def _move(self, event: Event, until: float = math.inf) -> None:
+    def _move(self, event: Happening, until: float = math.inf) -> None:
         if following := _NEXT[self.state].get(event):
             self.state, self.until, self.moved_by = following, until, event
         if self.state in (State.FLOWING, State.APART):

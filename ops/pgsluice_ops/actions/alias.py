@@ -16,9 +16,8 @@ from pgsluice_ops.errors import CommandError
 from pgsluice_ops.target import Connection, Target
 from pgsluice_ops.terminal import warn
 from pgsluice_ops.text import pairs_of
-from pgsluice_writer.catalog.aliases import Alias, names_of_table
-from pgsluice_writer.catalog.load import load_tables
-from pgsluice_writer.statement.binding import failure_of_column, suggest
+from pgsluice_writer.api.records import load_tables
+from pgsluice_writer.api.tables import Alias, failure_of_column, names_of_table, suggest
 
 _IN_SOME_SCHEMA = "select 1 from pg_class where relname = any(%s::name[]) and relkind in ('r', 'p', 'f', 'v') limit 1"
 

@@ -16,12 +16,10 @@ from pgsluice_coordinator.queues.choose import opened_source
 from pgsluice_coordinator.schedule.backlog import Read, StreamState
 from pgsluice_ops.destinations import Spellings
 from pgsluice_ops.target import Connection, Target
+from pgsluice_writer.api.committing import Session, fail_batch
+from pgsluice_writer.api.tables import Destinations, Effects, Families, keys_of, possible_effects, union
 from pgsluice_writer.batch import Batch, Part
-from pgsluice_writer.catalog.model import Destinations, keys_of
-from pgsluice_writer.commit.attempt import fail_batch
-from pgsluice_writer.commit.session import Session
 from pgsluice_writer.errors import Failure
-from pgsluice_writer.order.effects import Effects, Families, possible_effects, union
 
 EVICTED = Failure("SL100", "an operator moved this write out of the queue")
 READ_BYTES = 256 << 10

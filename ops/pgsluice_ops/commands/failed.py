@@ -14,7 +14,7 @@ from pgsluice_ops.text import counted
 if TYPE_CHECKING:
     from pgsluice_ops.failed.selection import Selection
     from pgsluice_ops.target import Target
-    from pgsluice_writer.retry.judging import Mode
+    from pgsluice_writer.api.retrying import Mode
 
 app = typer.Typer(no_args_is_help=True, help="List, show, retry or discard failed writes.")
 

@@ -20,7 +20,7 @@ def schema(
 ) -> None:
     """Print the SQL that creates or migrates the service's tables."""
     from pgsluice.wire.names import check_identifier, installation_name, quote_identifier
-    from pgsluice_writer.ledger.schema import VERSION, migration_sql
+    from pgsluice_writer.schema import VERSION, migration_sql
 
     if installed > VERSION:
         raise CommandError(f"this release knows formats up to {VERSION}: upgrade it, or lower --from")

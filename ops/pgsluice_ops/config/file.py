@@ -17,7 +17,7 @@ from pgsluice.errors import InvalidSetting, InvalidWrite
 from pgsluice.wire.names import parse_destination
 from pgsluice_coordinator.settings import Settings
 from pgsluice_ops.config.presets import CUSTOM, FLUSH, PRESETS, relabelled, with_preset
-from pgsluice_writer.catalog.aliases import Alias
+from pgsluice_writer.api.tables import Alias
 
 _TYPES: dict[str, type] = {
     "preset": str,

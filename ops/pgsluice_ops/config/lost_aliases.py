@@ -3,7 +3,7 @@
 from pgsluice_coordinator.settings import Settings
 from pgsluice_ops.config.presets import alias_words
 from pgsluice_ops.terminal import confirm
-from pgsluice_writer.catalog.aliases import Alias, Aliases
+from pgsluice_writer.api.tables import Alias, Aliases
 
 
 def aliases_lost(before: Settings, after: Settings) -> Aliases:

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from pgsluice_coordinator.settings import Bounds, Settings
-from pgsluice_writer.catalog.aliases import Alias
+from pgsluice_writer.api.tables import Alias
 
 CUSTOM, FLUSH = "custom", "emergency-flush"
 _BOUNDS = {"normal": (Bounds(1, 8), Bounds(1, 4)), "high-scale": (Bounds(4, 32), Bounds(2, 8))}

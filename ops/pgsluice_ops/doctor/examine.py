@@ -14,7 +14,7 @@ from pgsluice_ops.status.screen import CROWDED_SHARE
 from pgsluice_ops.target import Connection, Target, answering
 from pgsluice_ops.text import byte_size, counted, listed
 from pgsluice_writer.errors import Cause
-from pgsluice_writer.ledger.schema import installed_version
+from pgsluice_writer.schema import installed_version
 
 # Writes that have been held for less may only be waiting for a lock, or for a database that is restarting.
 STUCK_SECONDS = 60.0

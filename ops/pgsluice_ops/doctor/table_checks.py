@@ -5,10 +5,7 @@ from pgsluice_ops.doctor.finding import Finding
 from pgsluice_ops.explain.operations import WAYS, typical_shapes
 from pgsluice_ops.target import Connection, Target
 from pgsluice_ops.text import listed
-from pgsluice_writer.catalog.closure import Need, Packing
-from pgsluice_writer.catalog.model import LostUse, Table
-from pgsluice_writer.statement.binding import bind
-from pgsluice_writer.statement.held import described
+from pgsluice_writer.api.tables import LostUse, Need, Packing, Table, bind, described
 
 # A table is busy if the server has counted this many changes to it. Only the busiest are looked at closely.
 BUSY_ROWS, MAX_EXAMINED = 1000, 50

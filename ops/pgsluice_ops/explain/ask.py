@@ -4,8 +4,7 @@ from pgsluice.wire.names import Name
 from pgsluice_ops.errors import CommandError
 from pgsluice_ops.explain.operations import Explanation, explanation_of, tables_named_by
 from pgsluice_ops.target import Target
-from pgsluice_writer.catalog.model import FunctionName
-from pgsluice_writer.statement.binding import suggest
+from pgsluice_writer.api.tables import FunctionName, suggest
 
 _NAMES = """select each_one::int8, coalesce(pg_partition_root(each_one), each_one)::text
             from unnest(%s::int8[]::regclass[]) each_one"""

@@ -6,11 +6,7 @@ import msgspec
 
 from pgsluice.wire.shape import Shape
 from pgsluice_ops.text import listed
-from pgsluice_writer.catalog.closure import Packing
-from pgsluice_writer.catalog.model import Table
-from pgsluice_writer.order.effects import Reason, must_follow, possible_effects
-from pgsluice_writer.statement.binding import bind
-from pgsluice_writer.statement.statement import Statement
+from pgsluice_writer.api.tables import Packing, Reason, Statement, Table, bind, must_follow, possible_effects
 
 WAYS = {
     Packing.SET_STATEMENT: "one statement for many writes",

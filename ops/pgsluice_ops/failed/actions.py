@@ -14,10 +14,8 @@ from pgsluice_ops.failed.selection import HAS_COLUMN, Selection, among
 from pgsluice_ops.target import Connection, Target
 from pgsluice_ops.terminal import confirm, say, say_aside
 from pgsluice_ops.text import counted, pairs_of
-from pgsluice_writer.catalog.model import Key
-from pgsluice_writer.retry.account import Account
-from pgsluice_writer.retry.corrections import Corrections
-from pgsluice_writer.retry.judging import Mode
+from pgsluice_writer.api.retrying import Account, Corrections, Mode
+from pgsluice_writer.api.tables import Key
 
 NO_MATCH = "No failed write matches."
 # With their question, these fit one screen.

@@ -11,9 +11,9 @@ from pgsluice_ops.failed.retrying import reading
 from pgsluice_ops.failed.selection import GROUP, Condition
 from pgsluice_ops.target import Connection, Target
 from pgsluice_ops.text import counted, moment
+from pgsluice_writer.api.records import Describer
+from pgsluice_writer.api.retrying import Corrections
 from pgsluice_writer.batch import Part
-from pgsluice_writer.ledger.failures import Describer
-from pgsluice_writer.retry.corrections import Corrections
 
 # A list is for finding the cause. `failed show` has the whole message.
 MAX_MESSAGE_LENGTH = 300

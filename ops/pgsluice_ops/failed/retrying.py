@@ -13,14 +13,8 @@ import anyio
 from psycopg.errors import LockNotAvailable
 
 from pgsluice_ops.target import Connection, Target
-from pgsluice_writer.commit.session import Session
-from pgsluice_writer.retry.account import Account
-from pgsluice_writer.retry.applying import Applier
-from pgsluice_writer.retry.corrections import Corrections
-from pgsluice_writer.retry.judging import Mode
-from pgsluice_writer.retry.looking import Looker, Overwrites
-from pgsluice_writer.retry.reading import Listed, Store
-from pgsluice_writer.retry.stored import Stored
+from pgsluice_writer.api.committing import Session
+from pgsluice_writer.api.retrying import Account, Applier, Corrections, Listed, Looker, Mode, Overwrites, Store, Stored
 
 CHUNK_SECONDS, MAX_CHUNK_BYTES = 0.25, 8 << 20
 MIN_CHUNK, FIRST_CHUNK, MAX_CHUNK = 8, 250, 2000

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 
 from pgsluice_ops.failed.listing import shortened
 from pgsluice_ops.text import counted, listed
-from pgsluice_writer.retry.account import Account, Fate
-from pgsluice_writer.retry.looking import Overwrites
+from pgsluice_writer.api.retrying import Account, Fate, Overwrites
 
 MAX_GROUNDS = 10
 

@@ -9,8 +9,8 @@ from pgsluice.wire.names import StreamName, parse_destination
 from pgsluice_coordinator.aliases_needed import aliases_needed
 from pgsluice_coordinator.aside.stored import holders_of, summaries
 from pgsluice_coordinator.database import Database
-from pgsluice_coordinator.election.lease import running_processes
 from pgsluice_coordinator.history import current_settings
+from pgsluice_coordinator.lease import running_processes
 from pgsluice_coordinator.queues import Overview
 from pgsluice_coordinator.queues.choose import opened_source
 from pgsluice_coordinator.report import Report

@@ -10,14 +10,14 @@ import msgspec
 from pgsluice.wire.message import batch_limit
 from pgsluice.wire.names import LANES, Kind, Lane, Name, StreamName, parse_destination
 from pgsluice_coordinator.aside.stored import Holder, Summary
-from pgsluice_coordinator.election.lease import Process
+from pgsluice_coordinator.lease import Process
 from pgsluice_coordinator.losses import Loss
 from pgsluice_coordinator.queues import Overview
 from pgsluice_coordinator.report import ChannelReport, Report
 from pgsluice_coordinator.schedule.backlog import StreamState
 from pgsluice_coordinator.settings import Settings
 from pgsluice_ops.text import counted, duration
-from pgsluice_writer.catalog.aliases import names_of_table
+from pgsluice_writer.api.tables import names_of_table
 
 # Below a gain of a row a second, the time to drain would be a guess.
 MIN_RATE = 1.0

@@ -10,7 +10,7 @@ from pgsluice._send.encode import Held, Layout
 from pgsluice._send.frames import Chunk
 from pgsluice.errors import InvalidWrite, SluiceError
 from pgsluice.wire.columns import Columns, pack_rows
-from pgsluice.wire.message import VERSION, Body, Envelope, Options, Priority, Run, join_rows
+from pgsluice.wire.message import VERSION, Body, EncodedRun, Envelope, Options, Priority, join_rows
 from pgsluice.wire.names import plain_str
 from pgsluice.wire.values import encode_row
 
@@ -211,7 +211,7 @@ def _message(group: list[Draft], first: int) -> Envelope:
     runs, width, count = [], 0, 0
     for layout, rows, before in head.runs:
         joined = rows if len(group) == 1 else [row for draft in group for row in draft.runs[0][1]]
-        runs.append(Run(layout.encoded, msgspec.Raw(head.packed) if head.packed else _encoded(joined)))
+        runs.append(EncodedRun(layout.encoded, msgspec.Raw(head.packed) if head.packed else _encoded(joined)))
         count = before + len(joined)
         if layout.width > width:
             width = layout.width

@@ -34,7 +34,7 @@ class Options(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fi
     tags: dict[str, Tag] = {}
 
 
-class Run(msgspec.Struct, array_like=True, forbid_unknown_fields=True, gc=False):
+class EncodedRun(msgspec.Struct, array_like=True, forbid_unknown_fields=True, gc=False):
     """Consecutive writes of one shape. Both parts stay encoded until they are needed."""
 
     shape: msgspec.Raw
@@ -46,7 +46,7 @@ class Body(msgspec.Struct, array_like=True, forbid_unknown_fields=True, gc=False
 
     version: int
     options: Options
-    runs: list[Run]
+    runs: list[EncodedRun]
 
 
 class Envelope(msgspec.Struct, gc=False):

@@ -8,7 +8,7 @@ from pgsluice_writer.aside.meetings import has_yet_to_draw, meetings_of
 from pgsluice_writer.aside.tokens import Profile, Role, Token, created_by, writes_of
 from pgsluice_writer.catalog.model import Family
 from pgsluice_writer.decode.runs import Unit
-from pgsluice_writer.order.effects import must_follow
+from pgsluice_writer.statement.effects import must_follow
 from pgsluice_writer.statement.statement import Statement
 
 

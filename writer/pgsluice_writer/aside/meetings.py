@@ -1,8 +1,8 @@
 """Whether a later write must follow one that is aside.
 
-`order.effects` compares statements, which serves to regroup a batch: keeping an order that does not matter costs little
-there. Here it would make a whole table wait for one row. So where that rule finds a reason, the two writes' values may
-still rule it out.
+`statement.effects` compares statements, which serves to regroup a batch: keeping an order that does not matter costs
+little there. Here it would make a whole table wait for one row. So where that rule finds a reason, the two writes'
+values may still rule it out.
 
 | The reason | Is ruled out if |
 | --- | --- |
@@ -20,7 +20,7 @@ from functools import lru_cache
 
 from pgsluice_writer.aside.tokens import Profile, Role, Space, parent_space, parents_needed, sources_of, space_of
 from pgsluice_writer.catalog.model import Parent
-from pgsluice_writer.order.effects import code_conflict
+from pgsluice_writer.statement.effects import code_conflict
 from pgsluice_writer.statement.statement import Statement
 
 Meetings = tuple[tuple[Role, Role, Space], ...]

@@ -14,15 +14,15 @@ from pgsluice_writer.order.row_keys import key_in
 from pgsluice_writer.statement.statement import Positions, Statement
 
 
-class Wanted(NamedTuple):
+class RowLock(NamedTuple):
     relation: int
     columns: tuple[str, ...]
     mode: Literal["update", "no key update", "key share"]
 
 
-def wanted_by(units: Sequence[Unit]) -> dict[Wanted, dict[tuple[str, ...], list[int]]]:
+def wanted_by(units: Sequence[Unit]) -> dict[RowLock, dict[tuple[str, ...], list[int]]]:
     """For each key, as text, the indexes of the units that want its row."""
-    wanted = defaultdict[Wanted, dict[tuple[str, ...], list[int]]](dict)
+    wanted = defaultdict[RowLock, dict[tuple[str, ...], list[int]]](dict)
     for index, unit in enumerate(units):
         for run in () if unit.is_stuck or unit.failure else unit.runs:
             for rows, positions in _wanted(run.statement):
@@ -38,19 +38,19 @@ def _text(value: object) -> str:
 
 
 @lru_cache(maxsize=4096)
-def _wanted(statement: Statement) -> list[tuple[Wanted, Positions]]:
+def _wanted(statement: Statement) -> list[tuple[RowLock, Positions]]:
     return [*_own_row(statement), *_parents(statement)]
 
 
-def _own_row(statement: Statement) -> Iterator[tuple[Wanted, Positions]]:
+def _own_row(statement: Statement) -> Iterator[tuple[RowLock, Positions]]:
     if statement.changes_rows and statement.key_positions and statement.finds_one_row:
         is_strong = statement.verb == "delete"
         names = tuple(statement.columns[at].name for at in statement.key_positions)
-        yield Wanted(statement.table.oid, names, "update" if is_strong else "no key update"), statement.key_positions
+        yield RowLock(statement.table.oid, names, "update" if is_strong else "no key update"), statement.key_positions
 
 
-def _parents(statement: Statement) -> Iterator[tuple[Wanted, Positions]]:
+def _parents(statement: Statement) -> Iterator[tuple[RowLock, Positions]]:
     places = {column.name: at for at, column in reversed(list(enumerate(statement.columns)))}
     for parent in parents_needed(statement):
         if places.keys() >= set(parent.columns):
-            yield Wanted(parent.oid, parent.referenced, "key share"), tuple(places[name] for name in parent.columns)
+            yield RowLock(parent.oid, parent.referenced, "key share"), tuple(places[name] for name in parent.columns)

@@ -13,7 +13,7 @@ from pgsluice_writer.batch import AsideWrite, Message, Number, Part
 from pgsluice_writer.catalog.model import Destinations, Key, Table, keys_of
 from pgsluice_writer.decode.runs import units_of
 from pgsluice_writer.errors import Cause, Setback
-from pgsluice_writer.order.effects import Effects, code_writes_what_is_used, must_follow
+from pgsluice_writer.statement.effects import Effects, code_writes_what_is_used, must_follow
 from pgsluice_writer.statement.held import why_held
 
 # The leader holds them all in memory. One destination may take half, which leaves room for the others.

@@ -11,7 +11,7 @@ CLOCK_KEYWORDS = frozenset({"current_timestamp", "localtimestamp", "current_time
 NEVER_REPEAT = frozenset({"nextval", "gen_random_uuid", "uuid_generate_v1", "uuid_generate_v4", "uuidv4", "uuidv7"})
 
 
-class Kind(Enum):
+class Behaviour(Enum):
     HARMLESS = auto()
     """It depends only on its arguments, on chance, and on settings that no batched write can change."""
     DRAWS = auto()
@@ -41,13 +41,13 @@ _HARMLESS = re.compile(
 )
 _HARMLESS_IN_EXTENSIONS = re.compile(r"gen_random_(uuid|bytes)|gen_salt|uuid_generate_v[345]|unaccent")
 _UUIDS_THAT_RISE = re.compile(r"uuid_generate_v(1|1mc|6|7)")
-_BY_NAME = dict.fromkeys(CLOCK_FUNCTIONS, Kind.CLOCK) | {
-    "statement_timestamp": Kind.STATEMENT_CLOCK,
-    "clock_timestamp": Kind.RUNNING_CLOCK,
-    "timeofday": Kind.RUNNING_CLOCK,
-    "nextval": Kind.DRAWS,
-    "uuidv7": Kind.DRAWS,
-    "current_setting": Kind.READS_SETTING,
+_BY_NAME = dict.fromkeys(CLOCK_FUNCTIONS, Behaviour.CLOCK) | {
+    "statement_timestamp": Behaviour.STATEMENT_CLOCK,
+    "clock_timestamp": Behaviour.RUNNING_CLOCK,
+    "timeofday": Behaviour.RUNNING_CLOCK,
+    "nextval": Behaviour.DRAWS,
+    "uuidv7": Behaviour.DRAWS,
+    "current_setting": Behaviour.READS_SETTING,
 }
 _SEES_TRANSACTION = re.compile(
     r"txid_\w+|pg_current_(xact_id\w*|snapshot|wal\w+)|pg_notify|pg_(try_)?advisory_xact\w+|current_query|currval|lastval"
@@ -55,23 +55,23 @@ _SEES_TRANSACTION = re.compile(
 _LEAVES_STATE = re.compile(r"set_config|setseed|pg_(try_)?advisory_\w+")
 
 
-def kind_of(routine: Routine) -> Kind:
+def kind_of(routine: Routine) -> Behaviour:
     """For a function that came with the server, or that an extension has in C."""
     name = routine.name
     if routine.oid >= FIRST_USER_OID:
         if name == "moddatetime":
-            return Kind.CLOCK
+            return Behaviour.CLOCK
         if _UUIDS_THAT_RISE.fullmatch(name):
-            return Kind.DRAWS
-        return Kind.HARMLESS if _HARMLESS_IN_EXTENSIONS.fullmatch(name) else Kind.UNKNOWN
+            return Behaviour.DRAWS
+        return Behaviour.HARMLESS if _HARMLESS_IN_EXTENSIONS.fullmatch(name) else Behaviour.UNKNOWN
     if name in _BY_NAME:
         return _BY_NAME[name]
     if _HARMLESS.fullmatch(name):
-        return Kind.HARMLESS
+        return Behaviour.HARMLESS
     if _SEES_TRANSACTION.fullmatch(name):
-        return Kind.SEES_TRANSACTION
+        return Behaviour.SEES_TRANSACTION
     if _LEAVES_STATE.fullmatch(name):
-        return Kind.LEAVES_STATE
+        return Behaviour.LEAVES_STATE
     # A stable function changes nothing. Only the XML exports read a table.
     is_bounded = routine.volatility == "s" and "_to_xml" not in name
-    return Kind.SEES_TRANSACTION if is_bounded else Kind.UNKNOWN
+    return Behaviour.SEES_TRANSACTION if is_bounded else Behaviour.UNKNOWN

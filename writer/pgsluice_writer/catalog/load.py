@@ -12,14 +12,14 @@ from psycopg.errors import UntranslatableCharacter
 
 from pgsluice.errors import InvalidWrite
 from pgsluice.wire.names import Name, parse_destination, parse_target
+from pgsluice_writer.array_text import array_literal
 from pgsluice_writer.catalog.aliases import Aliases, column_aliases, in_order_of_preference, names_of_table
 from pgsluice_writer.catalog.describe import missing_table
 from pgsluice_writer.catalog.facts import Declared
 from pgsluice_writer.catalog.fingerprint import Watched, arguments_of, rank_of, schemas_sql, watched_in
 from pgsluice_writer.catalog.model import Destinations, FunctionName, Key, LostUse, Table, Use
 from pgsluice_writer.catalog.query import Fetch, find_tables, query_destinations
-from pgsluice_writer.forms.arrays import array_literal
-from pgsluice_writer.ledger.schema import own_sql
+from pgsluice_writer.resources import own_sql
 
 VERSIONS = f"{{schema}}.versions({schemas_sql('$1')}, $2, $3, $4, $5, $6, $7, {schemas_sql('$8')}, $9)"
 # A table's facts are a few lookups by index. Left to itself, the planner reads whole catalogs for each table, or plans

@@ -14,7 +14,7 @@ from dataclasses import replace
 from functools import partial
 
 from pgsluice.wire.names import Name
-from pgsluice_writer.catalog.builtins import Kind, kind_of
+from pgsluice_writer.catalog.builtins import Behaviour, kind_of
 from pgsluice_writer.catalog.closure import Closure, Need, Packing, Remedy
 from pgsluice_writer.catalog.facts import EVENTS, FIRST_USER_OID, Change, Facts, Meaning, Relation, Routine, Trigger
 from pgsluice_writer.catalog.fingerprint import ANY_SCHEMA, Basis
@@ -100,7 +100,7 @@ class Walk:
         if "NEXTVALUEEXPR" in tree.nodes:
             self.findings.append(Closure(draws=True))
         for routine in filter(None, map(self._facts.routine, tree.routines)):
-            if not (routine.is_compiled and kind_of(routine) == Kind.CLOCK):
+            if not (routine.is_compiled and kind_of(routine) == Behaviour.CLOCK):
                 self.call(routine.oid)
             elif not may_read_clock:
                 self._alone(f"{where} reads the transaction's time", Remedy.SEND_TIME)
@@ -265,24 +265,24 @@ class Walk:
 
     def _compiled(self, routine: Routine, where: str) -> None:
         match kind_of(routine):
-            case Kind.DRAWS:
+            case Behaviour.DRAWS:
                 self.findings.append(Closure(draws=True))
-            case Kind.RUNNING_CLOCK:
+            case Behaviour.RUNNING_CLOCK:
                 self.findings.append(Closure(draws=True, reads_running_clock=True))
-            case Kind.STATEMENT_CLOCK:
+            case Behaviour.STATEMENT_CLOCK:
                 need = Need(Packing.STATEMENT_EACH, f"{where} reads the statement's time", Remedy.SEND_TIME)
                 self.findings.append(Closure(need, draws=True, reads_running_clock=True))
-            case Kind.READS_SETTING:
+            case Behaviour.READS_SETTING:
                 self._need(Packing.STATEMENT_EACH, f"{where} reads a setting", Remedy.NONE)
-            case Kind.CLOCK:
+            case Behaviour.CLOCK:
                 self._alone(f"{where} reads the transaction's time", Remedy.SEND_TIME)
-            case Kind.SEES_TRANSACTION:
+            case Behaviour.SEES_TRANSACTION:
                 self._alone(f"{where} may depend on the transaction")
-            case Kind.LEAVES_STATE:
+            case Behaviour.LEAVES_STATE:
                 self.schemas_in_use.add(ANY_SCHEMA)
                 need = Need(Packing.TRANSACTION_EACH, f"{where} changes the session", Remedy.MOVE_OUT)
                 self.findings.append(Closure(need, leaves_state=True))
-            case Kind.UNKNOWN:
+            case Behaviour.UNKNOWN:
                 self._unreadable(routine, f"{where} is not known to be harmless")
 
     def _source(self, routine: Routine, reading: Reading, may_read_clock: bool) -> None:
@@ -337,7 +337,7 @@ class Walk:
         elif meaning.kind != "relation" and (word in reading.calls or meaning.kind == "row function"):
             routine = self._facts.routine(meaning.oid)
             # The reading has judged the clock already, since it knows where the time goes.
-            if routine and not (meaning.oid < FIRST_USER_OID and kind_of(routine) == Kind.CLOCK):
+            if routine and not (meaning.oid < FIRST_USER_OID and kind_of(routine) == Behaviour.CLOCK):
                 self.call(meaning.oid)
 
     def _unreadable(self, routine: Routine, reason: str, remedy: Remedy = Remedy.LIST_TABLES) -> None:

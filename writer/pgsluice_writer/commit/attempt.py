@@ -25,7 +25,7 @@ from pgsluice_writer.errors import Cause, Failed, Failure, Interrupted, Setback,
 from pgsluice_writer.ledger.failures import FailedWrite
 from pgsluice_writer.ledger.records import Ledger
 from pgsluice_writer.order.company import Company
-from pgsluice_writer.order.effects import Touched
+from pgsluice_writer.statement.effects import Touched
 from pgsluice_writer.statement.held import why_held
 
 

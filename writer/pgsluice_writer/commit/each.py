@@ -87,7 +87,9 @@ class _Stretch:
         transactions.lacks_barrier = not reached_barrier
         if not reached_barrier:
             transactions.note_unfinished(self._code)
-            transactions.unnoted.update(statements_that_ran([run for each in units[:settled] if not each.failure for run in each.runs]))
+            transactions.unnoted.update(
+                statements_that_ran([run for each in units[:settled] if not each.failure for run in each.runs])
+            )
         on_record, indexes = self._to_note() if reached_barrier else (), range(settled)
         transactions.account_for(on_record, self._failures(indexes), self._returned(indexes), [execution.tally])
         note_repeats(transactions, (units[index] for index in self._repeats if index < settled))

@@ -55,7 +55,9 @@ class Following:
         """These must commit with the first write of each statement that comes after a failure."""
         return [self._ledger.note_reach(reach)] if (reach := reach_of(statements, self._awaiting)) else []
 
-    async def of_shared(self, runs: Sequence[Run], units: Iterable[Unit], tallies: Iterable[Tally], run: RunOwn) -> list[Command]:
+    async def of_shared(
+        self, runs: Sequence[Run], units: Iterable[Unit], tallies: Iterable[Tally], run: RunOwn
+    ) -> list[Command]:
         """Both have the writes that ran. The units are read only if some of those are followers."""
         sought = traits_among(runs, self._awaiting) if self._awaiting else set()
         watched = await self._find_watched(sought, run)

@@ -15,8 +15,8 @@ from pgsluice_writer.commit.transaction import OVERDUE_SECONDS, Transactions
 from pgsluice_writer.commit.turn import Turn, wait_for_whole_turn
 from pgsluice_writer.decode.runs import Run, Unit, joined, repeats_among, statements_of, statements_that_ran, units_of
 from pgsluice_writer.errors import Interrupted
-from pgsluice_writer.order.effects import Touched
 from pgsluice_writer.order.plan import Plan, Step, plan, unplanned
+from pgsluice_writer.statement.effects import Touched
 
 # For a larger batch, one more round trip is little beside the time of its statements.
 MAX_WRITES_SENT_WITH_COMMIT = 256

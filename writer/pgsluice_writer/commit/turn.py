@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from pgsluice_writer.aside.writes import Aside
-from pgsluice_writer.order.effects import Touched
+from pgsluice_writer.statement.effects import Touched
 
 
 class Turn(Protocol):

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from pgsluice.wire.columns import holds_columns
 from pgsluice.wire.counting import MAX_VALUES, count_in_run
-from pgsluice.wire.message import VERSION, Body, Options, Run, join_rows
+from pgsluice.wire.message import VERSION, Body, EncodedRun, Options, join_rows
 from pgsluice.wire.names import PRODUCER_PATTERN, StreamName, parse_target
 from pgsluice.wire.options import check_settings, check_tags, is_application
 from pgsluice.wire.shape import Shape, check_shape, misplaced_fields
@@ -124,7 +124,7 @@ def row_encoder(run: Encoded) -> Callable[[int], Encoded]:
 
 def body_of_row(content: Content, row: Encoded) -> bytes:
     """A message with just one of another's rows."""
-    run = Run(msgspec.Raw(msgspec.msgpack.encode(content.shapes[0])), join_rows([bytes(row)]))
+    run = EncodedRun(msgspec.Raw(msgspec.msgpack.encode(content.shapes[0])), join_rows([bytes(row)]))
     return msgspec.msgpack.encode(Body(VERSION, content.options, [run]))
 
 
@@ -193,7 +193,7 @@ def _check_options(options: Options) -> None:
         raise ValueError("no application could have this name")
 
 
-def _parts_of(encoded: bytes) -> tuple[int, Options, Sequence[Run | format_1.Run]]:
+def _parts_of(encoded: bytes) -> tuple[int, Options, Sequence[EncodedRun | format_1.EncodedRun]]:
     # Looking at the usual first bytes saves decoding twice.
     version = encoded[1] if encoded[:2] in (b"\x93\x02", b"\x95\x01") else version_of(encoded)
     if version == 1:

@@ -18,7 +18,7 @@ class _Shape(msgspec.Struct, array_like=True):
     if_newer: str | None = None
 
 
-class Run(msgspec.Struct, array_like=True, gc=False):
+class EncodedRun(msgspec.Struct, array_like=True, gc=False):
     shape: msgspec.Raw
     rows: msgspec.Raw
 
@@ -28,14 +28,14 @@ class _Body(msgspec.Struct, array_like=True, gc=False):
     priority: Priority
     idempotency_key: str | None
     atomic: bool
-    runs: list[Run]
+    runs: list[EncodedRun]
 
 
 _decode_body = msgspec.msgpack.Decoder(_Body).decode
 _decode_shape = msgspec.msgpack.Decoder(_Shape).decode
 
 
-def decode_body(encoded: bytes) -> tuple[Options, list[Run]]:
+def decode_body(encoded: bytes) -> tuple[Options, list[EncodedRun]]:
     body = _decode_body(encoded)
     return Options(body.priority, body.idempotency_key, body.atomic), body.runs
 

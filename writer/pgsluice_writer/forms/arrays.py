@@ -2,16 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from datetime import date, datetime, timedelta
-from decimal import Decimal
 from typing import Any, NamedTuple
-from uuid import UUID
 
-import msgspec
 from psycopg.pq import Format
 
 from pgsluice.wire.values import Typed
 from pgsluice_writer import oids
+from pgsluice_writer.array_text import array_literal
 from pgsluice_writer.block import Block
 from pgsluice_writer.catalog.model import Column
 from pgsluice_writer.forms import sql
@@ -22,7 +19,6 @@ from pgsluice_writer.statement.statement import Statement
 from pgsluice_writer.statement.values import Values
 from pgsluice_writer.vectors import Decoded, Vector
 
-_JSON_IS_ARRAY_SYNTAX = {int, bool, float, str, Decimal, UUID, date, datetime}
 # Values that an insert may send in an array of their own type, for the column to convert as it would alone.
 _OWN_ARRAYS = {
     (oids.FLOAT8, oids.NUMERIC): 1022,
@@ -123,31 +119,3 @@ def _arrays_as_text(values: Values, inserts: bool) -> Values:
         raise ValueError("these arrays might be refused")
     texts = [array_literal(each, elements.classes).decode() if type(each) is list else each for each in values.all]
     return Values(column, texts)
-
-
-def array_literal(values: Sequence[Any], classes: set[type]) -> bytes:
-    """Raises ValueError for text that cannot be sent."""
-    if classes <= _JSON_IS_ARRAY_SYNTAX:
-        # Many times quicker, and the same but for escapes, and for NaN, which it writes as null.
-        encoded = msgspec.json.encode(values)
-        if b"\\" not in encoded and (float not in classes or encoded.count(b"null") == values.count(None)):
-            return b"{%b}" % encoded[1:-1]
-    text = ",".join(["NULL" if value is None else _quote(_text(value)) for value in values])
-    if "\0" in text:
-        raise ValueError("NUL")
-    return b"{%b}" % text.encode()
-
-
-def _quote(text: str) -> str:
-    return '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'
-
-
-def _text(value: Any) -> str:
-    if type(value) is Typed:
-        return value.text
-    if type(value) is bytes:
-        return "\\x" + value.hex()
-    if type(value) is timedelta:
-        # Each sign is explicit, or IntervalStyle=sql_standard would spread the first.
-        return f"{value.days:+} days +{value.seconds}.{value.microseconds:06} seconds"
-    return str(value)

@@ -27,8 +27,7 @@ import msgspec
 from msgspec.structs import replace
 
 from pgsluice.errors import InvalidWrite
-from pgsluice.wire.message import VERSION, Body, Options, join_rows
-from pgsluice.wire.message import Run as EncodedRun
+from pgsluice.wire.message import VERSION, Body, EncodedRun, Options, join_rows
 from pgsluice.wire.names import StreamName, channel_of
 from pgsluice.wire.values import encode_row
 from pgsluice_writer.block import Row
@@ -57,7 +56,7 @@ class Follower(NamedTuple):
     """The write as a message, in hexadecimal. It is empty if the write cannot be run again."""
 
 
-class Reach(NamedTuple):
+class Doubt(NamedTuple):
     """What some statements may have done to failed inserts' rows, apart from what their followers say."""
 
     keys: frozenset[tuple[int, int]]
@@ -69,14 +68,14 @@ class Reach(NamedTuple):
         return bool(self.keys) or self.families != frozenset()
 
 
-def reach_of(statements: Collection[Statement], awaiting: Collection[Table]) -> Reach:
+def reach_of(statements: Collection[Statement], awaiting: Collection[Table]) -> Doubt:
     searching = ((each.table, search_of(each)) for each in statements if each.changes_rows and each.table in awaiting)
     keys = frozenset(
         (table.root, key_id(table, each.key)) for table, each in searching if each and tells(table, each.key)
     )
     if any(each.code.unbounded for each in statements):
-        return Reach(keys, None)
-    return Reach(keys, frozenset().union(*map(_changed_indirectly, statements)))
+        return Doubt(keys, None)
+    return Doubt(keys, frozenset().union(*map(_changed_indirectly, statements)))
 
 
 def followers_in(

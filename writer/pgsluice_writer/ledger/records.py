@@ -10,17 +10,17 @@ import msgspec
 
 from pgsluice.wire.message import Result
 from pgsluice.wire.returned import ReturnedValues
-from pgsluice_writer.aside.wanted import Wanted
+from pgsluice_writer.array_text import array_literal
+from pgsluice_writer.aside.wanted import RowLock
 from pgsluice_writer.batch import AsideWrite, Part
 from pgsluice_writer.catalog.fingerprint import arguments_of, rank_of
 from pgsluice_writer.catalog.load import VERSIONS
 from pgsluice_writer.catalog.model import Table
-from pgsluice_writer.forms.arrays import array_literal
 from pgsluice_writer.forms.command import MANY_WRITES, Command, Rows
 from pgsluice_writer.forms.reference import Binder
 from pgsluice_writer.ledger.failures import FailedRow
-from pgsluice_writer.ledger.followers import Follower, Reach
-from pgsluice_writer.ledger.schema import own_sql
+from pgsluice_writer.ledger.followers import Doubt, Follower
+from pgsluice_writer.resources import own_sql
 from pgsluice_writer.statement.statement import Statement
 
 _HOLD_RECEIPTS = "select {schema}.hold_receipts($1, $2, $3)"
@@ -143,7 +143,7 @@ class Ledger:
             is_kept=True,
         )
 
-    def locked_among(self, rows: Wanted, keys: Sequence[Sequence[str]], waits: bool) -> Command:
+    def locked_among(self, rows: RowLock, keys: Sequence[Sequence[str]], waits: bool) -> Command:
         """Its reply has the numbers, from 1, of the keys whose rows are locked."""
         values = [b"%d" % rows.relation, array_literal(rows.columns, {str}), rows.mode.encode(), b"%d" % waits]
         sql = self._sql("select {schema}.locked_among($1::oid, $2, $3, $4, $5)")
@@ -235,7 +235,7 @@ class Ledger:
     def keep_followers(self, followers: Sequence[Follower]) -> Command:
         return self._with_arrays(_KEEP_FOLLOWERS, [each._replace(trait=each.trait or 0) for each in followers], True)
 
-    def note_reach(self, reach: Reach, before: int | None = None) -> Command:
+    def note_reach(self, reach: Doubt, before: int | None = None) -> Command:
         """It concerns the failed writes with lower ids than `before`, or all that there are."""
         roots, keys = ([pair[at] for pair in sorted(reach.keys)] for at in range(2))
         families = None if reach.families is None else [each for each in reach.families if isinstance(each, int)]

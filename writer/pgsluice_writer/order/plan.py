@@ -33,8 +33,8 @@ import msgspec
 
 from pgsluice_writer.block import Block
 from pgsluice_writer.decode.runs import Returned, Run
-from pgsluice_writer.order.effects import Effects, Families, Touched, are_unrelated, must_follow
 from pgsluice_writer.order.row_keys import row_keys
+from pgsluice_writer.statement.effects import Effects, Families, Touched, are_unrelated, must_follow
 from pgsluice_writer.statement.statement import Statement
 from pgsluice_writer.vectors import picked
 

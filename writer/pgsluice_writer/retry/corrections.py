@@ -10,7 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from pgsluice.errors import InvalidWrite
-from pgsluice.wire.message import VERSION, Body, Run, join_rows
+from pgsluice.wire.message import VERSION, Body, EncodedRun, join_rows
 from pgsluice.wire.names import Name, StreamName, channel_of, parse_destination
 from pgsluice.wire.shape import Shape, check_shape
 from pgsluice.wire.values import UNDECODABLE, Reference, encode_row
@@ -129,7 +129,7 @@ def _encoded(message: Message, writes: list[Write]) -> Message:
         if not runs or runs[-1][0] != shape:
             runs.append((shape, []))
         runs[-1][1].append(encode_row(row))
-    encoded = [Run(msgspec.Raw(msgspec.msgpack.encode(shape)), join_rows(rows)) for shape, rows in runs]
+    encoded = [EncodedRun(msgspec.Raw(msgspec.msgpack.encode(shape)), join_rows(rows)) for shape, rows in runs]
     body = msgspec.msgpack.encode(Body(VERSION, message.content.options, encoded))
     channel = channel_of(StreamName.parse(message.channel).kind, {shape.table for shape, _ in runs})
     message = _opened(replace(message, body=body, channel=channel))

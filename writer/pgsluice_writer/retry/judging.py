@@ -25,19 +25,19 @@ from typing import Literal
 
 from msgspec.structs import replace
 
+from pgsluice_writer.array_text import array_literal
 from pgsluice_writer.block import Block, Row
 from pgsluice_writer.commit.execute import Execution
 from pgsluice_writer.commit.locks import lock_seconds
 from pgsluice_writer.commit.settings import set_local
 from pgsluice_writer.decode.runs import Run, Unit, statements_of
 from pgsluice_writer.errors import Failure
-from pgsluice_writer.forms.arrays import array_literal
 from pgsluice_writer.forms.command import Command
-from pgsluice_writer.ledger.followers import Reach, reach_of, traits_among
+from pgsluice_writer.ledger.followers import Doubt, reach_of, traits_among
 from pgsluice_writer.ledger.records import Ledger
-from pgsluice_writer.ledger.schema import own_sql
 from pgsluice_writer.ledger.traits import traits_sought
 from pgsluice_writer.ledger.versions import absent_table_key, row_key
+from pgsluice_writer.resources import own_sql
 from pgsluice_writer.retry.stored import CHANGED, GONE, IN_DOUBT, NOT_INSERTED, Stored, code_of
 from pgsluice_writer.statement.statement import Statement
 
@@ -159,12 +159,12 @@ class Judge:
         return Command(sql, texts, write=index)
 
 
-def _reach_of(runs: list[Run]) -> Reach:
+def _reach_of(runs: list[Run]) -> Doubt:
     """A retried write comes after the inserts that failed before it, and is not kept to follow those that remain."""
     tables = {run.statement.table for run in runs}
     keys, families = reach_of(statements_of(runs), tables)
     wide = (run.statement.table.families for run in runs if None in traits_among([run], tables))
-    return Reach(keys, families if families is None else families.union(*wide))
+    return Doubt(keys, families if families is None else families.union(*wide))
 
 
 def _may_be_absent(write: Stored, statement: Statement, row: Row) -> bool:

@@ -13,8 +13,8 @@ from pgsluice_writer.decode.runs import Run, StandIn
 from pgsluice_writer.errors import Cause, Failed, setback_for
 from pgsluice_writer.forms.command import Command, Reply, Rows
 from pgsluice_writer.forms.reference import Binder
-from pgsluice_writer.ledger.schema import own_sql
 from pgsluice_writer.ledger.versions import row_key
+from pgsluice_writer.resources import own_sql
 from pgsluice_writer.retry.judging import Mode, facts_of_absence, facts_of_change, mode_for
 from pgsluice_writer.retry.stored import CHANGED, Stored
 from pgsluice_writer.statement.finding import search_of

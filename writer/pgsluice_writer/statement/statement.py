@@ -2,7 +2,7 @@
 
 A `Statement` answers three questions, from the catalog alone and without seeing any value.
 
-1. What can its writes notice of each other? That is `effects`, which `order.effects` compares.
+1. What can its writes notice of each other? That is `effects`, which `statement.effects` compares.
 2. How closely may they be packed? That is `need`: many in a statement, a statement each, or a transaction each.
 3. May repeated writes to one row be merged? That is `may_merge`.
 
@@ -20,7 +20,7 @@ from pgsluice.wire.shape import Shape
 from pgsluice_writer.catalog.closure import Closure, Need, Packing, Remedy
 from pgsluice_writer.catalog.model import Column, ConflictTarget, Table, UniqueIndex, Use, Verb
 from pgsluice_writer.errors import Failure
-from pgsluice_writer.order.effects import Effects, must_follow
+from pgsluice_writer.statement.effects import Effects, must_follow
 from pgsluice_writer.statement.rules import Rule
 
 Positions = tuple[int, ...]

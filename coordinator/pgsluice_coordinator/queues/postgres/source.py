@@ -26,9 +26,9 @@ from pgsluice_coordinator.queues.postgres.listener import IDLE_POLL_SECONDS, Lis
 from pgsluice_coordinator.queues.postgres.unseen import Unseen
 from pgsluice_coordinator.schedule.backlog import Read, StreamState
 from pgsluice_coordinator.schedule.window import Chunk
+from pgsluice_writer.api.messages import ContentReader
 from pgsluice_writer.batch import Message, News, Outcome, Part
 from pgsluice_writer.connection import Connection, connect
-from pgsluice_writer.decode.body import ContentReader
 from pgsluice_writer.errors import Setback
 
 # Each takes the database a few tens of milliseconds.

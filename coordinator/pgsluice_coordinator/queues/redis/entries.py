@@ -9,9 +9,9 @@ from pgsluice.wire.message import Result
 from pgsluice.wire.values import UNDECODABLE
 from pgsluice_coordinator.queues import AsideSpan
 from pgsluice_coordinator.schedule.backlog import StreamState
+from pgsluice_writer.api.messages import ContentReader, is_producer
+from pgsluice_writer.api.records import channel_id
 from pgsluice_writer.batch import Batch, Content, Message, News, Part
-from pgsluice_writer.decode.body import ContentReader, is_producer
-from pgsluice_writer.ledger.records import channel_id
 
 # These two are as in append.lua.
 FENCE_BYTES = 256 << 10

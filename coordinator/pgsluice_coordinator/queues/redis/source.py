@@ -27,10 +27,9 @@ from pgsluice_coordinator.schedule.backlog import Read, StreamState
 from pgsluice_coordinator.schedule.gathering import LOOK_SECONDS
 from pgsluice_coordinator.schedule.reads import ROUND_BYTES
 from pgsluice_coordinator.schedule.window import Chunk
+from pgsluice_writer.api.records import array_literal, channel_id
 from pgsluice_writer.batch import Message, News, Outcome, Part
 from pgsluice_writer.errors import Cause, Setback
-from pgsluice_writer.forms.arrays import array_literal
-from pgsluice_writer.ledger.records import channel_id
 
 log = logging.getLogger("pgsluice")
 

@@ -19,8 +19,8 @@ import anyio
 from pgsluice.errors import InvalidSetting
 from pgsluice.queues.redis.connection import Script
 from pgsluice_coordinator.database import Database
-from pgsluice_coordinator.election.lease import BEAT_SECONDS
 from pgsluice_coordinator.installation import Frequent
+from pgsluice_coordinator.lease import BEAT_SECONDS
 from pgsluice_coordinator.losses import Loss, destinations_json, record_loss
 from pgsluice_coordinator.queues import HighWater, Leadership
 from pgsluice_coordinator.queues.redis import history
@@ -28,7 +28,7 @@ from pgsluice_coordinator.queues.redis.client import RedisClient
 from pgsluice_coordinator.queues.redis.entries import POSITIONS_A_SECOND
 from pgsluice_coordinator.queues.redis.history import QueueRecord
 from pgsluice_writer.errors import Cause, Setback
-from pgsluice_writer.ledger.schema import LEASE_SECONDS
+from pgsluice_writer.schema import LEASE_SECONDS
 
 log = logging.getLogger("pgsluice")
 

@@ -13,7 +13,7 @@ from pgsluice_coordinator.installation import Frequent, Installation
 from pgsluice_coordinator.report import Report
 from pgsluice_coordinator.settings import Settings
 from pgsluice_writer.connection import INCARNATION, Connection
-from pgsluice_writer.ledger.schema import LEASE_SECONDS
+from pgsluice_writer.schema import LEASE_SECONDS
 
 BEAT_SECONDS = 0.5
 # A leader whose session has ended gets this long to reconnect.

@@ -18,27 +18,21 @@ from psycopg import AsyncConnection
 from psycopg.errors import InsufficientPrivilege
 
 from pgsluice.errors import InvalidSetting
-from pgsluice.wire.names import quote_identifier
 from pgsluice.wire.sends import FIRST_ENLISTED
 from pgsluice_writer.catalog.facts import SCHEMA_NOTE
 from pgsluice_writer.ledger.followers import MAX_FOLLOWER_BYTES, MAX_FOLLOWERS, MAX_WIDE_FOLLOWERS
-from pgsluice_writer.resources import read_text
+from pgsluice_writer.resources import own_sql, read_text
 
 VERSION = 3
 # Long enough for a leader that is busy with one huge message, and short enough for a takeover within 15 s.
 LEASE_SECONDS = 10.0
 # In the order in which they are run, since a function in SQL can only name one that exists.
 _FUNCTION_FILES = (
-    "catalog",
-    "uses",
-    "claims",
-    "drawing",
-    "aside",
-    "followers",
-    "retrying",
-    "placing",
-    "producing",
-    "receipts",
+    *(
+        f"ledger/functions/{name}"
+        for name in ("catalog", "uses", "claims", "drawing", "aside", "followers", "retrying")
+    ),
+    *(f"postgres_queue/{name}" for name in ("placing", "producing", "receipts")),
 )
 
 # CREATE SCHEMA IF NOT EXISTS needs CREATE on the database even when a DBA has made the schema.
@@ -62,17 +56,12 @@ _BY_LOOKUP = """set plan_cache_mode = force_generic_plan set enable_seqscan = of
 set enable_hashjoin = off set enable_mergejoin = off set jit = off"""
 
 
-def own_sql(sql: str, name: str) -> str:
-    """Fill in an installation's schema. Its name has been checked to need no escaping."""
-    return sql.replace("{schema}", quote_identifier(name)).replace("{name}", name)
-
-
 def migration_sql(name: str, current: int = 0, holder: str = "") -> str:
     """What takes the tables from format `current` to this release's. Run it in one transaction.
 
     It fails while a process leads, other than `holder`.
     """
-    steps = [read_text(__package__, f"version_{version}.sql") for version in range(current + 1, VERSION + 1)]
+    steps = [read_text(__package__, f"ledger/version_{version}.sql") for version in range(current + 1, VERSION + 1)]
     if current == 0:
         steps.insert(0, _CREATE_SCHEMA)
     elif current < VERSION:
@@ -83,7 +72,7 @@ def migration_sql(name: str, current: int = 0, holder: str = "") -> str:
 
 def _functions() -> tuple[str, str]:
     """Their SQL, and its digest."""
-    sql = "\n".join(read_text(__package__, f"functions/{name}.sql") for name in _FUNCTION_FILES)
+    sql = "\n".join(read_text(__package__, f"{name}.sql") for name in _FUNCTION_FILES)
     constants = {
         "by_lookup": _BY_LOOKUP,
         "first_enlisted": FIRST_ENLISTED,

@@ -1,0 +1,15 @@
+"""Opens messages, and keeps track of the writes that are aside. No I/O."""
+
+from pgsluice_writer.aside.footprints import Footprints
+from pgsluice_writer.aside.writes import Aside, Entry
+from pgsluice_writer.decode.body import CALL_WORK, ContentReader, is_producer, open_body
+
+__all__ = [
+    "CALL_WORK",
+    "Aside",
+    "ContentReader",
+    "Entry",
+    "Footprints",
+    "is_producer",
+    "open_body",
+]
