@@ -186,7 +186,9 @@ def test_the_database_alone_is_restored_with_its_failed_writes(server, queue):
         restore_database(site)
         found = logged(site.stack)
         assert found == list(range(len(found))) and len(found) >= len(accepted if site.stack.redis else before_the_copy)
-        site.stack.cli("failed", "retry", "1", "--yes", "--rename", "totl=total")
+        retry = "failed", "retry", "1", "--yes", "--rename", "totl=total"
+        assert "1 kept back" in site.stack.cli(*retry, check=False).stdout  # The restored table is a new one.
+        site.stack.cli(*retry, "--overwrite")
         assert site.stack.sql("table orders") == [(1, 2)]
 
 

@@ -163,6 +163,7 @@ def test_a_lost_grant_holds_writes_until_the_grant_that_status_gives(operate, lo
         db.increment("t", {"n": 1}, where={"id": 1})
 
     write()
+    db.flush(20)  # The bad write would use up the id 1.
     db.insert("t", {"never": 1})
     db.flush(20, check=False)
     op.sql(f"revoke {lost} from {role}")
