@@ -6,6 +6,7 @@ from contextlib import ExitStack
 import pytest
 
 from pgsluice import WaitTimeout, WriteFailed
+from pgsluice_coordinator.aside import choosing
 from pgsluice_coordinator.leader.errands import MAX_WAITING
 from pgsluice_writer.aside import writes
 from support import QUEUES_BY_LENGTH, eventually
@@ -165,7 +166,7 @@ def test_outcomes_and_values_reach_their_receipts_across_a_crash(any_stack, app)
     add(db, 2).wait(30)
     assert_pending(good, bad, repeat)
     app.commit()
-    assert good.wait(20) == {"n": 1}
+    assert good.wait(20) == [{"n": 1}]
     with pytest.raises(WriteFailed, match="23514"):
         bad.wait(20)
     repeat.wait(20)
@@ -254,3 +255,51 @@ def test_a_write_keeps_its_place_in_the_locks_queue_on_one_of_a_few_connections(
         add(db, 10).wait(20)
         eventually(lambda: any_stack.value(waits_long) == MAX_WAITING, "the others take the connections that are left")
         assert any_stack.value(WAITING) == MAX_WAITING
+
+
+@pytest.mark.parametrize("id_type", ["serial", "int generated always as identity (cache 5)"])
+def test_a_write_follows_a_transaction_whose_new_id_it_has_guessed(any_stack, app, id_type):
+    any_stack.sql(f"""create table orders (id {id_type} primary key, note text);
+                      create table lines (order_id int references orders, line int, n int, primary key (order_id,
+                      line)); insert into orders (note) values ('the first')""")
+    db = any_stack.producer()
+    with serve_here(any_stack):
+        with db.transaction() as tx:
+            add(tx, 1)
+            order = tx.insert("orders", {"note": "x"})
+            tx.insert("lines", {"order_id": order["id"], "line": 1, "n": 1})
+        eventually(lambda: count_aside(any_stack) == 1, "the transaction is aside")
+        with db.buffered() as buffer:
+            for guess in range(2, 40):
+                buffer.update("lines", {"n": 9}, where={"order_id": guess, "line": 1})
+        add(db, 2).wait(20)
+        app.commit()
+        db.flush(20)
+    assert any_stack.sql("select n from lines") == [(9,)]
+
+
+def test_a_freed_write_is_not_starved_by_more_locked_ones_than_a_sweep_takes(any_stack, app, monkeypatch):
+    monkeypatch.setattr(choosing, "MAX_ERRAND", 2)
+    monkeypatch.setattr(choosing, "REST_SHARE", 0)
+    db = any_stack.producer()
+    app.execute("select from users where id < 10 for update")
+    with serve_here(any_stack), any_stack.connect() as brief:
+        brief.execute("select from users where id = 10 for update")
+        receipts = [add(db, user) for user in range(1, 11)]
+        eventually(lambda: count_aside(any_stack) == 10, "all are aside")
+        brief.commit()
+        receipts[-1].wait(20)
+
+
+def test_evict_leaves_a_childs_write_that_went_aside_before_its_own(stack):
+    stack.sql(TABLES + "insert into events (usr) values (2)")
+    db = stack.producer()
+    with stack.connect() as app, serve_here(stack):
+        app.execute("select from events for update; select from users where id = 1 for update")
+        db.update("events", {"n": 1}, where={"id": 1})
+        add(db, 1)
+        add(db, 3).wait(20)
+        eventually(lambda: count_aside(stack) == 2, "both are aside")
+        stack.cli("pause", "users")
+        stack.cli("evict", "users", "--yes")
+    assert stack.sql("select destination from pgsluice.failed") == [("users",)]

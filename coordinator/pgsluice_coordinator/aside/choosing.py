@@ -22,9 +22,12 @@ REST_SHARE, MAX_REST_SECONDS = 0.25, 1.0
 WAIT_AFTER_SECONDS = 0.25
 
 
-def to_sweep(aside: Aside, paused: Collection[str], now: float) -> list[Entry]:
+def to_sweep(aside: Aside, paused: Collection[str], round_began: float, now: float) -> list[Entry]:
+    """More than one sweep can take are swept in a *round*, in which none is tried twice."""
+
     def is_due(entry: Entry) -> bool:
-        return now - entry.tried_at >= min(MAX_REST_SECONDS, (now - entry.since) * REST_SHARE)
+        rest_seconds = min(MAX_REST_SECONDS, (now - entry.since) * REST_SHARE)
+        return entry.tried_at <= min(round_began, now - rest_seconds)
 
     return list(islice(_in_order(aside, lambda each: _is_free(each, paused) and is_due(each)), MAX_ERRAND))
 

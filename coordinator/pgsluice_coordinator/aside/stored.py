@@ -8,7 +8,7 @@ from pgsluice_writer.api.messages import open_body
 from pgsluice_writer.batch import AsideWrite, Message, Number
 
 _SUMMARY = """select channel, sum(rows)::int8, extract(epoch from now() - min(set_aside_at))::float8,
-                  extract(epoch from now() - min(accepted_at))::float8
+                  extract(epoch from now() - min(accepted_at))::float8, min(position), max(position)
               from {schema}.aside group by 1"""
 _WRITES = """select producer, first, rows, body, channel, position, extract(epoch from accepted_at)::float8, drawn
              from {schema}.aside """
@@ -21,6 +21,9 @@ class Summary(NamedTuple):
     aside_seconds: float
     oldest_seconds: float
     """The longest that one has been aside, and the longest since one was accepted."""
+    head: int
+    last: int
+    """The least and the greatest of their positions."""
 
 
 class Holder(NamedTuple):

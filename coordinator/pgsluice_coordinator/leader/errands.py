@@ -24,10 +24,11 @@ from pgsluice_writer.errors import Setback
 MAX_WAITING = 3
 # A connection for waiting is closed once it has had no use for this long.
 IDLE_SECONDS = 5.0
-# Choosing looks at every write, and may take about a tenth of the leader's time.
-CHOOSE_SECONDS, SECONDS_A_WRITE = 0.05, 50e-6
-# A sweep can leave nothing aside only if no batch adds followers meanwhile. It waits this long for such a moment.
-CLEAR_MOMENT_SECONDS = 0.25
+# Choosing looks at every write, so its share of the leader's time is bounded.
+CHOOSE_SECONDS, CHOOSING_SHARE = 0.05, 0.1
+# A sweep can leave nothing aside only if no batch adds followers meanwhile. It waits this long for such a moment,
+# and keeps new batches back for as long.
+CLEAR_MOMENT_SECONDS = 0.1
 
 
 @dataclass(eq=False)
@@ -50,7 +51,7 @@ class Errands:
         self.running: list[Errand] = []
         self._finished: list[tuple[Errand, Outcome | Setback]] = []
         self._choose_at = self._needed_at = -math.inf
-        self._wanted_connections = 0
+        self._wanted_connections, self._round_began = 0, math.inf
         self.is_unsure = True
         """The table may differ from the record, since a commit can go unreported, and an operator can evict."""
         self._has_loaded = False
@@ -101,8 +102,6 @@ class Errands:
             for part in result.batch.parts if isinstance(result, Outcome) else ():
                 self._aside.remove(part.number_of_message)
             self.is_unsure |= setback is not None
-            if not errand.batch.is_patient:
-                self._backlog.being_swept = set()
             yield errand.batch, result
 
     def recall(self) -> None:
@@ -115,12 +114,14 @@ class Errands:
     def dispatch(self, flights: Sequence[Flight], now: float) -> float:
         """Returns when there may be more to do."""
         self.recall()
+        if not (sweep := self._sweep) or now - sweep.started > CLEAR_MOMENT_SECONDS:
+            self._backlog.being_swept = set()
         if now - self._needed_at > IDLE_SECONDS or self._waiting.cannot_connect:
             self._wanted_connections, self._waiting.cannot_connect = self._count_waiting(), None
         if self._aside and self._aside.is_described and now >= self._choose_at and self._is_good_moment(flights, now):
             self._start_waits(now)
             self._start_sweep(now)
-            self._choose_at = now + max(CHOOSE_SECONDS, len(self._aside.entries) * SECONDS_A_WRITE)
+            self._choose_at = now + max(CHOOSE_SECONDS, (time.monotonic() - now) / CHOOSING_SHARE)
         self._waiting.resize(self._wanted_connections)
         if not self._aside:
             return math.inf
@@ -145,9 +146,16 @@ class Errands:
         return in_flight.isdisjoint(self._aside.by_channel) or now - self._choose_at > CLEAR_MOMENT_SECONDS
 
     def _start_sweep(self, now: float) -> None:
-        may_start = self._sweeping.idle and not self._backlog.being_swept
-        if may_start and (entries := choosing.to_sweep(self._aside, self._backlog.paused_aside, now)):
+        if self._sweep or not self._sweeping.idle:
+            return
+        entries = choosing.to_sweep(self._aside, self._backlog.paused_aside, self._round_began, now)
+        self._round_began = min(self._round_began, now) if len(entries) == choosing.MAX_ERRAND else math.inf
+        if entries:
             self._backlog.being_swept = self._start(entries, self._sweeping, now).channels
+
+    @property
+    def _sweep(self) -> Errand | None:
+        return next((each for each in self.running if not each.batch.is_patient), None)
 
     def _start(self, entries: Sequence[Entry], pool: Pool, now: float) -> Errand:
         messages, tables = [entry.write.message for entry in entries], self._aside.tables

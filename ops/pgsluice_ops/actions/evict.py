@@ -23,8 +23,6 @@ from pgsluice_writer.errors import Failure
 
 EVICTED = Failure("SL100", "an operator moved this write out of the queue")
 READ_BYTES = 256 << 10
-# A channel's writes aside are planned for as one more stream, with this position, before all the others.
-_ASIDE = -1
 
 _FORGET_TABLE = """delete from {schema}.written
                    where name = %s and schema = coalesce(%s, schema) and {schema}.find_relation(schema, name) is null"""
@@ -33,6 +31,10 @@ _FORGET_COLUMNS = """
         select jsonb_object_keys(columns)
         except select attname from pg_attribute where attrelid = relation and not attisdropped)
     where relation = {schema}.find_relation(%s, %s)"""
+
+
+class _Aside(StreamState):
+    """A channel's writes aside, which are planned for as one more stream."""
 
 
 class Eviction(NamedTuple):
@@ -53,7 +55,7 @@ async def planned_eviction(
         await source.attach()
         states = await source.peek(leader_runs=await target.leader(connection) is not None)
         aside = await summaries(Database(target, connection))
-        states += [StreamState(channel, each.rows, 0, _ASIDE, _ASIDE, 0, 0.0) for channel, each in aside.items()]
+        states += [_Aside(channel, each.rows, 0, each.head, each.last, 0, 0.0) for channel, each in aside.items()]
         streams = {state: StreamName.parse(state.name) for state in states}
         spellings = await Spellings.load(target, connection, [name], streams.values())
         keys = {key for stream in streams.values() for key in keys_of(stream)}
@@ -80,7 +82,7 @@ def _plan(states: list[StreamState], own: list[StreamState], tables: Destination
     }
     oldest = min((each.head for each in own), default=math.inf)
     later, dependent = (
-        {each for each in states if each.last > oldest or each.last == _ASIDE == oldest}.difference(own),
+        {each for each in states if each.last > oldest}.difference(own),
         set[StreamState](),
     )
     evicted = frozenset().union(*(effects[each].tables for each in own))
@@ -99,14 +101,14 @@ def _uses(effects: Effects, tables: Families) -> bool:
 async def _move(
     target: Target, source: Source, session: Session, tables: Destinations, streams: list[StreamState], first_only: bool
 ) -> int:
-    channels, moved = [state.name for state in streams if state.head == _ASIDE], 0
+    channels, moved = [state.name for state in streams if isinstance(state, _Aside)], 0
     if writes := await of_channels(Database(target, session.connection), channels, 1 if first_only else None):
         parts, drawn = [Part(each, 0, each.rows) for each, _ in writes], {each.number: each.drawn for each in writes}
         batch = Batch(f"pgsluice evict {secrets.token_hex(4)}", parts, {}, tables, from_aside=drawn)
         await source.acknowledge([await fail_batch(session, batch, target.ledger(), EVICTED)])
         moved = len(writes)
     # They go in the order accepted, since a producer's mark covers all of its streams in a channel.
-    heap = sorted((state.head, state) for state in streams if state.head != _ASIDE)
+    heap = sorted((state.head, state) for state in streams if not isinstance(state, _Aside))
     while heap and not (first_only and moved):
         position, state = heapq.heappop(heap)
         last = min(state.last, max(position, heap[0][0])) if heap else state.last

@@ -33,8 +33,6 @@ class Service:
         self.queue_link = self.database_link
         if world.redis:
             self.queue_link = cleanup.enter_context(Proxy("redis", world.redis.port))
-        # The queue thereby knows this address, as it would if all services had one URL.
-        world.stack.cli("serve", "--until-empty", "--database-url", world.url_through(self.database_link))
 
     def start(self, queue_url=None):
         env = {
@@ -60,6 +58,9 @@ class World:
             self.postgres = self.cleanup.enter_context(own_postgres(deadlock_timeout="100ms"))
             self._install(queue)
             self.services = [Service(self, self.cleanup) for _ in range(2)]
+            for service in self.services:
+                # The queue thereby knows this address, as it would if all services had one URL.
+                self.stack.cli("serve", "--until-empty", "--database-url", self.url_through(service.database_link))
             for service in self.services:
                 service.start()
             self.producer_link = self.cleanup.enter_context(Proxy(queue, (self.redis or self.postgres).port))

@@ -18,10 +18,9 @@ Nothing rules out a reason that comes from users' code, or a value whose equalit
 
 from functools import lru_cache
 
-from pgsluice_writer.aside.tokens import Profile, Role, Space, parent_space, parents_needed, sources_of, space_of
+from pgsluice_writer.aside.tokens import Profile, Role, Space, parent_space, space_of
 from pgsluice_writer.catalog.model import Parent
 from pgsluice_writer.statement.effects import code_conflict
-from pgsluice_writer.statement.statement import Statement
 
 Meetings = tuple[tuple[Role, Role, Space], ...]
 """The ways in which the tokens of an older write and of a newer could make one follow the other.
@@ -32,7 +31,7 @@ Where a function here returns None instead, the newer must follow whatever its t
 
 @lru_cache(maxsize=16_384)
 def meetings_of(older: Profile, newer: Profile) -> Meetings | None:
-    one, other = older.statement.effects, newer.statement.effects
+    one, other = older.effects, newer.effects
     if code_conflict(one, other):
         return None
     ways = [
@@ -46,21 +45,20 @@ def meetings_of(older: Profile, newer: Profile) -> Meetings | None:
 
 
 def _in_one_table(older: Profile, newer: Profile) -> Meetings | None:
-    one, other = older.statement, newer.statement
-    if one.key_positions is None or other.key_positions is None or one.table.name != other.table.name:
+    if not (older.has_key and newer.has_key) or older.table.name != newer.table.name:
         return None
-    if has_yet_to_draw(older) and (has_yet_to_draw(newer) or other.supplied):
+    if older.has_yet_to_draw and (newer.has_yet_to_draw or newer.has_drawn):
         return None
-    if one.verb == other.verb == "insert":
+    if older.verb == newer.verb == "insert":
         return _between_inserts(older, newer)
-    if _contend(one, other):
+    if _contend(older, newer):
         return None
-    roles = [Role.CREATES if each.verb == "insert" else Role.TOUCHES for each in (one, other)]
+    roles = [Role.CREATES if each.verb == "insert" else Role.TOUCHES for each in (older, newer)]
     shared = _certain(older, roles[0]) & _certain(newer, roles[1])
     return ((roles[0], roles[1], min(shared, key=str)),) if shared else None
 
 
-def _contend(one: Statement, other: Statement) -> bool:
+def _contend(one: Profile, other: Profile) -> bool:
     """Whether one could take or free a value in a unique index which the other wants. At most one is an insert."""
     if one.verb == other.verb == "delete":
         return False
@@ -70,41 +68,36 @@ def _contend(one: Statement, other: Statement) -> bool:
 
 
 def _between_inserts(older: Profile, newer: Profile) -> Meetings | None:
-    table, meetings = older.statement.table, list[tuple[Role, Role, Space]]()
-    fresh = _fresh(older.statement) & _fresh(newer.statement)
-    for index in (each for each in table.unique if not each.is_plain or fresh.isdisjoint(each.columns)):
-        if not index.is_plain or space_of(table, index.columns) not in _certain(older, Role.CREATES) & _certain(
-            newer, Role.CREATES
-        ):
-            return None
-        meetings.append((Role.CREATES, Role.CREATES, space_of(table, index.columns)))
-    return tuple(meetings)
-
-
-def _by_a_new_parent(older: Profile, newer: Profile) -> Meetings | None:
-    child, created = newer.statement, older.statement.effects.creates_keys
-    if child.removes_keys or child.table.passes_writes_on or older.statement.table.passes_writes_on:
+    table, fresh = older.table, older.fresh & newer.fresh
+    indexes = [each for each in table.unique if not each.is_plain or fresh.isdisjoint(each.columns)]
+    if not all(each.is_plain for each in indexes):
         return None
-    role = Role.CREATES if older.statement.inserts else None
-    return _through_parents(older, role, newer, [each for each in parents_needed(child) if each.family in created])
+    spaces = {space_of(table, each.columns) for each in indexes}
+    is_certain = spaces <= _certain(older, Role.CREATES) & _certain(newer, Role.CREATES)
+    return tuple((Role.CREATES, Role.CREATES, space) for space in spaces) if is_certain else None
 
 
-def _by_a_removed_parent(remover: Profile, other: Profile) -> Meetings | None:
-    effects, child = remover.statement.effects, other.statement
+def _by_a_new_parent(older: Profile, child: Profile) -> Meetings | None:
+    if child.removes_keys or child.table.passes_writes_on or older.table.passes_writes_on:
+        return None
+    parents = [each for each in child.parents if each.family in older.effects.creates_keys]
+    return _through_parents(older, Role.CREATES if older.inserts else None, child, parents)
+
+
+def _by_a_removed_parent(remover: Profile, child: Profile) -> Meetings | None:
+    effects, table = remover.effects, child.table
     # The cascade could also free a value that the child wants, or remove another of its parents.
-    is_new = child.verb == "insert" and all(
-        each.is_plain and _fresh(child) & {*each.columns} for each in child.table.unique
-    )
-    if remover.statement.verb != "delete" or not is_new or child.table.passes_writes_on:
+    is_new = child.verb == "insert" and all(each.is_plain and child.fresh & {*each.columns} for each in table.unique)
+    if remover.verb != "delete" or not is_new or table.passes_writes_on:
         return None
-    if any(each.family in effects.cascades_to for each in child.table.parents):
+    if any(each.family in effects.cascades_to for each in table.parents):
         return None
-    parents = [each for each in child.table.parents if each.family in effects.tables]
-    return _through_parents(remover, Role.TOUCHES, other, parents)
+    parents = [each for each in table.parents if each.family in effects.tables]
+    return _through_parents(remover, Role.TOUCHES, child, parents)
 
 
 def _through_parents(parent: Profile, role: Role | None, child: Profile, parents: list[Parent]) -> Meetings | None:
-    spaces = {parent_space(child.statement.table, each) for each in parents}
+    spaces = {parent_space(child.table, each) for each in parents}
     if not spaces:
         return ()
     if role is None or not spaces <= _certain(parent, role) & _certain(child, Role.REFERS_TO):
@@ -113,8 +106,8 @@ def _through_parents(parent: Profile, role: Role | None, child: Profile, parents
 
 
 def _are_deletes_that_commute(older: Profile, newer: Profile) -> bool:
-    one, other = older.statement, newer.statement
-    return one.verb == other.verb == "delete" and one.table.name == other.table.name and one.table.deletes_commute
+    is_one_table = older.table.name == newer.table.name
+    return older.verb == newer.verb == "delete" and is_one_table and older.table.deletes_commute
 
 
 def _reversed(meetings: Meetings | None) -> Meetings | None:
@@ -122,16 +115,4 @@ def _reversed(meetings: Meetings | None) -> Meetings | None:
 
 
 def _certain(profile: Profile, role: Role) -> set[Space]:
-    spaces = {space for each, space, _ in sources_of(profile.statement) if each is role}
-    return {space for space in spaces if (role, space) not in profile.uncertain}
-
-
-def _fresh(statement: Statement) -> set[str]:
-    computed = statement.table.computed.get("insert", ())
-    return {each.name for each in statement.omitted if each.is_fresh and each.name not in computed}
-
-
-def has_yet_to_draw(profile: Profile) -> bool:
-    statement = profile.statement
-    lacks_times = not set(statement.suppliable_times) <= set(statement.supplied)
-    return statement.effects.draws_in_order or lacks_times or profile.reads_clock
+    return {space for each, space in profile.certain if each is role}

@@ -1,6 +1,7 @@
 """A write's *tokens* say which rows it touches, creates and refers to. `meetings` compares them."""
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from enum import Enum, auto
 from functools import lru_cache
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from pgsluice_writer.catalog.model import Column, Parent, Table
 from pgsluice_writer.decode.runs import Returned, Run, StandIn
 from pgsluice_writer.order.company import says_now
 from pgsluice_writer.order.row_keys import key_in
+from pgsluice_writer.statement.effects import Effects
 from pgsluice_writer.statement.rules import REPLACE
 from pgsluice_writer.statement.statement import Statement
 
@@ -29,32 +31,67 @@ Token = tuple[Role, Space, Hashable]
 _MATCHES_NOTHING = object()
 
 
-class Profile(NamedTuple):
-    """What many writes have in common."""
+@dataclass(frozen=True, eq=False)
+class Profile:
+    """All that matters of a write here, apart from its tokens. Hundreds of shapes can have the same one."""
 
-    statement: Statement
+    table: Table
+    verb: str
+    effects: Effects
+    has_key: bool
+    inserts: bool
+    removes_keys: bool
+    parents: tuple[Parent, ...]
+    """Those that it needs."""
+    fresh: frozenset[str]
+    """The columns that it leaves to a default which never repeats."""
+    certain: frozenset[tuple[Role, Space]]
     uncertain: frozenset[tuple[Role, Space]]
-    """The tokens that it would have, if its values were certain."""
-    reads_clock: bool
-    """It may store the time at which it runs."""
+    """The tokens that it has, and those that it would have if its values were certain."""
+    has_drawn: bool
+    has_yet_to_draw: bool
+    """These two concern the ids and times that must rise in order."""
 
 
-def writes_of(run: Run, new_rows: Mapping[Returned, Statement]) -> Iterator[tuple[Profile, tuple[Token, ...]]]:
+_one_of_its_kind = lru_cache(maxsize=4096)(Profile)
+
+
+def writes_of(run: Run, new_rows: Mapping[Returned, Run]) -> Iterator[tuple[Profile, tuple[Token, ...]]]:
+    """`new_rows` has the inserts of its transaction whose values later writes use."""
     statement = run.statement
-    reads_clock = (not statement.failure and says_now(run)) or (
-        statement.inserts and statement.need.packing == Packing.TRANSACTION_EACH
-    )
+    is_alone = statement.inserts and statement.need.packing == Packing.TRANSACTION_EACH
+    may_read_clock = is_alone or (not statement.failure and says_now(run))
     for row in run.block.rows:
         tokens, uncertain = list[Token](), set[tuple[Role, Space]]()
         for role, space, sources in sources_of(statement):
-            key = tuple([_key_from(source, row, new_rows) for source in sources])
+            key = tuple([_key_from(source, row, role, new_rows) for source in sources])
             if _MATCHES_NOTHING in key:
                 continue
             if None in key:
                 uncertain.add((role, space))
             else:
                 tokens.append((role, space, key))
-        yield Profile(statement, frozenset(uncertain), reads_clock), tuple(tokens)
+        yield _profile_of(statement, frozenset(uncertain), may_read_clock), tuple(tokens)
+
+
+@lru_cache(maxsize=4096)
+def _profile_of(statement: Statement, uncertain: frozenset[tuple[Role, Space]], may_read_clock: bool) -> Profile:
+    computed = statement.table.computed.get("insert", ())
+    lacks_times = not set(statement.suppliable_times) <= set(statement.supplied)
+    return _one_of_its_kind(
+        table=statement.table,
+        verb=statement.verb,
+        effects=statement.effects,
+        has_key=statement.key_positions is not None,
+        inserts=statement.inserts,
+        removes_keys=statement.removes_keys,
+        parents=tuple(parents_needed(statement)),
+        fresh=frozenset(each.name for each in statement.omitted if each.is_fresh and each.name not in computed),
+        certain=frozenset((role, space) for role, space, _ in sources_of(statement)) - uncertain,
+        uncertain=uncertain,
+        has_drawn=bool(statement.supplied),
+        has_yet_to_draw=statement.effects.draws_in_order or lacks_times or may_read_clock,
+    )
 
 
 class _Given(NamedTuple):
@@ -63,18 +100,28 @@ class _Given(NamedTuple):
     if_null: object
 
 
-def _key_from(source: object, row: Row, new_rows: Mapping[Returned, Statement]) -> object:
+def _key_from(source: object, row: Row, role: Role, new_rows: Mapping[Returned, Run]) -> object:
     """None if it is not certain."""
     if not isinstance(source, _Given):
         return source
     if (value := row[source.at]) is None:
         return source.if_null
     if type(value) is StandIn:
-        # Only this transaction knows of that row, and its insert has its own tokens.
-        omitted = new_rows[value.source].omitted if value.source in new_rows else ()
-        return _MATCHES_NOTHING if any(each.is_fresh and each.name == value.column for each in omitted) else None
+        return _key_of_stand_in(value, role, new_rows[value.source]) if value.source in new_rows else None
     key = key_in(source.column, value)
     return key.rstrip(" ") if isinstance(key, str) else key
+
+
+def _key_of_stand_in(value: StandIn, role: Role, insert: Run) -> object:
+    statement = insert.statement
+    column = statement.table.columns.get(value.column)
+    if column is None or not column.is_fresh or column.name in statement.table.computed.get("insert", ()):
+        return None
+    if column in statement.supplied:
+        return insert.block.rows[0][statement.columns.index(column)]
+    # The parent's insert has tokens of its own. But its next id can be guessed, and so can a child's key that has it.
+    is_secret = role is Role.REFERS_TO or not column.default_code.draws
+    return _MATCHES_NOTHING if column in statement.omitted and is_secret else None
 
 
 @lru_cache(maxsize=4096)
@@ -139,7 +186,3 @@ def parent_space(child: Table, parent: Parent) -> Space:
 
 def _kind(column: Column) -> Hashable:
     return "integer" if column.type in oids.INTEGERS else "text" if column.type in oids.TEXTS else column.type
-
-
-def created_by(statement: Statement) -> set[tuple[Role, Space]]:
-    return {(role, space) for role, space, _ in sources_of(statement) if role is Role.CREATES}

@@ -43,7 +43,7 @@ class Aside:
     def __init__(self) -> None:
         self.entries: dict[Number, Entry] = {}
         """In the order in which they were set aside."""
-        self.footprints, self.by_channel, self.bytes = Footprints(), Counter[str](), 0
+        self.footprints, self.by_channel, self._bytes = Footprints(), Counter[str](), Counter[str]()
         self.tables: Destinations = {}
         self.is_described = True
         """Nothing may be cut unless `tables` has each table's present description, which the footprints rest on."""
@@ -63,12 +63,11 @@ class Aside:
         return {key for channel in self.by_channel for key in _keys_of(channel)}
 
     def has_room_for(self, writes: Iterable[AsideWrite]) -> bool:
-        channels, size = Counter[str](), 0
-        for each in writes:
-            channels[each.message.channel] += 1
-            size += len(each.message.body)
-        fits_in_all = len(self.entries) + channels.total() <= MAX_WRITES and self.bytes + size <= MAX_BYTES
-        return fits_in_all and all(self.by_channel[name] + count <= MAX_WRITES // 2 for name, count in channels.items())
+        counts, sizes = Counter[str](), Counter[str]()
+        for message, _ in writes:
+            counts[message.channel] += 1
+            sizes[message.channel] += len(message.body)
+        return _fits(self.by_channel, counts, MAX_WRITES) and _fits(self._bytes, sizes, MAX_BYTES)
 
     def add(self, write: AsideWrite, tables: Destinations | None, now: float) -> None:
         """`tables` are those of the batch that set it aside. With none, it has no footprint until `describe`."""
@@ -76,7 +75,7 @@ class Aside:
         if not (entry := self.entries.get(write.number)):
             entry = self.entries[write.number] = Entry(write, Footprint((), None), now, now)
             self.by_channel[channel] += 1
-            self.bytes += len(write.message.body)
+            self._bytes[channel] += len(write.message.body)
             self._untold.append(entry)
         own = None if tables is None else [tables[key] for key in _keys_of(channel)]
         if self._described_by.setdefault(channel, own) != own or own is None:
@@ -88,10 +87,10 @@ class Aside:
         if entry := self.entries.pop(number, None):
             channel = entry.write.message.channel
             self.footprints.remove(entry.footprint)
-            self.bytes, self._oldest = self.bytes - len(entry.write.message.body), None
+            self._bytes[channel], self._oldest = self._bytes[channel] - len(entry.write.message.body), None
             self.by_channel[channel] -= 1
             if not self.by_channel[channel]:
-                del self.by_channel[channel], self._described_by[channel]
+                del self.by_channel[channel], self._bytes[channel], self._described_by[channel]
 
     def take_untold(self) -> list[Entry]:
         """Those that were added since it was last asked."""
@@ -115,7 +114,7 @@ class Aside:
             self._oldest = {}
             for entry in reversed(self.entries.values()):
                 for profile, _ in entry.footprint.writes:
-                    self._oldest[entry.write.message.producer, profile.statement.effects] = entry.write.message
+                    self._oldest[entry.write.message.producer, profile.effects] = entry.write.message
         for (sender, older), message in self._oldest.items():
             is_followed = message.position < position and (sender == producer or must_follow(older, effects))
             if is_followed or code_writes_what_is_used(older, effects):
@@ -136,3 +135,7 @@ class Aside:
 @lru_cache(maxsize=4096)
 def _keys_of(channel: str) -> list[Key]:
     return list(keys_of(StreamName.parse(channel)))
+
+
+def _fits(held: Counter[str], added: Counter[str], most: int) -> bool:
+    return held.total() + added.total() <= most and all(held[name] + added[name] <= most // 2 for name in added)

@@ -52,7 +52,7 @@ async def commit_passing(
     if waiting and not is_from_aside:
         records.append(transactions.ledger.set_aside([each.write for each in waiting], unless_locked))
     if parts := [unit.part for unit in (settled if is_from_aside else units)]:
-        await transactions.commit(parts, statements_that_ran(runs), records)
+        await transactions.commit(parts, statements_that_ran(runs), records, applied=[unit.part for unit in settled])
     else:
         await transactions.rollback()
     sorting.note(waiting)

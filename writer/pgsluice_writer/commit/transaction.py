@@ -149,12 +149,15 @@ class Transactions:
         statements: Collection[Statement] = (),
         records: Sequence[Command] = (),
         last_steps: Sequence[Step] = (),
+        applied: Sequence[Part] | None = None,
     ) -> None:
         """`statements` are those of the writes that ran, and `records` commit with them. With no parts it is a barrier.
 
         `last_steps` run in the same round trip, after the claim, so that their rows are locked for the least time.
+        `applied` is given if the other parts are only going aside.
         """
-        returned = values_for_receipts(parts, (), ChainMap(*(tally.returned for tally in self.tallies)))
+        values = ChainMap(*(tally.returned for tally in self.tallies))
+        returned = values_for_receipts(parts if applied is None else applied, (), values)
         used = self.unnoted.union(statements)
         partitioned = [each for each in statements if each.table.partitions > MANY_PARTITIONS]
         claim = self.ledger.claim(parts) if parts else self.ledger.barrier
