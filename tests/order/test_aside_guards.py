@@ -133,3 +133,50 @@ def test_a_row_write_passes_another_producers_bulk_write_that_all_would_have_to_
         world.send(row("bob", insert("sales", 2, shop=2, n=1)))
         world.run_all_that_can()
         assert ("sales", 2) in world.database.rows and ("sales", 1) not in world.database.rows
+
+
+def test_an_earlier_call_does_not_start_beside_a_write_aside_whose_trigger_writes_its_table():
+    with open_world(ROWS) as world:
+        world.database.held.add((("shops", 1), "delete"))
+        world.service.pause(["products"])
+        world.send(row("ann", update("products", 1, n=1)), call("ann", update("totals", 1, n=5)))
+        world.send(row("bob", insert("sales", 1, shop=1, n=1)))
+        world.run_all_that_can()
+        assert world.database.aside
+        world.service.pause([])
+        world.run_all_that_can()
+        assert world.database.rows["totals", 1]["n"] == 0
+
+
+def test_a_write_draws_nothing_while_one_that_is_aside_has_yet_to_draw():
+    """That one could be applied, and forgotten, between this one's draw and its commit."""
+    older = transaction("ann", increment("counters", 1, n=1), insert("events", 1), insert("tickets", 1))
+    for steps in range(8):
+        with open_world(ROWS) as world:
+            world.database.held.add(LOCKED)
+            world.send(older)
+            world.run_all_that_can()
+            [batch] = world.send(row("bob", insert("events", 2)), row("bob", insert("events", 3)))
+            for _ in range(steps):
+                if batch.can_step:
+                    batch.step()
+            world.database.held.clear()
+            for errand in world.service.errand_tasks:
+                world.run(errand)
+            world.send()
+            world.drain()
+        world.assert_serial()
+
+
+def test_a_write_keeps_no_id_if_one_that_goes_aside_just_before_it_has_none():
+    count = increment("counters", 1, n=1)
+    undrawn = transaction("ann", count, insert("events", 1), insert("visits", 1, shop=1, n=1))
+    with open_world(ROWS) as world:
+        world.database.held.add(LOCKED)
+        world.send(row("ann", count))
+        world.run_all_that_can()
+        world.send(undrawn, transaction("ann", count, insert("events", 2)))
+        world.run_all_that_can()
+        world.database.held.clear()
+        world.drain()
+    world.assert_serial()
