@@ -195,7 +195,9 @@ class Session:
         return [[1, "the only server", self._open.began_at]]
 
     async def _draw(self, count):
-        return [[[self._database.next_value() for _ in range(count)]]]
+        drawn = [self._database.next_value() for _ in range(count)]
+        await Pause()
+        return [[drawn]]
 
     async def _write(self, write, supplied, guards_stamps=False):
         await Pause()

@@ -170,12 +170,12 @@ def test_a_write_draws_nothing_while_one_that_is_aside_has_yet_to_draw():
 
 def test_a_write_keeps_no_id_if_one_that_goes_aside_just_before_it_has_none():
     count = increment("counters", 1, n=1)
-    undrawn = transaction("ann", count, insert("events", 1), insert("visits", 1, shop=1, n=1))
+    first, last = (transaction("ann", count, insert("events", n), insert("visits", n, shop=1, n=1)) for n in (1, 3))
     with open_world(ROWS) as world:
         world.database.held.add(LOCKED)
         world.send(row("ann", count))
         world.run_all_that_can()
-        world.send(undrawn, transaction("ann", count, insert("events", 2)))
+        world.send(first, transaction("ann", count, insert("events", 2)), last)
         world.run_all_that_can()
         world.database.held.clear()
         world.drain()
