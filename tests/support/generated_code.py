@@ -132,7 +132,8 @@ class Program:
         other_parents = "insert into totals (id, n) values (0, 0), (1, 0), (3, 0);"
         # A generated domain may refuse them, and the sequence then starts with none.
         seeds = orphans * ("not valid" in self.ddl) + other_parents * ("references totals" in self.ddl)
-        return f"do $$ begin {seeds} exception when check_violation then null; end $$"
+        forget = "select set_config('app.count', '', false);"
+        return f"{forget} do $$ begin {seeds} exception when check_violation then null; end $$; {forget}"
 
     def __str__(self):
         return "\n".join(self.features)
