@@ -178,20 +178,24 @@ class Session:
         if writing:
             loop.add_writer(socket, ready.set)
         self.silent_since = time.monotonic()
-        # The server ignores a cancel that comes between two statements, so it is repeated.
-        seconds = max(self.cancel_at - self.silent_since, CANCEL_AGAIN_SECONDS)
-        timer = loop.call_later(seconds, ready.set) if seconds < math.inf else None
         try:
-            await ready.wait()
-            if time.monotonic() >= self.cancel_at:
-                await self.connection.cancel_safe()
+            await (ready.wait() if self.cancel_at == math.inf else self._wait_and_cancel(ready))
         finally:
-            if timer:
-                timer.cancel()
             self.silent_since = None
             loop.remove_reader(socket)
             if writing:
                 loop.remove_writer(socket)
+
+    async def _wait_and_cancel(self, ready: asyncio.Event) -> None:
+        """The server ignores a cancel that comes between two statements, so it is repeated."""
+        if time.monotonic() >= self.cancel_at:
+            await self.connection.cancel_safe()
+        while not ready.is_set():
+            try:
+                async with asyncio.timeout(max(self.cancel_at - time.monotonic(), CANCEL_AGAIN_SECONDS)):
+                    await ready.wait()
+            except TimeoutError:
+                await self.connection.cancel_safe()
 
 
 class _Exchange:
