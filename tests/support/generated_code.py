@@ -130,10 +130,10 @@ class Program:
         """The rows that each sequence starts with, which no trigger or constraint sees."""
         orphans = "insert into profiles (id, n, created_at) values (1, 5, null), (2, 5, null), (5, 5, null);"
         other_parents = "insert into totals (id, n) values (0, 0), (1, 0), (3, 0);"
-        # A generated domain may refuse them, and the sequence then starts with none.
+        # A generated check may refuse them, and the sequence then starts with none.
         seeds = orphans * ("not valid" in self.ddl) + other_parents * ("references totals" in self.ddl)
         forget = "select set_config('app.count', '', false);"
-        return f"{forget} do $$ begin {seeds} exception when check_violation then null; end $$; {forget}"
+        return f"{forget} do $$ begin {seeds} exception when others then null; end $$; {forget}"
 
     def __str__(self):
         return "\n".join(self.features)
