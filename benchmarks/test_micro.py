@@ -19,7 +19,8 @@ from pgsluice_coordinator.schedule.sizing import Costs
 from pgsluice_coordinator.schedule.window import Chunk
 from pgsluice_ops.servers import PrivatePostgres
 from pgsluice_writer.batch import Message, Part
-from pgsluice_writer.catalog.load import load_tables
+from pgsluice_writer.catalog.facts import Declared
+from pgsluice_writer.catalog.load import load_for_tool
 from pgsluice_writer.decode.body import ContentReader
 from pgsluice_writer.decode.runs import runs_of
 from pgsluice_writer.forms.arrays import unnest_command
@@ -49,7 +50,7 @@ def tables(database_url):
     async def load():
         async with await psycopg.AsyncConnection.connect(database_url, autocommit=True) as connection:
             await connection.execute(f"create table readings ({COLUMNS}, primary key (id))")
-            return await load_tables(connection, [TABLE])
+            return await load_for_tool(connection, [TABLE], Declared())
 
     return anyio.run(load)
 

@@ -116,7 +116,7 @@ def held_reason(channel: Channel) -> str | None:
 
 def channel_reports(scheduler: Scheduler, queue_now: float) -> dict[str, ChannelReport]:
     backlog, now = scheduler.backlog, time.monotonic()
-    lately = [each for each in islice(reversed(backlog.emptied.values()), MAX_EMPTIED) if each.meter.rate(now) >= 0.5]
+    lately = [each for each in islice(reversed(backlog.emptied.values()), MAX_EMPTIED) if each.settled.rate(now) >= 0.5]
     reports = {}
     for channel in [*sorted(backlog.channels.values(), key=lambda each: -each.depth), *lately][:MAX_CHANNELS]:
         pace, size = channel.pace, scheduler.size(channel)
@@ -128,10 +128,10 @@ def channel_reports(scheduler: Scheduler, queue_now: float) -> dict[str, Channel
             size_limit=size.limit,
             occasion=pace.occasion,
             limit=pace.limit,
-            rate=channel.meter.rate(now),
+            rate=channel.settled.rate(now),
             batches=pace.flying,
             held=held_reason(channel),
             is_behind_pause=channel.is_behind_pause,
-            arrival_rate=channel.meter.arrival_rate(now),
+            arrival_rate=channel.arrived.rate(now),
         )
     return reports

@@ -20,7 +20,7 @@ ROLLBACK_SECONDS = 2.0
 class Job(NamedTuple):
     batch: Batch
     turn: Turn
-    on_finished: Callable[[Outcome | Setback], None]
+    on_finished: Callable[[Outcome], None]
 
 
 @dataclass(eq=False)
@@ -105,19 +105,18 @@ class Pool:
             await self._idle_for(worker, RECONNECT_SECONDS)
 
     async def _run(self, worker: Worker, job: Job) -> None:
-        result: Outcome | Setback = Setback(Cause.CONNECTION, "the connection went silent")
+        outcome = Outcome.given_back(job.batch, Setback(Cause.CONNECTION, "the connection went silent"))
         with worker.scope:
-            result = await self._attempt(worker, job)
-        setback = result if isinstance(result, Setback) else result.setback
-        if setback and worker.session:
-            await _recover(worker.session, setback)
+            outcome = await self._attempt(worker, job)
+        if outcome.setback and worker.session:
+            await _recover(worker.session, outcome.setback)
             if not worker.session.usable:
                 await worker.session.close()
                 worker.session = None
         worker.work = None
-        job.on_finished(result)
+        job.on_finished(outcome)
 
-    async def _attempt(self, worker: Worker, job: Job) -> Outcome | Setback:
+    async def _attempt(self, worker: Worker, job: Job) -> Outcome:
         try:
             if worker.session is None or not worker.session.usable:  # A proxy may have closed it while idle.
                 if worker.session:
@@ -126,10 +125,11 @@ class Pool:
             worker.session.blocked_by, worker.session.cancel_after_lock_seconds = "", None
             return await commit_batch(worker.session, job.batch, self._ledger, job.turn)
         except Setback as setback:
-            return setback.with_traceback(None)
+            return Outcome.given_back(job.batch, setback)
         except Exception as error:
             report_bug("a batch", error)
-            return Setback(Cause.HELD, f"a bug in pgsluice ({type(error).__name__}): see the service's log")
+            reason = f"a bug in pgsluice ({type(error).__name__}): see the service's log"
+            return Outcome.given_back(job.batch, Setback(Cause.HELD, reason))
 
 
 async def _recover(session: Session, setback: Setback) -> None:

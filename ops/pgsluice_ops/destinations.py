@@ -6,13 +6,13 @@ from typing import Self
 
 from pgsluice.wire.names import Name, StreamName
 from pgsluice_ops.target import Connection, Target
-from pgsluice_writer.api.records import load_tables
-from pgsluice_writer.api.tables import Table
+from pgsluice_writer.api.records import load_for_tool
+from pgsluice_writer.api.tables import Destinations
 
 
 @dataclass
 class Spellings:
-    tables: dict[Name, Table]
+    tables: Destinations
 
     @classmethod
     async def load(
@@ -23,7 +23,7 @@ class Spellings:
         streams: Collection[StreamName] = (),
     ) -> Self:
         wanted = {*names, *(name for stream in streams for name in stream.names)}
-        return cls(await load_tables(connection, wanted, (await target.settings(connection)).aliases))
+        return cls(await load_for_tool(connection, wanted, (await target.settings(connection)).of_catalog))
 
     def overlap(self, one: Name, other: Name) -> bool:
         """Partitions and views count as their tables."""

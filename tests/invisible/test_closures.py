@@ -7,7 +7,8 @@ import pytest
 from pgsluice.wire.names import Name
 from pgsluice.wire.shape import Shape
 from pgsluice_writer.catalog.closure import Packing
-from pgsluice_writer.catalog.load import load_tables
+from pgsluice_writer.catalog.facts import Declared
+from pgsluice_writer.catalog.load import load_for_tool
 from pgsluice_writer.statement.binding import bind
 from pgsluice_writer.statement.effects import must_follow
 from support import Stack
@@ -169,7 +170,7 @@ def shared_stack(postgres):
 def inserts_into(stack, *names):
     async def load():
         async with await psycopg.AsyncConnection.connect(stack.database_url, autocommit=True) as connection:
-            return await load_tables(connection, [Name(None, name) for name in names])
+            return await load_for_tool(connection, [Name(None, name) for name in names], Declared())
 
     return [bind(Shape("insert", name, ("id",)), table) for name, table in anyio.run(load).items()]
 

@@ -117,8 +117,8 @@ def status_with(depth, rate, arrival_rate):
 def test_the_time_to_drain_allows_for_arrivals():
     assert [status_with(700, 100, rate).queues[0].drain_seconds for rate in (0, 30, 100, 150)] == [7, 10, None, None]
     meter = Meter()
-    meter.count_arrivals(1_000_000, now=100.5)
-    assert meter.arrival_rate(101) > 100_000 and meter.arrival_rate(107) == 0
+    meter.count(1_000_000, now=100.5)
+    assert meter.rate(101) > 100_000 and meter.rate(107) == 0
 
 
 @pytest.mark.parametrize("width", [24, 40, 50, 60, 80])

@@ -1,6 +1,6 @@
 """Runs the product's real ordering code against the model.
 
-These are real: `Intake` and `Tables`; `Scheduler`, with its cuts and flights; `CommitOrder`; `Errands`; and
+These are real: `Intake` and `Tables`; `Scheduler`, with its cuts and flights; `Turn`; `Errands`; and
 `commit_batch`, with its plans, its supplied ids and times, its runner for writes in order, `commit_each` and
 `Transactions`. The rest is replaced:
 
@@ -25,14 +25,15 @@ from order.source import Source
 from order.tasks import Event, Pause, Task, run_alone
 from pgsluice.wire.names import Name
 from pgsluice_coordinator.aside import stored
-from pgsluice_coordinator.leader import commit_order, errands, intake, tables
-from pgsluice_coordinator.leader.commit_order import CommitOrder
+from pgsluice_coordinator.leader import errands, intake, tables
+from pgsluice_coordinator.leader.commit_order import turn_for
 from pgsluice_coordinator.leader.loop import RECHECK_SECONDS
 from pgsluice_coordinator.report import Observer
 from pgsluice_coordinator.schedule.scheduler import Scheduler
 from pgsluice_coordinator.schedule.sizing import TARGET_SECONDS, Costs, Size
 from pgsluice_coordinator.settings import Bounds, Settings
-from pgsluice_writer.commit import attempt, execute, in_order, together, transaction
+from pgsluice_writer.batch import Outcome
+from pgsluice_writer.commit import attempt, execute, in_order, together, transaction, turn
 from pgsluice_writer.errors import Cause, Setback
 
 
@@ -54,7 +55,7 @@ class Service:
         costs.learn = lambda *measurements: None
         self._scheduler, self._source = Scheduler(costs), Source(database, queue, read_messages)
         self.aside = self._scheduler.backlog.aside
-        self._commit_order, self._intake = CommitOrder(self.aside), intake.Intake(self._scheduler, self._source)
+        self._turns, self._intake = {}, intake.Intake(self._scheduler, self._source)
         self.errand_tasks = []
         shared = SimpleNamespace(tags=map(str, count()), at_work={}, observer=Observer(), stopping=False)
         pools = [SimpleNamespace(idle=1, cannot_connect=None, resize=_nothing, give=self._give) for _ in range(2)]
@@ -73,7 +74,7 @@ class Service:
             anyio: {"Event": Event, "sleep": self._sleep, "move_on_after": _never_cancelled},
             intake: {"time": SimpleNamespace(monotonic=lambda: self.now)},
             tables: {"load_destinations": self._catalog.load_destinations, "find_changed": self._catalog.find_changed},
-            commit_order: {"time": database_clock},
+            turn: {"time": database_clock},
             errands: {"time": SimpleNamespace(monotonic=lambda: self.now)},
             stored: {"numbers": self._numbers_aside, "numbered": self._numbered_aside},
             in_order: {"time": database_clock, "MIN_TOGETHER": 2},  # Or no stretch here would be long enough.
@@ -102,9 +103,8 @@ class Service:
         self.now += seconds
         for flight in [flight for flight, batch in self.batches.items() if batch.is_done]:
             self._settle(flight, self.batches.pop(flight).result)
-        for batch, result in self._errands.settle(0.0):
-            if isinstance(result, Setback) and result.cause == Cause.CATALOG:
-                self._tables.suspect({**batch.destinations, **batch.bystanders})
+        for outcome in self._errands.settle(0.0):
+            self._look_again(outcome)
         if self.now - self._rechecked_at >= RECHECK_SECONDS:
             self._rechecked_at = self.now
             scheduler.tidy(self.now)
@@ -120,8 +120,8 @@ class Service:
         dispatch = scheduler.dispatch(free, filling, self.now)
         self._needed = dispatch.needed
         for flight in dispatch.flights:
-            turn = self._commit_order.turn_for(flight)
-            self.batches[flight] = Task(self._work(flight.batch, turn, turn.end))
+            own = self._turns[flight] = turn_for(flight, self._turns, self.aside)
+            self.batches[flight] = Task(self._work(flight.batch, own, own.end))
             self.batches[flight].step()
 
     def set_back(self, batch):
@@ -134,7 +134,7 @@ class Service:
     def _describe_channels(self):
         self._tables.describe()
         while not self.catalog_is_slow and (lookup := self._tables.next_lookup()):
-            run_alone(lookup.run(self._own_connection))
+            run_alone(lookup.run(self._own_connection, _nothing))
             self._tables.learn(lookup)
             self._tables.describe()
 
@@ -156,21 +156,23 @@ class Service:
             await connection.rollback()
         except Setback as setback:
             await connection.rollback()
-            result = setback
+            result = Outcome.given_back(batch, setback)
         on_finished(result)
         return result
 
     def _settle(self, flight, result):
-        self._commit_order.forget(flight)
+        del self._turns[flight]
         self._scheduler.settle(flight, result, self.now)
-        if isinstance(result, Setback):
-            self.setbacks.append(str(result.cause))
-            if result.cause == Cause.CATALOG:
-                self._tables.suspect({**flight.batch.destinations, **flight.batch.bystanders})
-            return
+        if result.setback and not result.batch.parts:
+            self.setbacks.append(str(result.setback.cause))
+        self._look_again(result)
         for part in result.batch.parts:
             if part.stop == part.message.rows:
                 self.queue.acknowledge(part.message.position)
+
+    def _look_again(self, outcome):
+        if outcome.setback and outcome.setback.cause == Cause.CATALOG:
+            self._tables.suspect({**outcome.batch.destinations, **outcome.batch.bystanders})
 
     async def _sleep(self, seconds):
         await Pause()

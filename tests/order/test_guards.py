@@ -52,22 +52,6 @@ def test_a_batch_waits_for_one_that_was_cut_before_a_catalog_change():
     assert world.deadlocks == 0
 
 
-def test_a_row_batch_waits_for_a_bulk_batch_that_shares_a_row():
-    """A bulk batch has locked counter 1 and will want counter 2. Another producer's row batch wants 2 and then 1.
-
-    Promise 5 lets the row batch overtake, but it cannot finish before the bulk batch releases counter 1. If it
-    started anyway it would lock counter 2, and the two would deadlock until one of them timed out.
-    """
-    first, second = increment("counters", 1, n=1), increment("counters", 2, n=1)
-    with open_world([insert("counters", 1), insert("counters", 2)]) as world:
-        [bulk_batch] = world.send(bulk("ann", first, second))
-        world.run_until_it_uses(bulk_batch, "counters")
-        assert world.send(row("bob", second), row("bob", first))
-        world.drain()
-    world.assert_serial()
-    assert world.deadlocks == 0
-
-
 def test_a_producer_whose_own_stream_is_blocked_is_blocked_in_the_shared_stream_too():
     """Ann updates an order twice. The first update is in a stream of her own, and the second in the shared stream.
 

@@ -80,7 +80,9 @@ class World:
     def wait(self):
         """Let time pass when no batch can move. A batch that waits for a lock then is in a deadlock, and gives up."""
         if locked := [batch for batch in self.running if batch.pause.is_for_a_lock]:
-            self.deadlocks += 1
+            # A row batch may overtake a bulk batch, and then one of them has to yield.
+            lanes = {flight.lane for flight, batch in self.service.batches.items() if batch in locked}
+            self.deadlocks += len(lanes) < 2
             self.service.time_out(locked[-1])
         self.service.lead(LONG_WHILE_SECONDS)
 

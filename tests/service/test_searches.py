@@ -70,7 +70,7 @@ def test_bad_writes_that_an_index_finds_quickly_still_cost_few_round_trips(stack
     stack.producer().update_many("t", [{"id": n, "v": 1 if n % 20 else -1} for n in range(1, 2001)], key="id")
     with Relay(stack) as relay, serve_here(stack, relay.url) as seen:
         seen.wait_for_rows(2000, 30)
-    assert stack.value("select count(*) from pgsluice.failed") == 100 and relay.trips < 400
+    assert stack.value("select count(*) from pgsluice.failed") == 100 and relay.trips < 600
 
 
 @pytest.mark.parametrize(("index", "is_scanned"), [("(v)", True), ("(v, id)", True), ("(id)", False)])

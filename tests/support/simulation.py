@@ -147,7 +147,7 @@ class Simulation:
     def _set_back(self, flight, setback):
         """The real service reads its streams again once no batch holds any of them."""
         self.trace.setbacks.append((self.now, flight.rows))
-        self.scheduler.settle(flight, setback, self.now)
+        self.scheduler.settle(flight, Outcome.given_back(flight.batch, setback), self.now)
         for stream, parts in flight.by_stream.items():
             returned = self._returned.setdefault(stream, [])
             returned += parts

@@ -210,6 +210,11 @@ class Outcome:
     locks: "LockUse | None" = None
     """It is measured only for a table with many partitions."""
 
+    @classmethod
+    def given_back(cls, batch: Batch, setback: Setback) -> "Outcome":
+        """Some of the batch may have committed even so, which its marks will show."""
+        return cls(replace(batch, parts=[], by_stream={}), setback.with_traceback(None))
+
 
 class LockUse(NamedTuple):
     share: float

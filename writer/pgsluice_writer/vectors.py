@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from pgsluice.wire.columns import FIXED, INTEGER_KINDS, UUID_BYTES, Packed, unpack
+from pgsluice.wire.columns import FIXED, INTEGER_KINDS, UUID_BYTES, Packed, pack_alike, unpack
 
 WIDTHS = {kind: fixed.width for kind, fixed in FIXED.items() if kind != "duration"} | {"uuid": UUID_BYTES}
 """The kinds whose bytes are those that PostgreSQL reads, with the size of one value."""
@@ -86,6 +86,14 @@ class Decoded(msgspec.Struct, frozen=True, gc=False):
 
 
 Vector = Fixed | Texts | Decoded
+
+
+def packed(values: Sequence[Any]) -> Vector:
+    """As bytes, if they are all of a kind that has such a form."""
+    column = pack_alike(values)
+    if column and column.kind == "text":
+        return Texts(column.data.split(b"\0"), column.nulls)
+    return Fixed(column.kind, column.data, column.nulls) if column else Decoded(list(values))
 
 
 def concatenated(first: Vector, second: Vector) -> Vector:

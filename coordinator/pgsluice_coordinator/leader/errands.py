@@ -9,17 +9,16 @@ from functools import partial
 from pgsluice.wire.names import StreamName
 from pgsluice_coordinator.aside import choosing, stored
 from pgsluice_coordinator.database import Database
-from pgsluice_coordinator.leader.commit_order import FreeTurn
 from pgsluice_coordinator.leader.telling import tell_errand
 from pgsluice_coordinator.queues import AsideSpan, Source
 from pgsluice_coordinator.schedule.backlog import Backlog
 from pgsluice_coordinator.schedule.flight import Flight
 from pgsluice_coordinator.shared import Shared
 from pgsluice_coordinator.workers import Job, Pool, Worker
+from pgsluice_writer.api.committing import Turn
 from pgsluice_writer.api.messages import Entry
 from pgsluice_writer.api.tables import keys_of
 from pgsluice_writer.batch import Batch, Caution, Message, Outcome, Part
-from pgsluice_writer.errors import Setback
 
 MAX_WAITING = 3
 # A connection for waiting is closed once it has had no use for this long.
@@ -49,7 +48,7 @@ class Errands:
         self._shared, self._backlog, self._aside, self._wake = shared, backlog, backlog.aside, wake
         self._sweeping, self._waiting = pools
         self.running: list[Errand] = []
-        self._finished: list[tuple[Errand, Outcome | Setback]] = []
+        self._finished: list[tuple[Errand, Outcome]] = []
         self._choose_at = self._needed_at = -math.inf
         self._wanted_connections, self._round_began = 0, math.inf
         self.is_unsure = True
@@ -88,21 +87,19 @@ class Errands:
         """Their receipts must be told before the queue lets go of their messages."""
         return [entry.write.message for entry in self._aside.take_untold()]
 
-    def settle(self, queue_now: float) -> Iterator[tuple[Batch, Outcome | Setback]]:
+    def settle(self, queue_now: float) -> Iterator[Outcome]:
         finished, self._finished, now = self._finished, [], time.monotonic()
-        for errand, result in finished:
+        for errand, outcome in finished:
             del self._shared.at_work[errand.batch.tag]
             self.running.remove(errand)
-            setback = result if isinstance(result, Setback) else result.setback
-            troubles = result.troubles if isinstance(result, Outcome) else {}
-            tell_errand(errand.entries, result, self._shared.observer, now - errand.started, queue_now)
+            tell_errand(errand.entries, outcome, self._shared.observer, now - errand.started, queue_now)
             for entry in errand.entries:
                 entry.is_taken, entry.tried_at = False, now
-                entry.setback = troubles.get(entry.write.number, setback)
-            for part in result.batch.parts if isinstance(result, Outcome) else ():
+                entry.setback = outcome.troubles.get(entry.write.number, outcome.setback)
+            for part in outcome.batch.parts:
                 self._aside.remove(part.number_of_message)
-            self.is_unsure |= setback is not None
-            yield errand.batch, result
+            self.is_unsure |= outcome.setback is not None
+            yield outcome
 
     def recall(self) -> None:
         """Have the errands stop waiting for locks, if the service is stopping or their writes are paused."""
@@ -173,10 +170,10 @@ class Errands:
         for entry in entries:
             entry.is_taken = True
         self.running.append(errand := Errand(batch, list(entries), now))
-        job = Job(batch, FreeTurn(self._aside), partial(self._on_finished, errand))
+        job = Job(batch, Turn(self._aside), partial(self._on_finished, errand))
         errand.worker = self._shared.at_work[batch.tag] = pool.give(job)
         return errand
 
-    def _on_finished(self, errand: Errand, result: Outcome | Setback) -> None:
-        self._finished.append((errand, result))
+    def _on_finished(self, errand: Errand, outcome: Outcome) -> None:
+        self._finished.append((errand, outcome))
         self._wake()

@@ -18,12 +18,11 @@ from anyio.abc import TaskGroup
 from pgsluice.wire.names import LANES, Name
 from pgsluice_coordinator.aliases_needed import note_aliases_needed
 from pgsluice_coordinator.database import Database
-from pgsluice_coordinator.leader.commit_order import CommitOrder, FlightTurn
+from pgsluice_coordinator.leader.commit_order import turn_for
 from pgsluice_coordinator.leader.errands import Errands
 from pgsluice_coordinator.leader.intake import Intake
 from pgsluice_coordinator.leader.lanes import Lanes
-from pgsluice_coordinator.leader.lookups import Lookups
-from pgsluice_coordinator.leader.tables import Tables
+from pgsluice_coordinator.leader.tables import Lookup, Tables
 from pgsluice_coordinator.leader.telling import (
     tell_commit,
     tell_long_waits,
@@ -39,6 +38,7 @@ from pgsluice_coordinator.schedule.scheduler import Dispatch, Scheduler
 from pgsluice_coordinator.schedule.standing import State
 from pgsluice_coordinator.shared import Shared
 from pgsluice_coordinator.workers import Job, Pool
+from pgsluice_writer.api.committing import Turn
 from pgsluice_writer.batch import Batch, Outcome
 from pgsluice_writer.errors import Cause, Setback
 
@@ -56,13 +56,13 @@ class LeaderLoop:
         self._shared, self._source, self._incarnation = shared, source, database.connection.incarnation
         self._scheduler = Scheduler(shared.costs, shared.tags)
         self._intake, self._tables = Intake(self._scheduler, source), Tables(self._scheduler)
-        self._database, self._lookups = database, Lookups(self._tables, database, self.wake)
-        group.start_soon(self._lookups.keep_running)
-        self._commit_order = CommitOrder(self._scheduler.backlog.aside)
+        self._database, self._group = database, group
+        self._lookup: Lookup | None = None
+        self._turns: dict[Flight, Turn] = {}
         new_pool = partial(Pool, shared.installation, self._incarnation, group, self.wake)
         self._lanes = Lanes(self._scheduler, {lane: new_pool() for lane in LANES}, shared.observer)
         self._errands = Errands(shared, self._scheduler.backlog, (self._lanes.pools["row"], new_pool()), self.wake)
-        self._finished: list[tuple[Flight, Outcome | Setback]] = []
+        self._finished: list[tuple[Flight, Outcome]] = []
         self._woken, self._surveyed = anyio.Event(), anyio.Event()
         self._news, self._dispatch = True, Dispatch()
         self._version, self._version_in_force, self._rechecked_at = -1, 0, time.monotonic()
@@ -141,20 +141,20 @@ class LeaderLoop:
             await self._survey()
         if time.monotonic() - self._noted_at >= TICK_SECONDS:
             await self._store_notes()
-        self._lookups.step()
+        self._describe()
         filling = await intake.read(self._dispatch.needed)
         if intake.has_replayed or self._errands.is_unsure:
             intake.has_replayed = False
             await self._errands.reload(self._database, self._source)
         if scheduler.backlog.aside:
-            self._lookups.step()  # Writes may have gone aside meanwhile.
+            self._describe()  # Writes may have gone aside meanwhile.
         now = time.monotonic()
         self._lanes.resize(now)
         errand_at = self._errands.dispatch(scheduler.flights, now)
         self._dispatch = scheduler.dispatch(self._lanes.idle, filling, now)
         for flight in self._dispatch.flights:
-            turn = self._commit_order.turn_for(flight)
-            job = Job(flight.batch, turn, partial(self._on_finished, flight, turn))
+            turn = self._turns[flight] = turn_for(flight, self._turns, scheduler.backlog.aside)
+            job = Job(flight.batch, turn, partial(self._on_finished, flight))
             self._shared.at_work[flight.batch.tag] = self._lanes.pools[flight.lane].give(job)
         self._tables.reload_before_retry(self._dispatch.retried)
         in_flight = [channel for flight in scheduler.flights for channel in flight.channels]
@@ -166,6 +166,16 @@ class LeaderLoop:
         if filling or self._dispatch.needed or self._dispatch.flights or intake.to_ask_about:
             return now
         return min(self._dispatch.wake_at, self._survey_due, errand_at)
+
+    def _describe(self) -> None:
+        """The catalog's lookups run beside the loop, one at a time."""
+        if self._lookup and self._lookup.is_finished:
+            self._tables.learn(self._lookup)
+            self._lookup = None
+        self._tables.describe()
+        if self._lookup is None and (lookup := self._tables.next_lookup()):
+            self._lookup = lookup
+            self._group.start_soon(lookup.run, self._database, self.wake)
 
     @property
     def _next_look_at(self) -> float:
@@ -220,33 +230,31 @@ class LeaderLoop:
             if any(entry.held for entry in aside):
                 self._tables.forget(aside.keys)
 
-    def _on_finished(self, flight: Flight, turn: FlightTurn, result: Outcome | Setback) -> None:
-        self._finished.append((flight, result))
-        turn.end(result)
+    def _on_finished(self, flight: Flight, outcome: Outcome) -> None:
+        self._finished.append((flight, outcome))
+        self._turns[flight].end(outcome)
         self.wake()
 
     async def _settle(self) -> None:
         finished, self._finished = self._finished, []
         outcomes, now, scheduler = [], time.monotonic(), self._scheduler
-        for flight, result in finished:
-            del self._shared.at_work[flight.batch.tag]
-            self._commit_order.forget(flight)
-            setback = result if isinstance(result, Setback) else result.setback
-            if isinstance(result, Outcome):
-                tell_commit(flight, result, self._shared.observer, now, self._intake.queue_now)
+        for flight, outcome in finished:
+            del self._shared.at_work[flight.batch.tag], self._turns[flight]
+            if outcome.batch.parts:
+                tell_commit(flight, outcome, self._shared.observer, now, self._intake.queue_now)
                 self._aliases_needed.update(*(channel.aliases_needed for channel in flight.channels))
-                outcomes.append(_with_recalled_results(flight, result))
-            if setback:
-                tell_setback(flight, setback, self._shared.observer)
+                outcomes.append(_with_recalled_results(flight, outcome))
+            if outcome.setback:
+                tell_setback(flight, outcome.setback, self._shared.observer)
             with telling_steps(flight, scheduler):
-                tell_miscounted(scheduler.settle(flight, result, now))
-            if setback:
-                self._recover_from(setback, flight)
-        for batch, result in self._errands.settle(self._intake.queue_now):
-            if isinstance(result, Outcome) and result.batch.parts:
-                outcomes.append(result)
-            if setback := result if isinstance(result, Setback) else result.setback:
-                self._look_again(setback, batch)
+                tell_miscounted(scheduler.settle(flight, outcome, now))
+            if outcome.setback:
+                self._recover_from(outcome.setback, flight)
+        for outcome in self._errands.settle(self._intake.queue_now):
+            if outcome.batch.parts:
+                outcomes.append(outcome)
+            if outcome.setback:
+                self._look_again(outcome.setback, outcome.batch)
         if outcomes:
             self.batches_committed += len(outcomes)
             self._intake.strays.update(await self._source.acknowledge(outcomes, self._errands.take_untold()))

@@ -6,7 +6,7 @@ a channel is described, nothing is known of what its writes may do, so only olde
 """
 
 import heapq
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import NamedTuple
@@ -33,13 +33,16 @@ class Lookup:
     """Every write up to here was sent before it began."""
     changed: set[Key] = field(default_factory=set)
     loaded: Destinations = field(default_factory=dict)
+    is_finished: bool = False
 
-    async def run(self, database: Database) -> None:
+    async def run(self, database: Database, on_finished: Callable[[], None]) -> None:
         schema = database.installation.name
         if self.suspects:
             self.changed = await database.run(lambda connection: find_changed(connection, schema, self.suspects))
         if self.wanted:
             self.loaded = await database.run(lambda each: load_destinations(each, schema, self.wanted, self.settings))
+        self.is_finished = True
+        on_finished()
 
 
 class _Known(NamedTuple):

@@ -30,12 +30,12 @@ def tell_commit(flight: Flight, outcome: Outcome, observer: Observer, now: float
 
 
 def tell_errand(
-    entries: Sequence[Entry], result: Outcome | Setback, observer: Observer, seconds: float, queue_now: float
+    entries: Sequence[Entry], outcome: Outcome, observer: Observer, seconds: float, queue_now: float
 ) -> None:
-    if isinstance(result, Outcome) and result.batch.parts:
-        lane = _channel_named(result.batch.parts[0].message.channel).lane
-        _tell_batch(lane, "aside", "depth", result, observer, seconds, queue_now)
-    if setback := result if isinstance(result, Setback) else result.setback:
+    if outcome.batch.parts:
+        lane = _channel_named(outcome.batch.parts[0].message.channel).lane
+        _tell_batch(lane, "aside", "depth", outcome, observer, seconds, queue_now)
+    if setback := outcome.setback:
         _tell_setback(_channel_named(entries[0].write.message.channel), setback, entries[0].setback, observer)
 
 

@@ -81,7 +81,7 @@ class Backlog:
                 arrived = state.rows if state.additional else state.rows - stream.depth
                 self.gatherings[stream.channel.lane].add(stream.channel, arrived, now)
                 if arrived > 0 and not replayed:
-                    stream.channel.meter.count_arrivals(arrived, now)
+                    stream.channel.arrived.count(arrived, now)
             if not state.additional:
                 stream.depth = stream.bytes = 0
             stream.window.last = max(stream.window.last, state.last)

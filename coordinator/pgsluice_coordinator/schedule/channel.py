@@ -46,7 +46,8 @@ class Channel:
     name: StreamName
     pace: Pace = field(default_factory=Pace)
     standing: Standing = field(default_factory=Standing)
-    meter: Meter = field(default_factory=Meter)
+    arrived: Meter = field(default_factory=Meter)
+    settled: Meter = field(default_factory=Meter)
     streams: dict[str, "Stream"] = field(default_factory=dict)
     destinations: Destinations = field(default_factory=dict)
     """It is empty until they have been looked up. Until then nothing is cut."""

@@ -37,24 +37,17 @@ class Flight:
         self.after: list[Flight] = []
         """It commits after these, and does not commit unless they do."""
         self.apart_from: list[Flight] = []
-        """It starts only when these bulk batches have ended, because code in the two uses the same table."""
-        self.beside: list[Flight] = []
-        """It overtakes these bulk batches, unless they turn out to share a row with it."""
-        self.calls: list[Flight] = []
-        """It overtakes these calls, which use its tables, only if they turn out to be long."""
+        """It overtakes these bulk batches and calls, but waits for them, because code in the two uses one table."""
 
     def place_among(self, earlier: Iterable["Flight"]) -> None:
         for other in earlier:
             if other.is_doomed:
                 continue  # Following it would doom this one, and then each would doom the other's next try.
-            if other.is_call:
+            must_be_last = other.outdated or (self.is_call and self._shares_a_producer_with(other))
+            if other.is_call or ((self.lane, other.lane) == ("row", "bulk") and not must_be_last):
                 if code_conflict(other.effects, self.effects):
-                    self.calls.append(other)
-            elif other.outdated or (self.is_call and self._shares_a_producer_with(other)):
-                self.after.append(other)
-            elif (self.lane, other.lane) == ("row", "bulk"):
-                self._overtake(other)
-            elif must_follow(other.effects, self.effects):
+                    self.apart_from.append(other)
+            elif must_be_last or must_follow(other.effects, self.effects):
                 self.after.append(other)
 
     @property
@@ -63,13 +56,7 @@ class Flight:
 
     def forget_earlier(self) -> None:
         """Or each flight would keep all before it alive."""
-        self.after, self.apart_from, self.beside, self.calls = [], [], [], []
-
-    def _overtake(self, other: "Flight") -> None:
-        if code_conflict(other.effects, self.effects):
-            self.apart_from.append(other)
-        elif must_follow(other.effects, self.effects):
-            self.beside.append(other)
+        self.after, self.apart_from = [], []
 
     def _shares_a_producer_with(self, other: "Flight") -> bool:
         producers = {stream.owner for stream in self.by_stream}

@@ -11,13 +11,13 @@ from pgsluice_writer.batch import Batch, Outcome, Part
 from pgsluice_writer.errors import Cause, Setback
 
 
-def land(flight: Flight, settled: Batch | None, backlog: Backlog, now: float) -> Iterator[Stream]:
+def land(flight: Flight, settled: Batch, backlog: Backlog, now: float) -> Iterator[Stream]:
     """Take what was settled off its streams, and give them the rest back. Yields those whose count was found wrong."""
     backlog.weight_in_flight -= flight.weight
     for lead in flight.leads:
         lead.pace.note_landing()
     for stream, parts in flight.by_stream.items():
-        done = settled.by_stream.get(stream.name, ()) if settled else ()
+        done = settled.by_stream.get(stream.name, ())
         stream.flying.remove((parts[0].message.position, flight.lead.name.kind))
         stream.flying_rows -= _rows(parts)
         if not done or done[-1] is not parts[-1]:
@@ -75,7 +75,7 @@ def learn_from_setback(flight: Flight, setback: Setback, costs: Costs, now: floa
 
 def _release(stream: Stream, parts: Sequence[Part], backlog: Backlog, now: float) -> None:
     rows, size = _rows(parts), sum([part.message.size for part in parts if not _is_cut_short(part)])
-    stream.channel.meter.count(rows, now)
+    stream.channel.settled.count(rows, now)
     stream.depth, stream.bytes = stream.depth - rows, stream.bytes - size
     stream.oldest_accepted_at = parts[-1].message.accepted_at
     if stream.window or stream.flying or stream.window.has_unread or stream.stale:

@@ -28,7 +28,6 @@ from pgsluice_coordinator.schedule.standing import LATELY_SECONDS, State
 from pgsluice_coordinator.settings import Settings
 from pgsluice_writer.api.tables import must_follow
 from pgsluice_writer.batch import Batch, Outcome
-from pgsluice_writer.errors import Setback
 
 # Looking in vain at blocked streams must not crowd out the others. So a blocked channel rests for this long for each
 # stream that it looked at and each channel that is blocked, which is ten times what looking at them all takes.
@@ -103,15 +102,14 @@ class Scheduler:
         result.wake_at = min(result.wake_at, now if result.retried else self._retries.next_turn_at)
         return result
 
-    def settle(self, flight: Flight, result: Outcome | Setback, now: float) -> list[Stream]:
+    def settle(self, flight: Flight, outcome: Outcome, now: float) -> list[Stream]:
         """Returns the streams that turned out to hold more than the queue had counted."""
-        outcome, setback = (result, result.setback) if isinstance(result, Outcome) else (None, result)
         self.flights.remove(flight)
         flight.forget_earlier()
-        miscounted = list(learning.land(flight, outcome.batch if outcome else None, self.backlog, now))
-        if outcome:
+        miscounted = list(learning.land(flight, outcome.batch, self.backlog, now))
+        if outcome.batch.parts:
             learning.learn_from_commit(flight, outcome, self.costs, now)
-        if setback:
+        if setback := outcome.setback:
             learning.doom_followers(flight, self.flights)
             for channel in learning.learn_from_setback(flight, setback, self.costs, now):
                 if channel.standing.state == State.HELD:

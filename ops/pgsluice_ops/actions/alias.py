@@ -16,8 +16,8 @@ from pgsluice_ops.errors import CommandError
 from pgsluice_ops.target import Connection, Target
 from pgsluice_ops.terminal import warn
 from pgsluice_ops.text import pairs_of
-from pgsluice_writer.api.records import load_tables
-from pgsluice_writer.api.tables import Alias, failure_of_column, names_of_table, suggest
+from pgsluice_writer.api.records import load_for_tool
+from pgsluice_writer.api.tables import Alias, Declared, failure_of_column, names_of_table, suggest
 
 _IN_SOME_SCHEMA = "select 1 from pg_class where relname = any(%s::name[]) and relkind in ('r', 'p', 'f', 'v') limit 1"
 
@@ -69,13 +69,13 @@ async def _has_been_needed(target: Target, connection: Connection, name: Name, s
     names, alias = names_of_table(name, settings.aliases), settings.aliases[str(name)]
     if any(table.may_be(each) for table, *_ in await aliases_needed(Database(target, connection)) for each in names):
         return True
-    table = (await load_tables(connection, [name], {}))[name]
+    table = (await load_for_tool(connection, [name], Declared()))[name]
     return not table.exists or not table.columns.keys() >= {*alias.columns, *alias.dropped}
 
 
 async def _check_names(target: Target, connection: Connection, name: Name, given: Alias, proposed: Settings) -> None:
     """Before the migration the old name is there, and after it the new one. With neither, it is a slip."""
-    table = (await load_tables(connection, [name], proposed.aliases))[name]
+    table = (await load_for_tool(connection, [name], proposed.of_catalog))[name]
     if not table.exists:
         # A name with no schema may be meant for schemas that are not on the search path.
         if name.schema or not await target.fetch(

@@ -122,6 +122,10 @@ def integer_kind(least: int, most: int) -> str:
 
 def pack(values: Sequence[Any]) -> Packed:
     """Values of mixed or unusual types are packed as a row's would be. That may raise InvalidWrite."""
+    return pack_alike(values) or Packed("values", len(values), encode_row(values))
+
+
+def pack_alike(values: Sequence[Any]) -> Packed | None:
     classes, present, nulls = set(map(type, values)), values, b""
     if NoneType in classes and len(classes) == 2:
         classes.remove(NoneType)
@@ -135,7 +139,7 @@ def pack(values: Sequence[Any]) -> Packed:
             return Packed(kind, len(values), data, nulls)
         except (OverflowError, TypeError, ValueError, struct.error):
             pass  # Some value is out of its kind's range, or times with and without a zone are mixed.
-    return Packed("values", len(values), encode_row(values))
+    return None
 
 
 def pack_rows(rows: Iterable[Iterable[Any]], width: int) -> list[Packed]:

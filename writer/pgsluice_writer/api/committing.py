@@ -4,5 +4,3 @@ from pgsluice_writer.commit.attempt import commit_batch, fail_batch
 from pgsluice_writer.commit.execute import report_bug
 from pgsluice_writer.commit.session import Session
 from pgsluice_writer.commit.turn import Turn
-
-__all__ = ["Session", "Turn", "commit_batch", "fail_batch", "report_bug"]

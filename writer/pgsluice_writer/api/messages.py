@@ -3,13 +3,3 @@
 from pgsluice_writer.aside.footprints import Footprints
 from pgsluice_writer.aside.writes import Aside, Entry
 from pgsluice_writer.decode.body import CALL_WORK, ContentReader, is_producer, open_body
-
-__all__ = [
-    "CALL_WORK",
-    "Aside",
-    "ContentReader",
-    "Entry",
-    "Footprints",
-    "is_producer",
-    "open_body",
-]

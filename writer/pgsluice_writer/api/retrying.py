@@ -7,5 +7,3 @@ from pgsluice_writer.retry.judging import Mode
 from pgsluice_writer.retry.looking import Looker, Overwrites
 from pgsluice_writer.retry.reading import Listed, Store
 from pgsluice_writer.retry.stored import Stored
-
-__all__ = ["Account", "Applier", "Corrections", "Fate", "Listed", "Looker", "Mode", "Overwrites", "Store", "Stored"]

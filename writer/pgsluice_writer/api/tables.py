@@ -18,35 +18,3 @@ from pgsluice_writer.statement.effects import (
 )
 from pgsluice_writer.statement.held import described, why_held
 from pgsluice_writer.statement.statement import Statement
-
-__all__ = [
-    "MANY_PARTITIONS",
-    "Alias",
-    "Aliases",
-    "Declared",
-    "Destinations",
-    "Effects",
-    "Families",
-    "FunctionName",
-    "Key",
-    "LostUse",
-    "Need",
-    "Packing",
-    "Reason",
-    "Statement",
-    "Table",
-    "Touched",
-    "bind",
-    "code_conflict",
-    "code_writes_what_is_used",
-    "described",
-    "failure_of_column",
-    "keys_of",
-    "must_follow",
-    "names_of_table",
-    "possible_effects",
-    "statement_for",
-    "suggest",
-    "union",
-    "why_held",
-]

@@ -13,7 +13,7 @@ from psycopg.errors import UntranslatableCharacter
 from pgsluice.errors import InvalidWrite
 from pgsluice.wire.names import Name, parse_destination, parse_target
 from pgsluice_writer.array_text import array_literal
-from pgsluice_writer.catalog.aliases import Aliases, column_aliases, in_order_of_preference, names_of_table
+from pgsluice_writer.catalog.aliases import column_aliases, in_order_of_preference, names_of_table
 from pgsluice_writer.catalog.describe import missing_table
 from pgsluice_writer.catalog.facts import Declared
 from pgsluice_writer.catalog.fingerprint import Watched, arguments_of, rank_of, schemas_sql, watched_in
@@ -59,7 +59,7 @@ async def load_destinations(
     fetch = partial(_fetch, connection)
     legal = await _legal(connection, keys)
     async with connection.transaction():
-        await _begin_snapshot(connection)
+        await connection.execute(_BEGIN_SNAPSHOT)
         tables = await _describe(fetch, legal, declared)
         tables |= await _with_records(fetch, schema, {key: tables[key] for key in tables if isinstance(key, Name)})
         watched = {key: watched_in(table.basis) for key, table in tables.items()}
@@ -69,24 +69,16 @@ async def load_destinations(
     return {key: tables.get(key) or missing_table(_name_of(key)) for key in keys}
 
 
-async def load_tables(
-    connection: AsyncConnection[Any], names: Collection[Name], aliases: Aliases | None = None
-) -> dict[Name, Table]:
-    """For an operator's tool, which needs no fingerprints, and may find the service's tables in an older format."""
-    tables = await load_for_tool(connection, names, Declared(aliases=aliases or {}))
-    return {name: tables[name] for name in names}
-
-
 async def load_for_tool(
     connection: AsyncConnection[Any],
     keys: Collection[Key],
     declared: Declared,
     session: Mapping[str, str] | None = None,
 ) -> dict[Key, Table]:
-    """`session` has the service's role and search path, for a tool that must see what the service would."""
+    """With no fingerprints. `session` has the service's role and search path, to see what the service would."""
     legal = await _legal(connection, keys)
     async with connection.transaction():
-        await _begin_snapshot(connection)
+        await connection.execute(_BEGIN_SNAPSHOT)
         for name, value in (session or {}).items():
             await connection.execute("select set_config(%s, %s, true)", [name, value])
         tables = await _describe(partial(_fetch, connection), legal, declared)
@@ -155,10 +147,6 @@ async def _versions(connection: AsyncConnection[Any], schema: str, watched: Iter
     arguments = [array_literal(each, {int, str}).decode() for each in arguments_of(asked)]
     [(versions,)] = await _fetch(connection, own_sql(f"select {VERSIONS}", schema), arguments)
     return dict(zip(asked, versions, strict=True))
-
-
-async def _begin_snapshot(connection: AsyncConnection[Any]) -> None:
-    await connection.execute(_BEGIN_SNAPSHOT)
 
 
 async def _fetch(connection: AsyncConnection[Any], sql: str, values: Sequence[object]) -> list[Any]:

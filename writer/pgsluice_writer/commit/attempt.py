@@ -2,7 +2,7 @@
 
 Most batches are *planned*: `together` regroups their writes, and commits them all in one transaction. If anything goes
 wrong there, nothing is concluded. The batch rolls back, waits for its turn, and is taken again by `in_order`. So is a
-batch whose writes need a transaction each.
+batch whose writes need a transaction each, have idempotency keys, or may meet locks.
 """
 
 from dataclasses import replace
@@ -10,18 +10,17 @@ from itertools import takewhile
 
 from pgsluice_writer.aside.drawn import with_drawn
 from pgsluice_writer.aside.writes import Aside
-from pgsluice_writer.batch import Batch, Caution, Outcome, Part, Stop
-from pgsluice_writer.commit.in_order import InOrder, may_share, note_trouble
-from pgsluice_writer.commit.passing import commit_passing
+from pgsluice_writer.batch import Batch, Outcome, Part, Stop
+from pgsluice_writer.commit.in_order import InOrder, note_trouble
 from pgsluice_writer.commit.session import Session
 from pgsluice_writer.commit.settings import failing_reserved_settings
 from pgsluice_writer.commit.stretches import Stretches
 from pgsluice_writer.commit.targets import with_targets
-from pgsluice_writer.commit.together import commit_runs, commit_units
+from pgsluice_writer.commit.together import commit_together
 from pgsluice_writer.commit.transaction import COMMIT, Transactions
-from pgsluice_writer.commit.turn import Turn, wait_for_whole_turn
-from pgsluice_writer.decode.runs import Unit, runs_of, units_of
-from pgsluice_writer.errors import Cause, Failed, Failure, Interrupted, Setback, Stuck
+from pgsluice_writer.commit.turn import Turn
+from pgsluice_writer.decode.runs import Run, runs_of, units_of
+from pgsluice_writer.errors import Cause, Failed, Failure, Interrupted, Setback
 from pgsluice_writer.ledger.failures import FailedWrite
 from pgsluice_writer.ledger.records import Ledger
 from pgsluice_writer.order.company import Company
@@ -82,49 +81,30 @@ def _up_to_held(transactions: Transactions) -> tuple[list[Part], Stop | None]:
 async def _commit_parts(transactions: Transactions, parts: list[Part], turn: Turn) -> Stop | None:
     company = Company(transactions.statements, transactions.session.connection.has_strict_default)
     stretches = Stretches(sum([part.stop - part.start for part in parts]))
-    caution = None
-    while caution != transactions.caution < Caution.SINGLY:  # After a first lock, it tries once more with more caution.
-        caution = transactions.caution
+    if runs := _runs_to_plan(transactions, parts, company):
         try:
-            if await _try_planned(transactions, parts, company, turn):
-                return None
+            await commit_together(transactions, parts, runs, turn)
         except (Failed, Interrupted) as trouble:
-            if isinstance(trouble, Stuck) and transactions.batch.is_shared:
-                raise trouble.setback from None  # The other destinations must not wait while it finds that write.
             await note_trouble(transactions, stretches, stretches.length, trouble)
-    await wait_for_whole_turn(turn)
-    return await InOrder(transactions, _units(transactions, parts), company, stretches, turn).commit()
-
-
-def _units(transactions: Transactions, parts: list[Part]) -> list[Unit]:
+        else:
+            return None
+    await turn.wait_for_whole()
     batch = transactions.batch
-    units = units_of(parts, transactions.batch.destinations)
-    return (
-        [with_drawn(each, batch.from_aside[each.part.number_of_message]) for each in units]
-        if batch.is_from_aside
-        else list(units)
-    )
+    units = [
+        with_drawn(each, batch.from_aside.get(each.part.number_of_message))
+        for each in units_of(parts, batch.destinations)
+    ]
+    return await InOrder(transactions, units, company, stretches, turn).commit()
 
 
-async def _try_planned(transactions: Transactions, parts: list[Part], company: Company, turn: Turn) -> bool:
-    """False if the batch has a write that is known to need a transaction of its own."""
+def _runs_to_plan(transactions: Transactions, parts: list[Part], company: Company) -> list[Run]:
+    """There are none if its writes have to be looked at one by one."""
     batch = transactions.batch
-    if not all(map(company.suits_content, batch.contents)) or (batch.is_patient and not batch.is_divisible):
-        return False
-    is_passing = transactions.caution or transactions.sorting.is_needed
-    if is_passing or any(content.options.idempotency_key is not None for content in batch.contents):
-        units = _units(transactions, parts)
-        if is_suited := all(may_share(unit, company, batch) for unit in units):
-            await (
-                commit_passing(transactions, units, company, turn)
-                if is_passing
-                else commit_units(transactions, units, turn)
-            )
-        return is_suited
+    has_keys = any(content.options.idempotency_key is not None for content in batch.contents)
+    if has_keys or transactions.caution or transactions.sorting.is_needed:
+        return []
     try:
-        runs = runs_of(parts, batch.destinations)
+        runs = runs_of(parts, batch.destinations) if all(map(company.suits_content, batch.contents)) else []
     except Failed:
-        return False
-    if is_suited := company.suits_runs(runs):
-        await commit_runs(transactions, parts, runs, turn)
-    return is_suited
+        return []
+    return runs if company.suits_runs(runs) else []

@@ -23,7 +23,6 @@ from typing import NamedTuple
 
 from pgsluice_writer.catalog.closure import Closure
 from pgsluice_writer.commit.execute import Execution
-from pgsluice_writer.commit.together import note_repeats
 from pgsluice_writer.commit.transaction import COMMIT, Transactions
 from pgsluice_writer.decode.runs import Unit, repeats_among, statements_of, statements_that_ran
 from pgsluice_writer.errors import Failed, Stuck
@@ -92,7 +91,7 @@ class _Stretch:
             )
         on_record, indexes = self._to_note() if reached_barrier else (), range(settled)
         transactions.account_for(on_record, self._failures(indexes), self._returned(indexes), [execution.tally])
-        note_repeats(transactions, (units[index] for index in self._repeats if index < settled))
+        transactions.note_repeats(units[index] for index in self._repeats if index < settled)
         return Reached(settled, stuck)
 
     async def run(self, commands: Iterable[Command], replies: list[Reply]) -> None:

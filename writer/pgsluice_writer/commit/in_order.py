@@ -21,13 +21,12 @@ from collections.abc import Collection, Hashable, Iterator
 from itertools import groupby, takewhile
 
 from pgsluice_writer.aside.sorting import is_call
-from pgsluice_writer.batch import Batch, Caution, Stop
+from pgsluice_writer.batch import Caution, Stop
 from pgsluice_writer.commit import locks
 from pgsluice_writer.commit.each import commit_each
 from pgsluice_writer.commit.passing import commit_passing
 from pgsluice_writer.commit.probe import follows_failures, probe_failures
 from pgsluice_writer.commit.stretches import Stretches
-from pgsluice_writer.commit.together import commit_units
 from pgsluice_writer.commit.transaction import OVERDUE_SECONDS, Transactions
 from pgsluice_writer.commit.turn import Turn
 from pgsluice_writer.decode.runs import Unit
@@ -74,15 +73,19 @@ class InOrder:
         return (self._units[at] for at in range(self._next, min(len(self._units), self._next + count)))
 
     def _suits(self, unit: Unit) -> bool:
-        return may_share(unit, self._company, self._transactions.batch)
+        """Nothing is drawn for a write that was aside, since its place in the order of times has passed."""
+        is_undrawn = self._transactions.batch.is_from_aside and not unit.plain_runs
+        lacks_time = is_undrawn and any(run.statement.suppliable_times for run in unit.runs)
+        return self._company.suits_unit(unit) and not lacks_time
 
     def _next_together(self) -> list[Unit]:
-        if self._transactions.caution == Caution.SINGLY or self._patient_seconds:
-            return []
-        if self._stretches.slow_suspects or self._stretches.length < self._least:
+        if self._transactions.caution == Caution.SINGLY or self._stretches.slow_suspects:
             return []
         stretch = list(takewhile(self._suits, self._ahead(self._stretches.length)))
-        return stretch if len(stretch) >= self._least else []
+        is_untried = len(stretch) == len(self._units) and not (self._stretches.suspects or stretch[0].is_stuck)
+        if self._patient_seconds:
+            return stretch if is_untried and self._transactions.batch.is_patient and len(stretch) > 1 else []
+        return stretch if is_untried or len(stretch) >= self._least else []
 
     def _next_each(self) -> list[Unit]:
         """It stops where many writes could share a transaction, or where one must wait."""
@@ -98,10 +101,7 @@ class InOrder:
     async def _try_together(self, stretch: list[Unit]) -> None:
         transactions = self._transactions
         try:
-            if transactions.caution or self._sorting.is_needed or stretch[0].is_stuck:
-                await commit_passing(transactions, stretch, self._company, self._turn)
-            else:
-                await commit_units(transactions, stretch, self._turn)
+            await commit_passing(transactions, stretch, self._company, self._turn)
         except (Failed, Interrupted) as trouble:
             await note_trouble(transactions, self._stretches, len(stretch), trouble)
             self._calm_since = time.monotonic()
@@ -166,18 +166,12 @@ class InOrder:
         return None
 
 
-def may_share(unit: Unit, company: Company, batch: Batch) -> bool:
-    """Nothing is drawn for a write that was aside, since its place in the order of times has passed."""
-    lacks_time = (
-        batch.is_from_aside and not unit.plain_runs and any(run.statement.suppliable_times for run in unit.runs)
-    )
-    return company.suits_unit(unit) and not lacks_time
-
-
 async def note_trouble(
     transactions: Transactions, stretches: Stretches, writes: int, trouble: Failed | Interrupted
 ) -> None:
     """After a shared transaction of so many writes has failed."""
+    if isinstance(trouble, Stuck) and transactions.batch.is_shared:
+        raise trouble.setback from None  # The other destinations must not wait while it finds that write.
     stretches.note_trouble_among(writes, trouble)
     if isinstance(trouble, Stuck) and trouble.is_locked:
         transactions.note_lock()

@@ -1,7 +1,8 @@
 """Commits many writes in one transaction, and sets aside those that must wait. Only its success means anything.
 
-It is `together` for a batch that has met locks, or whose tables have writes aside. It starts nothing early, since an
-earlier batch may yet set aside what this one must follow. The package `aside` has the theory.
+It is `together` for writes that must be looked at one by one: for a lock, a write that is aside, or an idempotency key.
+It starts nothing early, since an earlier batch may yet set aside what this one must follow, or take its keys. The
+package `aside` has the theory.
 """
 
 from collections.abc import Collection, Hashable, Sequence
@@ -13,9 +14,9 @@ from pgsluice_writer.aside.wanted import wanted_by
 from pgsluice_writer.batch import Caution
 from pgsluice_writer.commit import locks
 from pgsluice_writer.commit.supply import demand_of
-from pgsluice_writer.commit.together import note_repeats, plan_or_keep_order
+from pgsluice_writer.commit.together import plan_or_keep_order
 from pgsluice_writer.commit.transaction import IMMEDIATE, Transactions
-from pgsluice_writer.commit.turn import Turn, wait_for_whole_turn
+from pgsluice_writer.commit.turn import Turn
 from pgsluice_writer.decode.runs import Unit, joined, repeats_among, statements_of, statements_that_ran
 from pgsluice_writer.errors import Cause, Setback, Stuck
 from pgsluice_writer.forms.command import MANY_WRITES
@@ -33,7 +34,7 @@ async def commit_passing(
 
     Raises Stuck if one of the tables in `unless_locked` is locked as a whole.
     """
-    await wait_for_whole_turn(turn)
+    await turn.wait_for_whole()
     sorting, is_from_aside = transactions.sorting, transactions.batch.is_from_aside
     units = await _begin(transactions, units, company, turn)
     locked = await _find_locked(transactions, units) if transactions.caution else set()
@@ -56,7 +57,7 @@ async def commit_passing(
     else:
         await transactions.rollback()
     sorting.note(waiting)
-    note_repeats(transactions, [settled[index] for index in repeats])
+    transactions.note_repeats([settled[index] for index in repeats])
     if locked:
         transactions.outcome.met = max(transactions.outcome.met, Caution.LOOK_FIRST)
 

@@ -13,25 +13,25 @@ NARROWING = 4
 class Stretches:
     def __init__(self, length: int) -> None:
         self.length = length
-        self._suspects = 0
+        self.suspects = 0
         """How many of the next writes are known to hold a bad one."""
         self.slow_suspects = 0
         """The same for a slow write, which costs too much to look for by trying them together again."""
 
     def note_success(self, writes: int) -> None:
         self._pass(writes)
-        if not self._suspects:
+        if not self.suspects:
             self.length = max(self.length, 2 * writes)
 
     def note_trouble_among(self, writes: int, trouble: Failed | Interrupted) -> None:
         if isinstance(trouble, Overdue):
             self.slow_suspects = writes
         elif isinstance(trouble, Failed) or (isinstance(trouble, Stuck) and not trouble.is_locked):
-            self.length, self._suspects = max(1, writes // NARROWING), writes
+            self.length, self.suspects = max(1, writes // NARROWING), writes
 
     def note_trouble_after(self, good_writes: int) -> None:
         self._pass(good_writes)
-        self.length, self._suspects = max(self.length // 2, 2 * good_writes, 1), 0
+        self.length, self.suspects = max(self.length // 2, 2 * good_writes, 1), 0
 
     def _pass(self, writes: int) -> None:
-        self._suspects, self.slow_suspects = max(0, self._suspects - writes), max(0, self.slow_suspects - writes)
+        self.suspects, self.slow_suspects = max(0, self.suspects - writes), max(0, self.slow_suspects - writes)

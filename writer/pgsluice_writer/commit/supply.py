@@ -18,17 +18,16 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from itertools import accumulate, islice, repeat
-from operator import add
+from itertools import islice
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from pgsluice.wire.columns import EPOCH_IN_UTC, MICROSECOND, big_endian, pack
+from pgsluice.wire.columns import EPOCH_IN_UTC, MICROSECOND, big_endian
 from pgsluice_writer import oids
 from pgsluice_writer.decode.runs import Run, statements_of
 from pgsluice_writer.statement.statement import Statement
-from pgsluice_writer.vectors import Decoded, Fixed, Vector
+from pgsluice_writer.vectors import Fixed, Vector, packed
 
 TICK = timedelta(microseconds=1)
 # Every zone's midnight falls on a quarter of an hour.
@@ -63,7 +62,7 @@ class Supply:
         sequences = [column.sequence for column in statement.supplied if column.sequence]
         drawn = {each: list(islice(ids[each], len(run.block) * count)) for each, count in Counter(sequences).items()}
         extra = [
-            _ids(run, drawn[each][sequences[:at].count(each) :: sequences.count(each)])
+            packed(drawn[each][sequences[:at].count(each) :: sequences.count(each)])
             for at, each in enumerate(sequences)
         ]
         kinds = [column.supplied_time for column in statement.supplied if column.supplied_time]
@@ -71,29 +70,15 @@ class Supply:
         return replace(run, statement=statement, block=run.block.with_columns([*extra, *map(times.__getitem__, kinds)]))
 
     def _times(self, run: Run, offset: int, kind: str) -> Vector:
-        first = self.first_time + offset * TICK
-        if run.block.vectors and not run.in_transaction:
-            start = (first - EPOCH_IN_UTC) // MICROSECOND
-            data = big_endian("q", range(start, start + len(run.block)))
-            return Fixed("timestamp" if kind == "utc" else "timestamptz", data)
-        if kind == "utc":
-            first = first.replace(tzinfo=None)
-        if run.in_transaction:
-            return Decoded([first] * len(run.block))
-        return Decoded(list(accumulate(repeat(TICK, len(run.block) - 1), add, initial=first)))
+        start, rows = (self.first_time - EPOCH_IN_UTC) // MICROSECOND + offset, len(run.block)
+        data = big_endian("q", [start] * rows if run.in_transaction else range(start, start + rows))
+        return Fixed("timestamp" if kind == "utc" else "timestamptz", data)
 
 
 def first_time_before(now: datetime, times: int) -> datetime | None:
     """None if it may be on another day than `now`, which a default of `current_date` would show."""
     first = now - max(0, times - 1) * TICK
     return first if first.minute // _MINUTES_BETWEEN_MIDNIGHTS == now.minute // _MINUTES_BETWEEN_MIDNIGHTS else None
-
-
-def _ids(run: Run, ids: list[int]) -> Vector:
-    if not run.block.vectors:
-        return Decoded(ids)
-    packed = pack(ids)
-    return Fixed(packed.kind, packed.data)
 
 
 def demand_of(runs: Sequence[Run], draws_ids: bool) -> Demand:

@@ -25,6 +25,7 @@ from pgsluice_writer.commit.session import DEALLOCATE, Session
 from pgsluice_writer.commit.settings import FIND_RESERVED_PREFIXES, RESERVED_PREFIXES_SECONDS, prefixes_in
 from pgsluice_writer.commit.supply import TICK, Demand, Supply, first_time_before
 from pgsluice_writer.connection import INCARNATION
+from pgsluice_writer.decode.runs import Unit
 from pgsluice_writer.errors import (
     CANCELLED,
     NO_PRIVILEGE,
@@ -217,6 +218,10 @@ class Transactions:
             return set()
         [reply] = await self.run_own([self.ledger.find_keys(wanted)])
         return {(digest or b"").decode() for (digest,) in reply.rows}
+
+    def note_repeats(self, repeats: Iterable[Unit]) -> None:
+        for unit in repeats:
+            self.outcome.deduplicated[unit.part.message.channel] += unit.part.rows
 
     async def reserved_prefixes(self) -> set[str]:
         asked_at, prefixes = self.session.reserved_prefixes

@@ -1,13 +1,10 @@
 """The COPY form, for plain inserts. Binary COPY casts nothing, so each value must be of its column's type."""
 
-import io
-from collections import deque
 from types import NoneType
 from typing import Any
 
 import psycopg
 from psycopg.abc import Buffer
-from psycopg.copy import FileWriter
 from psycopg.pq import Format
 
 from pgsluice.wire.values import Typed
@@ -16,9 +13,8 @@ from pgsluice_writer.block import Block
 from pgsluice_writer.forms.framing import Field, copy_bytes, passed_through, varying_field
 from pgsluice_writer.statement.statement import Statement
 from pgsluice_writer.statement.values import UNKNOWN, Values
+from pgsluice_writer.vectors import packed
 
-# Checking and encoding take several passes, which are far quicker while the rows stay in the processor's cache.
-SLICE_ROWS = 1024
 _DUMPED_BY_OWN_TYPE = frozenset(
     {*oids.INTEGERS, oids.BOOL, oids.BYTEA, oids.FLOAT8, oids.NUMERIC, oids.UUID, oids.INTERVAL}
     | {oids.DATE, oids.TIME, oids.TIMESTAMP, oids.TIMESTAMPTZ}
@@ -37,18 +33,14 @@ def can_copy(statement: Statement) -> bool:
 
 def copy_data(connection: Any, statement: Statement, block: Block) -> Buffer | None:
     """None if some value might be stored differently than alone."""
+    fields = []
     try:
-        return (_from_columns if block.vectors else _from_rows)(connection, statement, block)
+        for vector, column in zip(block.vectors or map(packed, block.columns()), statement.columns, strict=True):
+            if not (field := passed_through(vector, column) or _dumped(connection, Values(column, vector.values()))):
+                return None
+            fields.append(field)
     except (psycopg.DataError, ValueError, OverflowError):
         return None
-
-
-def _from_columns(connection: Any, statement: Statement, block: Block) -> Buffer | None:
-    fields = []
-    for vector, column in zip(block.vectors, statement.columns, strict=True):
-        if not (field := passed_through(vector, column) or _dumped(connection, Values(column, vector.values()))):
-            return None
-        fields.append(field)
     return copy_bytes(fields, len(block))
 
 
@@ -59,30 +51,6 @@ def _dumped(connection: Any, values: Values) -> Field | None:
     plain = _jsonb(values) if Typed in values.classes else values.all
     items = [b"" if value is None else bytes(dump(value) or b"") for value in plain]
     return varying_field(items, bytes([value is None for value in plain]) if values.has_null else b"")
-
-
-def _from_rows(connection: Any, statement: Statement, block: Block) -> Buffer | None:
-    output = io.BytesIO()
-    with psycopg.Copy(connection.cursor(), binary=True, writer=FileWriter(output)) as copy:
-        for start in range(0, len(block), SLICE_ROWS):
-            if not _write(copy, statement, block.slice(start, start + SLICE_ROWS)):
-                return None
-    return output.getvalue()
-
-
-def _write(copy: psycopg.Copy, statement: Statement, block: Block) -> bool:
-    columns, rows, types = list(block.columns()), block.rows, []
-    for at, column in enumerate(statement.columns):
-        # The service's own values in one column are all of one type, so the first speaks for the rest.
-        values = Values(column, columns[at][:1] if column in statement.supplied else columns[at])
-        if not (dumper_type := _dumper_type(values)):
-            return False
-        types.append(dumper_type)
-        if Typed in values.classes:
-            columns[at], rows = _jsonb(values), []
-    copy.set_types(types)
-    deque(map(copy.write_row, rows or zip(*columns, strict=True)), maxlen=0)
-    return True
 
 
 def _dumper_type(values: Values) -> int:

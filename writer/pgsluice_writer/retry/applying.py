@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from pgsluice_writer.batch import Part
 from pgsluice_writer.commit.execute import Execution
+from pgsluice_writer.commit.savepoints import RELEASE, SAVE, UNDO
 from pgsluice_writer.commit.session import Session
 from pgsluice_writer.commit.settings import set_local
 from pgsluice_writer.commit.stretches import Stretches
@@ -44,10 +45,9 @@ class _Framing(NamedTuple):
 
 
 _BEGIN, _ROLLBACK = Command(b"begin"), Command(b"rollback")
-_SAVE, _RELEASE, _UNDO = (Command(verb + b" rehearsal") for verb in (b"savepoint", b"release", b"rollback to"))
 # A COMMIT that fails leaves no transaction to chain from.
 _REAL = _Framing([], [Command(b"commit and chain")], [_ROLLBACK, _BEGIN])
-_REHEARSED = _Framing([_SAVE], [_RELEASE], [_UNDO, _RELEASE])
+_REHEARSED = _Framing([SAVE], [RELEASE], [UNDO, RELEASE])
 # For a write that does not end its transaction. Its deferred triggers must fire while its own settings are in force.
 _AS_IF_COMMITTED = [IMMEDIATE, Command(b"set constraints all deferred")]
 

@@ -168,8 +168,6 @@ class Touched:
     effects: set[Effects] = field(default_factory=set)
     rows: Mapping[Hashable, Mapping[Hashable, int]] = field(default_factory=dict)
     """The keys of its rows, for each `Effects.keyed_by`."""
-    digests: set[str] = field(default_factory=set)
-    """The digests of its idempotency keys."""
     began_at: float = -math.inf
     """If it uses the clock, its transaction had begun by this moment."""
     is_withdrawn: bool = False
@@ -182,7 +180,3 @@ class Touched:
     @property
     def is_everything(self) -> bool:
         return EVERYTHING in self.effects
-
-    def shares_a_row_with(self, other: "Touched") -> bool:
-        both = self.rows.keys() & other.rows.keys()
-        return any(not self.rows[each].keys().isdisjoint(other.rows[each].keys()) for each in both)
