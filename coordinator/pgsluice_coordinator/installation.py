@@ -20,8 +20,6 @@ from pgsluice_writer.connection import Connection, connect
 # A new service asks this before it has migrated. Format 1 has no such column, and only Redis's batches left marks.
 _USES_REDIS = """select coalesce(to_jsonb(installation) ->> 'queue' = 'redis', exists(select from {schema}.marks))
                  from {schema}.installation"""
-# One of the service's own connections is taken for dead after this much silence, and is opened again.
-SILENCE_SECONDS = 15.0
 
 
 class Frequent(str):

@@ -13,7 +13,7 @@ from pgsluice_coordinator.database import Database
 from pgsluice_coordinator.election.heartbeat import Heartbeat
 from pgsluice_coordinator.election.watchdog import tag_prefix
 from pgsluice_coordinator.health import Health, answered_within, first_error
-from pgsluice_coordinator.installation import SILENCE_SECONDS, Installation
+from pgsluice_coordinator.installation import Installation
 from pgsluice_coordinator.leader.housekeeping import keep_purging, keep_vacuuming
 from pgsluice_coordinator.leader.loop import LeaderLoop
 from pgsluice_coordinator.lease import BEAT_SECONDS, Lease, running_processes
@@ -21,6 +21,7 @@ from pgsluice_coordinator.queues import Leadership, Source
 from pgsluice_coordinator.queues.choose import opened_source
 from pgsluice_coordinator.report import Observer, Report
 from pgsluice_coordinator.shared import Shared
+from pgsluice_writer.connection import SILENCE_SECONDS
 from pgsluice_writer.errors import Setback
 from pgsluice_writer.schema import LEASE_SECONDS, install_functions
 

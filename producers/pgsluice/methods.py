@@ -1,7 +1,7 @@
 """The write methods. Producers, buffers and transactions share them, and differ in where a write goes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterable, Iterable, Mapping, Sequence
 from typing import Any, Generic, Literal, TypeVar
 
 from pgsluice._send.encode import (
@@ -20,6 +20,7 @@ from pgsluice._send.encode import (
 )
 from pgsluice._send.frames import as_frame
 from pgsluice._send.orm.model import Purpose
+from pgsluice._send.placeholders import Parameters, ParameterSplitter, Query, template_of
 from pgsluice._send.records import Row, Target, as_row
 from pgsluice.errors import InvalidWrite
 from pgsluice.wire.message import Priority
@@ -161,6 +162,25 @@ class Methods(ABC, Generic[Returns]):
             if type(amount) is not int and is_missing(amount):
                 raise InvalidWrite(f"{table}: adding {amount} would erase {column!r}: pass a number")
         return self._one(layout, (*amounts.values(), *where.values()), priority, idempotency_key)
+
+    def execute(
+        self,
+        query: Query,
+        params: Parameters | None = None,
+        *,
+        guard: bool = False,
+        priority: Priority = "normal",
+        idempotency_key: str | None = None,
+    ) -> Returns:
+        """Run one INSERT, UPDATE, DELETE or MERGE, as psycopg would. The receipt gives the rows of its RETURNING."""
+        template = template_of(query, "row", params is not None, guard and self._choices(guard, None).guard)
+        return self._one(template.layout, template.values_from(params), priority, idempotency_key)
+
+    def execute_many(
+        self, query: Query, rows: Iterable[Parameters] | AsyncIterable[Parameters], *, priority: Priority = "normal"
+    ) -> Returns:
+        """Run the statement once with each of `rows` for its values, in the bulk lane."""
+        return self._many(ParameterSplitter(template_of(query, "bulk", True), rows), rows, priority)
 
     def insert_many(
         self, table: Target, rows: Rows | ArrowStream, on_conflict: OnConflict = None, *, priority: Priority = "normal"

@@ -33,7 +33,7 @@ class Write:
     operation: Operation
     destination: str
     values: dict[Any, Any] = field(default_factory=dict)
-    """By column. A call's are by name, or by position from 0."""
+    """By column. A call's are by name or by position, and a statement's by position, from 0."""
     where: dict[str, Any] = field(default_factory=dict)
     lane: Lane = field(default="row", compare=False)
     priority: Priority = field(default="normal", compare=False)
@@ -41,7 +41,7 @@ class Write:
     transaction: int | None = field(default=None, compare=False)
     """The same for the writes of one transaction."""
     shape: Shape | None = field(default=None, compare=False, repr=False)
-    """Has the method's options, such as `key`, `if_newer`, `guard` and `returning`."""
+    """Has the method's options, such as `key`, `if_newer`, `guard` and `returning`, and a statement's `query`."""
     application: str = field(default="", compare=False)
     settings: dict[str, str] = field(default_factory=dict, compare=False)
     tags: dict[str, Tag] = field(default_factory=dict, compare=False)
@@ -155,7 +155,8 @@ def writes_of(message: Envelope) -> list[Write]:
     context, writes = (options.application, options.settings, options.tags), []
     for run in body.runs:
         shape = msgspec.msgpack.decode(run.shape, type=Shape)
-        names, count = [name or at for at, name in enumerate(shape.columns)], len(shape.columns)
+        names = [name or at for at, name in enumerate(shape.columns or [""] * shape.parameters)]
+        count = len(names)
         for row in _rows_of(run.rows):
             values = dict(zip(names, map(_plain, row[:count]), strict=True))
             for column, rule in zip(shape.columns, shape.rules, strict=False):

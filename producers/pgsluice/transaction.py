@@ -11,7 +11,8 @@ from pgsluice.errors import InvalidWrite
 from pgsluice.methods import Methods
 from pgsluice.wire.counting import MAX_VALUES, count_in_rows
 from pgsluice.wire.message import MAX_MESSAGE_BYTES, Priority
-from pgsluice.wire.names import Name, channel_of, check_identifier, plain_str
+from pgsluice.wire.names import Mention, Name, channel_of, check_identifier, plain_str
+from pgsluice.wire.shape import MAX_MENTIONS
 from pgsluice.wire.values import Reference
 
 AnyReceipt = TypeVar("AnyReceipt")
@@ -47,6 +48,7 @@ class Transaction(Methods[FutureRow], Generic[AnyReceipt]):
     def __init__(self, priority: Priority, idempotency_key: str | None, context: Context) -> None:
         self._draft = Draft("", priority, idempotency_key, context, atomic=True)
         self._tables: set[Name] = set()
+        self._mentions: set[Mention] = set()
         self._referenced: set[int] = set()
         self._values: int | None = None
         self._open = True
@@ -95,8 +97,15 @@ class Transaction(Methods[FutureRow], Generic[AnyReceipt]):
         if len(self._draft.runs) + len(self._referenced) > MAX_STEPS:
             raise InvalidWrite(f"{table}: the transaction has more than {MAX_STEPS:,} steps: split it")
         self._check_values(table, row)
+        if mentions := layout.shape.mentions:
+            self._add_mentions(table, mentions)
         self._tables.add(table)
         self._draft.add(layout, row)
+
+    def _add_mentions(self, table: Name, mentions: Iterable[Mention]) -> None:
+        if len(self._mentions.union(mentions)) > MAX_MENTIONS:
+            raise InvalidWrite(f"{table}: the transaction names over {MAX_MENTIONS} tables and functions: split it")
+        self._mentions.update(mentions)
 
     def _check_values(self, table: Name, row: bytes) -> None:
         """A value takes at least a byte, so the many small transactions are never counted."""
@@ -110,5 +119,5 @@ class Transaction(Methods[FutureRow], Generic[AnyReceipt]):
 
     def _close(self) -> Draft:
         self._open = False
-        self._draft.place.channel = channel_of("row", self._tables)
+        self._draft.place.channel = channel_of("row", self._tables, self._mentions)
         return self._draft

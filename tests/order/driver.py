@@ -58,6 +58,7 @@ class Service:
         self._turns, self._intake = {}, intake.Intake(self._scheduler, self._source)
         self.errand_tasks = []
         shared = SimpleNamespace(tags=map(str, count()), at_work={}, observer=Observer(), stopping=False)
+        shared.settings = Settings()
         pools = [SimpleNamespace(idle=1, cannot_connect=None, resize=_nothing, give=self._give) for _ in range(2)]
         self._errands = errands.Errands(shared, self._scheduler.backlog, pools, _nothing)
         self._own_connection = SimpleNamespace(

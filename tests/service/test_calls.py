@@ -7,7 +7,7 @@ import pytest
 
 from pgsluice import WaitTimeout
 from pgsluice_coordinator.election import watchdog
-from pgsluice_coordinator.leader import commit_order
+from pgsluice_writer.commit import turn
 from support import eventually
 from support.code import function
 from support.twins import configure, drain_here, serve_here
@@ -130,7 +130,7 @@ def test_a_row_write_lets_a_short_call_finish_and_overtakes_a_long_one(stack, mo
     waiting = "select count(*) from pg_locks where not granted and locktype = 'advisory'"
     with serve_here(stack), stack.connect() as gate:
         for seconds, expected in [(60, 1), (0, 20)]:
-            monkeypatch.setattr(commit_order, "LONG_CALL_SECONDS", seconds)
+            monkeypatch.setattr(turn, "LONG_CALL_SECONDS", seconds)
             gate.execute("select pg_advisory_xact_lock(1)")
             call = stack.producer().call("f")
             eventually(lambda: stack.value(waiting), "the call runs")

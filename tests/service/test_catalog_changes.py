@@ -170,10 +170,10 @@ def test_older_writes_commit_while_a_table_is_being_looked_up_and_newer_ones_wai
     stack.sql("create table known (n int); create table fresh (n int)")
     db, started, may_finish, run = stack.producer(), threading.Event(), threading.Event(), tables.Lookup.run
 
-    async def slowly(lookup, database):
+    async def slowly(*arguments):
         started.set()
         await anyio.to_thread.run_sync(may_finish.wait, 30)
-        await run(lookup, database)
+        await run(*arguments)
 
     with serve_here(stack), stack.connect() as gate:
         db.insert("known", {"n": 0}).wait(20)

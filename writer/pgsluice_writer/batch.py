@@ -14,6 +14,7 @@ from pgsluice.wire.message import Options, Result
 from pgsluice.wire.names import Name
 from pgsluice.wire.returned import ReturnedValues
 from pgsluice.wire.shape import Shape
+from pgsluice_writer.catalog.facts import Declared
 from pgsluice_writer.catalog.model import Destinations
 from pgsluice_writer.errors import Failure, Setback
 
@@ -119,6 +120,7 @@ class Batch:
     """The tables and functions that it writes, as the catalog described them when it was cut."""
     bystanders: Destinations = field(default_factory=dict)
     """Other tables that have writes waiting. It may pass those only if their descriptions, too, still hold."""
+    declared: Declared = field(default_factory=Declared)
     is_shared: bool = False
     """It holds several destinations' partial batches, which could as well commit apart."""
     caution: Caution = Caution.NONE
@@ -207,6 +209,8 @@ class Outcome:
     """The time of its statements, less the round trips."""
     scanning: set[Shape] = field(default_factory=set)
     """The shapes whose statements scan a large table, however few their writes."""
+    kept_apart: set[str] = field(default_factory=set)
+    """The channels with queries that turned out to need a transaction each."""
     locks: "LockUse | None" = None
     """It is measured only for a table with many partitions."""
 

@@ -3,7 +3,8 @@
 import re
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import anyio
@@ -17,6 +18,8 @@ from pgsluice_writer.errors import Cause, Setback
 T = TypeVar("T")
 
 CANCEL_SECONDS = 1.0
+# One of the service's own connections is taken for dead after this much silence, and is opened again.
+SILENCE_SECONDS = 15.0
 INCARNATION = "extract(epoch from pg_postmaster_start_time())::text"
 """It changes whenever the database could have gone back in time: at a restart, a failover or a restore."""
 
@@ -54,6 +57,21 @@ class Connection(psycopg.AsyncConnection[Any]):
                     await self.cancel_safe()
         finally:
             await super().close()
+
+    @property
+    def backslash_escapes(self) -> bool:
+        return self.pgconn.parameter_status(b"standard_conforming_strings") != b"on"
+
+    @contextmanager
+    def for_own_queries(self) -> Iterator[None]:
+        """For psycopg's own methods on a worker's connection, which the watchdog cannot see. Raises Setback."""
+        usual, self.silence_seconds = self.silence_seconds, SILENCE_SECONDS
+        try:
+            yield
+        except psycopg.Error as error:
+            raise lost_connection(error) from None
+        finally:
+            self.silence_seconds = usual
 
     def check_durable(self) -> None:
         """Call it after a COMMIT that anything will rely on."""

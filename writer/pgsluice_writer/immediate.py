@@ -11,9 +11,11 @@ from pgsluice.queues.runtime import Runtime
 from pgsluice.wire.message import Envelope
 from pgsluice.wire.returned import ReturnedValues
 from pgsluice_writer.batch import Message, Part
-from pgsluice_writer.catalog.model import Destinations, Key, key_of
+from pgsluice_writer.catalog.model import Destinations, Key, keys_of_shape
 from pgsluice_writer.catalog.query import query_destinations
 from pgsluice_writer.commit.execute import Execution, Tally
+from pgsluice_writer.commit.parser import Server
+from pgsluice_writer.commit.parsing import with_parses
 from pgsluice_writer.commit.savepoints import AS_IF_COMMITTED, RELEASE, SAVE, UNDO
 from pgsluice_writer.commit.session import failure_of, reply_of
 from pgsluice_writer.commit.settings import FIND_RESERVED_PREFIXES, failing_reserved_settings, prefixes_in, set_local
@@ -36,10 +38,12 @@ class Applier:
     async def apply(self, envelope: Envelope) -> tuple[list[FailedWrite], list[ReturnedValues]]:
         content = open_body(envelope.body, envelope.rows, envelope.channel)
         message = Message("", envelope.first, envelope.rows, envelope.body, content, envelope.channel)
-        destinations = await self._describe(set(map(key_of, content.shapes)))
+        destinations = await self._describe({key for shape in content.shapes for key in keys_of_shape(shape)})
         statements = [statement_for(shape, destinations) for shape in content.shapes]
         destinations = await with_targets(destinations, statements, self._replies)
         parts, failed, tally = [Part(message, 0, message.rows)], [], Tally()
+        backslash_escapes = self.connection.pgconn.parameter_status(b"standard_conforming_strings") != b"on"
+        destinations = await with_parses(destinations, parts, Server(self._ask, self._describe, "", backslash_escapes))
         if content.options.settings:
             parts = failing_reserved_settings(parts, prefixes_in(*await self._replies([FIND_RESERVED_PREFIXES])))
         for unit in units_of(parts, destinations):
@@ -50,7 +54,12 @@ class Applier:
     async def run(self, commands: Iterable[Command], replies: list[Reply]) -> None:
         for each in commands:
             pgconn = self.connection.pgconn
-            result = pgconn.exec_params(each.sql, each.values, each.types or None, each.formats, each.has_binary_reply)
+            if not each.only_describes:
+                result = pgconn.exec_params(
+                    each.sql, each.values, each.types or None, each.formats, each.has_binary_reply
+                )
+            elif (result := pgconn.prepare(b"", each.sql, each.types)).status != ExecStatus.FATAL_ERROR:
+                result = pgconn.describe_prepared(b"")
             if result.status == ExecStatus.FATAL_ERROR:
                 raise Failed(failure_of(result, False), each.write)
             if each.wants_reply:
@@ -68,10 +77,21 @@ class Applier:
             if self.connection.pgconn.transaction_status in (TransactionStatus.IDLE, TransactionStatus.INTRANS):
                 await self._fetch(set_jit, [usual, is_local])
 
-    async def _attempt(self, unit: Unit, tally: Tally) -> Failure | None:
+    async def _save(self) -> list[Command]:
+        """Sets a savepoint, in a transaction of its own if need be. Returns what ends that."""
         is_idle = self.connection.pgconn.transaction_status == TransactionStatus.IDLE
-        end = [Command(b"commit")] if is_idle and self.connection.autocommit else []
         await self.run([Command(b"begin"), SAVE] if is_idle else [SAVE], [])
+        return [Command(b"commit")] if is_idle and self.connection.autocommit else []
+
+    async def _ask(self, commands: list[Command]) -> list[Reply]:
+        end = await self._save()
+        try:
+            return await self._replies(commands)
+        finally:
+            await self.run([UNDO, RELEASE, *end], [])
+
+    async def _attempt(self, unit: Unit, tally: Tally) -> Failure | None:
+        end = await self._save()
         restore = await self._restoring(unit.runs[0].settings)
         execution, savepoints = Execution(self, self._binder), 1
         try:

@@ -11,12 +11,11 @@ import psycopg
 from pgsluice_coordinator.database import Database
 from pgsluice_coordinator.election.watchdog import Watchdog
 from pgsluice_coordinator.health import Health, answered_within, first_error
-from pgsluice_coordinator.installation import SILENCE_SECONDS
 from pgsluice_coordinator.lease import BEAT_SECONDS, Beat, Lease
 from pgsluice_coordinator.queues.postgres.high_water import check_high_water
 from pgsluice_coordinator.report import Report
 from pgsluice_coordinator.shared import Shared
-from pgsluice_writer.connection import Connection
+from pgsluice_writer.connection import SILENCE_SECONDS, Connection
 from pgsluice_writer.errors import Setback
 from pgsluice_writer.schema import LEASE_SECONDS, VERSION, create_if_missing, is_current, migrate
 

@@ -95,6 +95,7 @@ class Errands:
             tell_errand(errand.entries, outcome, self._shared.observer, now - errand.started, queue_now)
             for entry in errand.entries:
                 entry.is_taken, entry.tried_at = False, now
+                self._aside.note_parses(entry, outcome.batch.destinations)
                 entry.setback = outcome.troubles.get(entry.write.number, outcome.setback)
             for part in outcome.batch.parts:
                 self._aside.remove(part.number_of_message)
@@ -163,6 +164,7 @@ class Errands:
             by_stream={},
             destinations={key: tables[key] for key in keys},
             bystanders={key: table for key, table in tables.items() if key not in keys},
+            declared=self._shared.settings.of_catalog,
             caution=Caution.LOOK_FIRST,
             from_aside={entry.write.number: entry.write.drawn for entry in entries},
             is_patient=pool is self._waiting,

@@ -39,6 +39,7 @@ from pgsluice_coordinator.schedule.standing import State
 from pgsluice_coordinator.shared import Shared
 from pgsluice_coordinator.workers import Job, Pool
 from pgsluice_writer.api.committing import Turn
+from pgsluice_writer.api.tables import Bound
 from pgsluice_writer.batch import Batch, Outcome
 from pgsluice_writer.errors import Cause, Setback
 
@@ -243,6 +244,8 @@ class LeaderLoop:
             if outcome.batch.parts:
                 tell_commit(flight, outcome, self._shared.observer, now, self._intake.queue_now)
                 self._aliases_needed.update(*(channel.aliases_needed for channel in flight.channels))
+                parsed = (each for each in outcome.batch.destinations.values() if isinstance(each, Bound))
+                self._aliases_needed.update(*(each.statement.aliases_needed for each in parsed))
                 outcomes.append(_with_recalled_results(flight, outcome))
             if outcome.setback:
                 tell_setback(flight, outcome.setback, self._shared.observer)

@@ -16,7 +16,7 @@ from pgsluice_coordinator.database import Database
 from pgsluice_coordinator.schedule.channel import Channel
 from pgsluice_coordinator.schedule.scheduler import Scheduler
 from pgsluice_writer.api.records import find_changed, load_destinations
-from pgsluice_writer.api.tables import Declared, Destinations, Key, Table, keys_of, possible_effects, union
+from pgsluice_writer.api.tables import Declared, Destinations, Key, Table, channel_effects, keys_of
 
 # Producers choose the names, so their number needs a bound.
 MAX_TABLES = 20_000
@@ -128,7 +128,7 @@ class Tables:
     def _is_paused(self, channel: StreamName, paused: list[Name]) -> bool:
         if self._scheduler.settings.paused_all or not paused:
             return self._scheduler.settings.paused_all
-        written = union(possible_effects(self._known[key].table) for key in keys_of(channel)).tables
+        written = channel_effects(channel, {key: self._known[key].table for key in keys_of(channel)}).tables
         by_name = channel.kind == "call" and any(name.may_be(channel.names[0]) for name in paused)
         return by_name or any(not written.isdisjoint(self._known[name].table.families) for name in paused)
 

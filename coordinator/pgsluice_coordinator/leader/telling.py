@@ -83,7 +83,7 @@ def _by_destination(outcome: Outcome) -> list[DestinationReport]:
     return [
         DestinationReport(
             name.destination,
-            exists=all(outcome.batch.destinations[key].exists for key in keys_of(name)),
+            exists=all(outcome.batch.destinations[key].exists for key in keys_of(name)[: len(name.names)]),
             rows=rows[name],
             failed=failed[name.channel],
             deduplicated=outcome.deduplicated[name.channel],

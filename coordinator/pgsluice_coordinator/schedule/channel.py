@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from pgsluice.wire.message import Priority
 from pgsluice.wire.names import Kind, Name, StreamName
 from pgsluice.wire.shape import Shape
@@ -20,7 +22,7 @@ from pgsluice_writer.api.tables import (
     Packing,
     Reason,
     Statement,
-    possible_effects,
+    channel_effects,
     statement_for,
     union,
     why_held,
@@ -127,17 +129,21 @@ class Channel:
         return channel is not self and channel.paused
 
     def note_shapes(self, shapes: set[Shape]) -> None:
-        if fresh := shapes - self.shapes:
+        if fresh := set(map(_without_text, shapes)) - self.shapes:
             if len(self.shapes) > MAX_REMEMBERED:
                 windows = (stream.window for stream in self.streams.values())
                 self.shapes = {
-                    shape for each in windows for part in each.parts for shape in part.message.content.shapes
+                    _without_text(shape)
+                    for each in windows
+                    for part in each.parts
+                    for shape in part.message.content.shapes
                 }
             self.shapes |= fresh
             self._widen(fresh)
 
     def describe(self, destinations: Destinations) -> None:
-        self.destinations, self.possible = destinations, union(map(possible_effects, destinations.values()))
+        self.destinations = destinations
+        self.possible = channel_effects(self.name, destinations) if destinations else Effects()
         # Even a message that cannot be read keeps its place among the writes to its table.
         self.effects, self._traits = Effects(tables=self.possible.tables), set()
         self.aliases_needed, self.has_held_shape = frozenset(), False
@@ -228,6 +234,11 @@ class Stream:
             channel.work, channel.width = self.window.head.content.work, self.window.head.content.width
         elif not (self.window or self.flying or self.window.has_unread):
             self.stale = True  # Its messages were taken away by something else.
+
+
+def _without_text(shape: Shape) -> Shape:
+    """The leader goes by a statement's names alone, and a program may send a million texts that have the same."""
+    return replace(shape, query="", parameters=0) if shape.query else shape
 
 
 def _first_guess(statement: Statement) -> Guess:

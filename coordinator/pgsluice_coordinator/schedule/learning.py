@@ -39,12 +39,12 @@ def doom_followers(failed: Flight, flights: Sequence[Flight]) -> None:
 
 
 def learn_from_commit(flight: Flight, outcome: Outcome, costs: Costs, now: float) -> None:
-    had_failures = {channel for channel, _ in outcome.failed}
+    disturbing = outcome.kept_apart.union(channel for channel, _ in outcome.failed)
     for channel in flight.channels:
         channel.standing.note_commit(now)
         if outcome.met:
             channel.standing.note_locks(outcome.met, now)
-        if channel.name.channel in had_failures:
+        if channel.name.channel in disturbing:
             channel.standing.note_disturbance(now, is_to_blame=True)
     rows = flight.rows_by_work if outcome.setback is None else _rows_by_work(outcome.batch)
     if rows.total():

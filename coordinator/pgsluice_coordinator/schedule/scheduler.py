@@ -311,6 +311,7 @@ class Scheduler:
             by_stream={stream.name: parts for stream, parts in taken.by_stream.items()},
             destinations={key: table for channel in channels for key, table in channel.destinations.items()},
             bystanders=self.backlog.bystanders(channels, last, known_until),
+            declared=self.settings.of_catalog,
             is_shared=is_shared,
             caution=max(channel.standing.caution(now) for channel in channels),
         )

@@ -17,7 +17,7 @@ from pgsluice_coordinator.schedule.backlog import Read, StreamState
 from pgsluice_ops.destinations import Spellings
 from pgsluice_ops.target import Connection, Target
 from pgsluice_writer.api.committing import Session, fail_batch
-from pgsluice_writer.api.tables import Destinations, Effects, Families, keys_of, possible_effects, union
+from pgsluice_writer.api.tables import Destinations, Effects, Families, channel_effects, keys_of
 from pgsluice_writer.batch import Batch, Part
 from pgsluice_writer.errors import Failure
 
@@ -77,9 +77,7 @@ async def forget_what_is_gone(target: Target, connection: Connection, name: Name
 
 
 def _plan(states: list[StreamState], own: list[StreamState], tables: Destinations) -> Eviction:
-    effects = {
-        each: union(possible_effects(tables[key]) for key in keys_of(StreamName.parse(each.name))) for each in states
-    }
+    effects = {each: channel_effects(StreamName.parse(each.name), tables) for each in states}
     oldest = min((each.head for each in own), default=math.inf)
     later, dependent = (
         {each for each in states if each.last > oldest}.difference(own),

@@ -24,6 +24,7 @@ PROGRESS_SECONDS = 1.0
 
 # The writes that may create a row. An increment does so if it was sent with `create`, and then has `creates_in`.
 _CREATES = """operation in ('insert', 'upsert') or creates_in <> '{}'
+              or payload @? '$[*].query ? (@ like_regex "insert" flag "i")'
               or (operation = 'transaction' and payload @? '$[*] ? (@.operation == "insert" || @.operation ==
               "upsert")')"""
 

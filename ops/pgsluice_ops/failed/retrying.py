@@ -13,7 +13,8 @@ import anyio
 from psycopg.errors import LockNotAvailable
 
 from pgsluice_ops.target import Connection, Target
-from pgsluice_writer.api.committing import Session
+from pgsluice_writer.api.committing import Command, Session, server_for_tool
+from pgsluice_writer.api.records import own_sql
 from pgsluice_writer.api.retrying import Account, Applier, Corrections, Listed, Looker, Mode, Overwrites, Store, Stored
 
 CHUNK_SECONDS, MAX_CHUNK_BYTES = 0.25, 8 << 20
@@ -80,7 +81,9 @@ async def count_overwrites(
 
 def _opened(target: Target, connection: Connection, corrections: Corrections) -> tuple[Session, Store]:
     fetch, describe = partial(target.fetch, connection), partial(target.tables_as_the_service, connection)
-    return (session := Session(connection)), Store(session, fetch, describe, corrections)
+    session = Session(connection)
+    as_service = Command(own_sql("select {schema}.act_as_service()", target.name).encode())
+    return session, Store(session, fetch, server_for_tool(session, describe, target.name, as_service), corrections)
 
 
 def _leading(listed: list[Listed]) -> list[Listed]:

@@ -14,10 +14,13 @@ from pgsluice_ops.target import Connection, Target
 from pgsluice_ops.text import pairs_of, printable
 
 _UNIT_SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400}
-_OPERATIONS = ("insert", "update", "upsert", "delete", "increment", "transaction", "call", "unreadable")
+_OPERATIONS = ("insert", "update", "upsert", "delete", "increment", "execute", "transaction", "call", "unreadable")
 
-HAS_COLUMN = """jsonb_path_exists(payload,
-    '$[*] ? (@."values".keyvalue().key == $c || @."where".keyvalue().key == $c)', jsonb_build_object('c', %s::text))"""
+# For a statement, any word of its text counts.
+HAS_COLUMN = """exists(select from (values (%s::text)) wanted(name) where jsonb_path_exists(payload,
+        '$[*] ? (@."values".keyvalue().key == $c || @."where".keyvalue().key == $c)', jsonb_build_object('c', name))
+    or name = any(regexp_split_to_array(jsonb_path_query_array(payload, '$[*].query')::text,
+    '\\\\[nrt]|[^[:alnum:]_]')))"""
 # The messages of these classes name a column or constraint. Others may quote a value, which is no part of the cause.
 GROUP = """left(encode(sha256(convert_to(concat_ws(' ', destination, operation, sqlstate,
                case when left(sqlstate, 2) in ('23', '42', '44') then message

@@ -4,8 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import reduce
 
 import msgspec
+from msgspec import structs
 
 from pgsluice.wire.message import batch_limit
 from pgsluice.wire.names import LANES, Kind, Lane, Name, StreamName, parse_destination
@@ -226,10 +228,26 @@ def _queues(facts: Facts, report: Report | None) -> list[QueueStatus]:
             facts.holders.get(channel, []),
             report.aside_troubles.get(channel) if report else None,
         )
+    by_destination: dict[tuple[str, str], list[QueueStatus]] = {}
     for queue in queues.values():
+        by_destination.setdefault((queue.kind, queue.destination), []).append(queue)
+    for queue in (merged := [reduce(_merged, each) for each in by_destination.values()]):
         if not queue.held and (gain := (queue.rows_per_second or 0) - (queue.arrivals_per_second or 0)) >= MIN_RATE:
             queue.drain_seconds = queue.depth / gain
-    return list(queues.values())
+    return merged
+
+
+def _merged(one: QueueStatus, other: QueueStatus) -> QueueStatus:
+    """Statements that name other tables have channels of their own, but are writes to their table like any other."""
+    both = (one, other)
+    result = structs.replace(max(both, key=lambda each: (bool(each.held), each.depth)))
+    result.depth, result.oldest_seconds = one.depth + other.depth, max(one.oldest_seconds, other.oldest_seconds)
+    result.aside, result.aside_seconds = one.aside + other.aside, max(one.aside_seconds, other.aside_seconds)
+    result.holders = one.holders + [each for each in other.holders if each not in one.holders]
+    if one.rows_per_second is not None or other.rows_per_second is not None:
+        result.rows_per_second = sum(each.rows_per_second or 0 for each in both)
+        result.arrivals_per_second = sum(each.arrivals_per_second or 0 for each in both)
+    return result
 
 
 def _add_aside(queue: QueueStatus, aside: Summary, holders: list[Holder], trouble: str | None) -> None:

@@ -4,6 +4,7 @@ from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from functools import lru_cache
+from itertools import zip_longest
 from types import NoneType
 from typing import Any, Protocol
 from uuid import UUID
@@ -48,7 +49,7 @@ class Layout:
     def __init__(self, kind: Kind, shape: Shape, column_of: Callable[[str], str] = plain_str) -> None:
         """`column_of` gives the column of an ORM's attribute."""
         self.shape, self.width, self.column_of = shape, shape.width, column_of
-        self.channel = channel_of(kind, {shape.table})
+        self.channel = channel_of(kind, {shape.table}, shape.mentions)
         self.encoded = msgspec.Raw(msgspec.msgpack.encode(shape))
 
     def encode(self, values: Sequence[Any]) -> bytes:
@@ -85,8 +86,8 @@ class Layout:
 
     def _blame_column(self, values: Sequence[Any]) -> None:
         shape = self.shape
-        for number, (column, value) in enumerate(zip(shape.columns + shape.where, values, strict=True)):
-            if number >= len(shape.columns) and isinstance(value, ColumnRule):
+        for number, (column, value) in enumerate(zip_longest(shape.columns + shape.where, values)):
+            if column and number >= len(shape.columns) and isinstance(value, ColumnRule):
                 raise InvalidWrite(
                     f"{shape.table}: {column!r} finds the row, so it cannot have a rule: pass a plain value"
                 )

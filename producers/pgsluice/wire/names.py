@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, cast
 from urllib.parse import quote, unquote
@@ -48,21 +49,39 @@ class Index:
     name: str
 
 
+class Mention(NamedTuple):
+    """A table or function that a statement names, apart from its own table."""
+
+    use: Literal["write", "read", "call"]
+    name: Name
+
+
 class StreamName(NamedTuple):
-    """`kind:destination`, which is a channel, and `@owner` where one producer has the stream to itself."""
+    """`kind:destination`, which is a channel, and `@owner` where one producer has the stream to itself.
+
+    A channel of statements also names what they read and call, as in `row:views;posts,slug()`. So its name alone says
+    what its writes must follow, however many of them have not been read yet.
+    """
 
     channel: str
     kind: Kind
     names: tuple[Name, ...]
     owner: str | None
+    reads: tuple[Name, ...] = ()
+    calls: tuple[Name, ...] = ()
 
     @classmethod
     def parse(cls, text: str) -> "StreamName":
         channel, _, owner = text.partition("@")
-        kind, _, destination = channel.partition(":")
-        spelled = [[unquote(part) for part in name.split(".", 1)] for name in destination.split(",")]
-        names = tuple(Name(parts[0] if len(parts) > 1 else None, parts[-1]) for parts in spelled)
-        return cls(channel, cast(Kind, kind), names, owner or None)
+        kind, _, rest = channel.partition(":")
+        destination, _, others = rest.partition(";")
+        names, mentioned = tuple(map(_unescaped, destination.split(","))), others.split(",") if others else []
+        reads = tuple(_unescaped(each) for each in mentioned if not each.endswith("()"))
+        calls = tuple(_unescaped(each[:-2]) for each in mentioned if each.endswith("()"))
+        return cls(channel, cast(Kind, kind), names, owner or None, reads, calls)
+
+    def covers(self, mention: Mention) -> bool:
+        return mention.name in {"write": self.names, "read": self.reads, "call": self.calls}[mention.use]
 
     @property
     def lane(self) -> Lane:
@@ -73,8 +92,15 @@ class StreamName(NamedTuple):
         return ", ".join(map(str, self.names))
 
 
-def channel_of(kind: Kind, names: set[Name]) -> str:
-    return f"{kind}:{','.join(sorted(name.escaped for name in names))}"
+def channel_of(kind: Kind, names: Iterable[Name], mentions: Collection[Mention] = ()) -> str:
+    written = {*names, *(name for use, name in mentions if use == "write")}
+    others = {name.escaped + ("()" if use == "call" else "") for use, name in mentions if use != "write"}
+    return f"{kind}:{','.join(sorted(name.escaped for name in written))};{','.join(sorted(others))}".rstrip(";")
+
+
+def _unescaped(text: str) -> Name:
+    parts = [unquote(part) for part in text.split(".", 1)]
+    return Name(parts[0] if len(parts) > 1 else None, parts[-1])
 
 
 def quote_identifier(name: str) -> str:

@@ -1,17 +1,22 @@
 """A shape is all of a write but its values. Writes of one shape run as the same SQL statement."""
 
+import re
 from typing import Literal
 
 import msgspec
 
 from pgsluice.errors import InvalidWrite
-from pgsluice.wire.names import Name, check_identifier
+from pgsluice.wire.message import MAX_BOUND_VALUES
+from pgsluice.wire.names import Mention, Name, check_identifier, parse_target
 from pgsluice.wire.rules import Rules
 
 # A PostgreSQL table has at most this many columns.
 MAX_COLUMNS = 1600
+# The server's tree of a statement is up to a hundred times as long as its text, and the service has to read that.
+MAX_QUERY_BYTES = 64 << 10
+MAX_MENTIONS = 256
 
-Operation = Literal["insert", "update", "upsert", "delete", "increment", "call"]
+Operation = Literal["insert", "update", "upsert", "delete", "increment", "call", "execute"]
 
 
 class Shape(msgspec.Struct, frozen=True, cache_hash=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -21,7 +26,7 @@ class Shape(msgspec.Struct, frozen=True, cache_hash=True, omit_defaults=True, fo
     table: Name
     """For a call, this is the function."""
     columns: tuple[str, ...] = ()
-    """For a call, these are its arguments' names, with "" for each positional argument."""
+    """For a call, these are its arguments' names, with "" for each positional argument. A statement has none."""
     where: tuple[str, ...] = ()
     key: tuple[str, ...] = ()
     """The columns that an upsert, or an update with no `where`, matches on. Empty means the primary key."""
@@ -35,10 +40,15 @@ class Shape(msgspec.Struct, frozen=True, cache_hash=True, omit_defaults=True, fo
     guard: bool = False
     """If it changes no row, the rest of its transaction is skipped."""
     returning: tuple[str, ...] = ()
+    """For a statement, this is only ("*",), which asks for all that its own RETURNING gives."""
+    query: str = ""
+    parameters: int = 0
+    mentions: tuple[Mention, ...] = ()
+    """These three are a statement's: its SQL, how many of $1, $2 and so on that has, and what else it names."""
 
     @property
     def width(self) -> int:
-        return len(self.columns) + len(self.where)
+        return len(self.columns) + len(self.where) + self.parameters
 
     @property
     def newer_by(self) -> tuple[str, ...]:
@@ -62,6 +72,7 @@ def misplaced_fields(shape: Shape) -> list[str]:
         "index": operation == "upsert" and not shape.key,
         "guard": operation != "call",
         "returning": operation != "call",
+        **dict.fromkeys(("query", "parameters", "mentions"), operation == "execute"),
     }
     return [name for name, used in is_used.items() if getattr(shape, name) and not used]
 
@@ -86,6 +97,8 @@ def check_shape(shape: Shape) -> None:
         raise InvalidWrite(f"{table}: {both[0]!r} cannot both find the row and be added to")
     if shape.rules:
         _check_rules(shape)
+    if operation == "execute":
+        _check_statement(shape)
 
 
 def combined_keys(shape: Shape, key: tuple[str, ...]) -> list[str]:
@@ -103,3 +116,25 @@ def _check_rules(shape: Shape) -> None:
         raise InvalidWrite(f"{table}: {column!r} is OnInsert(...), but an update inserts nothing: use upsert")
     if keys := combined_keys(shape, shape.key):
         raise InvalidWrite(f"{table}: {keys[0]!r} finds the row, so it cannot have a rule: pass a plain value")
+
+
+def check_query(query: str) -> None:
+    if re.search("[\0\ud800-\udfff]", query):
+        raise InvalidWrite("the statement holds NUL or a lone surrogate, which PostgreSQL refuses: pass it as a value")
+    if len(query.encode()) > MAX_QUERY_BYTES:
+        raise InvalidWrite(
+            f"the statement is over the limit of {MAX_QUERY_BYTES >> 10} KiB: "
+            "pass its values as parameters, and many rows to execute_many"
+        )
+
+
+def _check_statement(shape: Shape) -> None:
+    check_query(shape.query)
+    if shape.columns or not shape.query or not 0 <= shape.parameters <= MAX_BOUND_VALUES:
+        raise InvalidWrite(
+            f"{shape.table}: a statement has a text, no columns, and {MAX_BOUND_VALUES:,} values at most"
+        )
+    if len(shape.mentions) > MAX_MENTIONS:
+        raise InvalidWrite(f"{shape.table}: the statement names more than {MAX_MENTIONS} tables and functions")
+    for mention in shape.mentions:
+        parse_target([part for part in mention.name if part is not None])

@@ -15,7 +15,7 @@ from pgsluice.wire.json_text import check_nesting, fields_of, to_json
 from pgsluice.wire.rules import ColumnRule
 from pgsluice.wire.scalars import built_in, items_of
 
-JSONB_OID, FLOAT4_OID = 3802, 700
+JSONB_OID, FLOAT4_OID, TEXT_OID = 3802, 700, 25
 
 
 class Code:
@@ -65,6 +65,19 @@ def encode_row(values: Sequence[Any]) -> bytes:
         return encode([_to_wire(value, 0) for value in values])
 
 
+def with_its_type(value: Any) -> Any:
+    """A statement can tell `Int8(5)`, or NumPy's, from 5, which psycopg binds as a smallint."""
+    if isinstance(value, list):
+        return value if OWN_CLASSES.issuperset(map(type, value)) else _with_their_types(value)
+    is_integer = hasattr(type(value), "__index__") and not getattr(value, "ndim", 0)
+    return _through_psycopg(value, keeps_type=True) if is_integer and type(value) not in OWN_CLASSES else value
+
+
+def _with_their_types(items: list[Any]) -> list[Any]:
+    """A list of lists is left for `encode_row`, which bounds its depth."""
+    return [each if isinstance(each, list) else with_its_type(each) for each in items]
+
+
 def _to_wire(value: Any, depth: int) -> object:
     if depth and type(value) is datetime:
         return _iso(Code.DATETIME, value)  # A list may become JSON, which shows the offset.
@@ -86,7 +99,7 @@ def _to_wire(value: Any, depth: int) -> object:
     return _to_wire(_through_psycopg(value), depth)
 
 
-def _through_psycopg(value: Any) -> object:
+def _through_psycopg(value: Any, keeps_type: bool = False) -> object:
     """What psycopg would send: enums, addresses, ranges, NumPy scalars, subclasses and its own wrappers."""
     import psycopg  # Most programs never come here, and it is slow to import.
     from psycopg.adapt import PyFormat, Transformer
@@ -105,7 +118,7 @@ def _through_psycopg(value: Any) -> object:
         raise InvalidWrite(f"cannot be stored: {error}") from None
     if text is None or not dumper.oid:
         return text
-    if dumper.oid in _PLAIN_TYPES or (dumper.oid, text.lower()) == (FLOAT4_OID, "nan"):
+    if (dumper.oid in _PLAIN_TYPES and not keeps_type) or (dumper.oid, text.lower()) == (FLOAT4_OID, "nan"):
         return _PLAIN_TYPES.get(dumper.oid, float)(text)
     return Typed(dumper.oid, text, is_declared=dumper.oid == JSONB_OID)
 
@@ -172,6 +185,9 @@ _CONVERTERS: dict[type, Callable[[Any], object]] = {
     Typed: _typed,
     Reference: partial(_extension, Code.REFERENCE),
 }
+OWN_CLASSES = frozenset(_CONVERTERS)
+"""They travel as they are."""
+
 _READERS: dict[int, Callable[[memoryview], object]] = {
     Code.DECIMAL: lambda data: Decimal(str(data, "ascii")),
     Code.UUID: lambda data: msgspec.convert(bytes(data), UUID),

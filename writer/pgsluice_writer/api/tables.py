@@ -10,6 +10,7 @@ from pgsluice_writer.statement.effects import (
     Families,
     Reason,
     Touched,
+    channel_effects,
     code_conflict,
     code_writes_what_is_used,
     must_follow,
@@ -17,4 +18,5 @@ from pgsluice_writer.statement.effects import (
     union,
 )
 from pgsluice_writer.statement.held import described, why_held
+from pgsluice_writer.statement.query import Bound
 from pgsluice_writer.statement.statement import Statement

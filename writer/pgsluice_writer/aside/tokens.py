@@ -15,7 +15,7 @@ from pgsluice_writer.order.company import says_now
 from pgsluice_writer.order.row_keys import key_in
 from pgsluice_writer.statement.effects import Effects
 from pgsluice_writer.statement.rules import REPLACE
-from pgsluice_writer.statement.statement import Statement
+from pgsluice_writer.statement.statement import Statement, remembered
 
 
 class Role(Enum):
@@ -74,7 +74,7 @@ def writes_of(run: Run, new_rows: Mapping[Returned, Run]) -> Iterator[tuple[Prof
         yield _profile_of(statement, frozenset(uncertain), may_read_clock), tuple(tokens)
 
 
-@lru_cache(maxsize=4096)
+@remembered
 def _profile_of(statement: Statement, uncertain: frozenset[tuple[Role, Space]], may_read_clock: bool) -> Profile:
     computed = statement.table.computed.get("insert", ())
     lacks_times = not set(statement.suppliable_times) <= set(statement.supplied)
@@ -124,7 +124,7 @@ def _key_of_stand_in(value: StandIn, role: Role, insert: Run) -> object:
     return _MATCHES_NOTHING if column in statement.omitted and is_secret else None
 
 
-@lru_cache(maxsize=4096)
+@remembered
 def sources_of(statement: Statement) -> list[tuple[Role, Space, tuple[object, ...]]]:
     """Where each column of each of its tokens comes from."""
     table, found = statement.table, list[tuple[Role, Space, tuple[object, ...]]]()

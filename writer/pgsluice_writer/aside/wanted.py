@@ -5,13 +5,13 @@ Asking about those only saves time: a lock timeout finds the rest.
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
 from typing import Literal, NamedTuple
 
+from pgsluice.wire.values import Typed
 from pgsluice_writer.aside.tokens import parents_needed
 from pgsluice_writer.decode.runs import Unit
 from pgsluice_writer.order.row_keys import key_in
-from pgsluice_writer.statement.statement import Positions, Statement
+from pgsluice_writer.statement.statement import Positions, Statement, remembered
 
 
 class RowLock(NamedTuple):
@@ -34,10 +34,12 @@ def wanted_by(units: Sequence[Unit]) -> dict[RowLock, dict[tuple[str, ...], list
 
 
 def _text(value: object) -> str:
+    if isinstance(value, Typed):
+        return value.text
     return "\\x" + value.hex() if isinstance(value, bytes) else str(value)
 
 
-@lru_cache(maxsize=4096)
+@remembered
 def _wanted(statement: Statement) -> list[tuple[RowLock, Positions]]:
     return [*_own_row(statement), *_parents(statement)]
 

@@ -83,6 +83,12 @@ class Aside:
         if tables is not None:
             self._find_footprint(entry, tables)
 
+    def note_parses(self, entry: Entry, tables: Destinations) -> None:
+        """The leader parses no query, and so takes one to touch any row until a batch has."""
+        message = entry.write.message
+        if any(shape in tables for shape in message.content.shapes):
+            self.add(entry.write, tables, entry.since)
+
     def remove(self, number: Number) -> None:
         if entry := self.entries.pop(number, None):
             channel = entry.write.message.channel

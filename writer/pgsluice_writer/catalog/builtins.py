@@ -33,6 +33,7 @@ _HARMLESS = re.compile(
     | (date|time|timetz|timestamp|timestamptz|interval)(_\w+|tz)?|datetime\w*|extract|timezone|overlaps
     | make_(timestamptz|interval)|to_(char|date|number|timestamp)|generate_series|in_range
     | concat|concat_ws|format|quote_\w+|anytextcat|textanycat|length|convert\w*|array_to_string|array_(in|out)|text
+    | array_(sample|shuffle)|pg_column_size|pg_input_is_valid|range_(in|out)|record_(in|out)|int[48]
     | to_jsonb?|(row|array)_to_json|jsonb?_\w+|numeric|money|cash_\w+|enum_\w+|xml(?!\w*schema)\w*
     | (json_|jsonb_)?to_tsvector|\w*to_tsquery|ts_(headline|match\w+)|get_current_ts_config
     | current_(user|schemas?|database)|session_user|getpgusername|pg_typeof|pg_trigger_depth|pg_has_role
@@ -53,6 +54,7 @@ _SEES_TRANSACTION = re.compile(
     r"txid_\w+|pg_current_(xact_id\w*|snapshot|wal\w+)|pg_notify|pg_(try_)?advisory_xact\w+|current_query|currval|lastval"
 )
 _LEAVES_STATE = re.compile(r"set_config|setseed|pg_(try_)?advisory_\w+")
+_ACTS = (Behaviour.SEES_TRANSACTION, Behaviour.LEAVES_STATE, Behaviour.UNKNOWN)
 
 
 def kind_of(routine: Routine) -> Behaviour:
@@ -75,3 +77,10 @@ def kind_of(routine: Routine) -> Behaviour:
     # A stable function changes nothing. Only the XML exports read a table.
     is_bounded = routine.volatility == "s" and "_to_xml" not in name
     return Behaviour.SEES_TRANSACTION if is_bounded else Behaviour.UNKNOWN
+
+
+def only_computes(routine: Routine) -> bool:
+    """For a function that came with the server. A producer's statement may call no other."""
+    if routine.volatility == "i":
+        return True
+    return kind_of(routine) not in _ACTS and not routine.name.startswith("pg_sleep")

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
+from pgsluice.wire.sql.tokens import Token, index_of, statements_of
 from pgsluice_writer.catalog.builtins import CLOCK_FUNCTIONS, CLOCK_KEYWORDS
-from pgsluice_writer.catalog.tokens import Token, index_of, statements_of
 
 RECORDS = ("new", "old")
 # The keyword that ends each kind of condition.

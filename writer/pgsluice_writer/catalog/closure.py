@@ -38,6 +38,7 @@ class Remedy(StrEnum):
     NAME_TABLE = "create the table, or name it with its schema"
     GRANT_SELECT = "grant the service SELECT on the whole table"
     GRANT_DRAWING = "grant the service INSERT on the whole table, and USAGE on the sequence"
+    USE_PARAMETERS = "pass its values as parameters, and write now() for the time"
     USE_KEY = "find the row by a unique key, which the write does not change"
 
 
@@ -64,6 +65,8 @@ class Closure:
     """It draws values that rise as they are drawn, as `nextval` does."""
     reads_running_clock: bool = False
     """It reads a time that moves on within a transaction."""
+    checks_clock: bool = False
+    """A check reads the transaction's time, and could tell that from one which the service has supplied."""
     stamps: frozenset[str] = frozenset()
     """The columns of its own row that a trigger sets from the transaction's time."""
     calls_functions: bool = False
@@ -95,6 +98,7 @@ class Closure:
             unbounded=any(each.unbounded for each in many),
             draws=any(each.draws for each in many),
             reads_running_clock=any(each.reads_running_clock for each in many),
+            checks_clock=any(each.checks_clock for each in many),
             stamps=frozenset().union(*(each.stamps for each in many)),
             calls_functions=any(each.calls_functions for each in many),
             has_triggers=any(each.has_triggers for each in many),

@@ -1,15 +1,18 @@
 """Turns the facts about a relation or a function into a Table. No I/O."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 from pgsluice.wire.names import Name
+from pgsluice.wire.sql.table_names import EVENTS
+from pgsluice_writer.catalog.builtins import only_computes
 from pgsluice_writer.catalog.closure import Closure, Need, Packing
 from pgsluice_writer.catalog.defaults import with_default
-from pgsluice_writer.catalog.facts import EVENTS, Facts, Index, Relation, is_forbidden
+from pgsluice_writer.catalog.facts import FIRST_USER_OID, Facts, Index, Relation, is_forbidden
 from pgsluice_writer.catalog.fingerprint import Basis
 from pgsluice_writer.catalog.model import ConflictTarget, Overload, Parent, Table, UniqueIndex, Verb
 from pgsluice_writer.catalog.reach import computed_columns, referenced_columns
+from pgsluice_writer.catalog.trees import Tree
 from pgsluice_writer.catalog.walk import Walk, closure_of
 
 
@@ -53,6 +56,7 @@ def describe_table(relation: Relation, facts: Facts) -> Table:
         has_versions=relation.kind in "rp" and relation.may_read_versions and not relation.has_foreign_member,
         code=code,
         cascade_code=closure_of(facts, basis, lambda walk: walk.cascades_from(oid)),
+        read_code=closure_of(facts, basis, lambda walk: walk.read(oid)),
         deletes_commute=graph.deletes_commute(graph.family(oid)),
         needs_every_version=relation.is_published,
         forbidden=is_forbidden(relation.schema, relation.schema_note),
@@ -79,6 +83,28 @@ def describe_function(name: Name, overloads: Sequence[Overload], facts: Facts) -
         forbidden=bool(overloads) and not allowed,
         basis=basis,
     )
+
+
+def describe_tree(tree: Tree, facts: Facts) -> Table:
+    """For a producer's statement. Only what it names itself is judged: the application's own code may use anything."""
+    basis = Basis()
+    if refusal := next(_refusals(tree, facts), None):
+        return Table(Name(None, ""), refusal=refusal)
+    code = closure_of(facts, basis, lambda walk: walk.tree(tree, "the statement"))
+    return Table(Name(None, ""), code={"call": code}, basis=basis)
+
+
+def _refusals(tree: Tree, facts: Facts) -> Iterator[str]:
+    relations = [facts.relation(oid) for oid in sorted(tree.relations)]
+    routines = [facts.routine(oid) for oid in sorted(tree.routines)]
+    for relation in filter(None, relations):
+        if is_forbidden(relation.schema, relation.schema_note):
+            yield f"{Name(relation.schema, relation.name)} belongs to PostgreSQL or to pgsluice"
+    for routine in filter(None, routines):
+        if routine.oid < FIRST_USER_OID and not only_computes(routine):
+            yield f"the function {routine.name} acts on the session or the server, or reads its catalog"
+        elif routine.oid >= FIRST_USER_OID and is_forbidden(routine.schema, routine.schema_note):
+            yield f"the function {Name(routine.schema, routine.name)} belongs to PostgreSQL or to pgsluice"
 
 
 def missing_table(name: Name, similar: str | None = None) -> Table:

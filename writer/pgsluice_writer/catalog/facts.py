@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import msgspec
 
 from pgsluice.wire.names import Name
+from pgsluice.wire.sql.table_names import Event
 from pgsluice_writer.catalog.aliases import Aliases
 from pgsluice_writer.catalog.graph import Graph
 from pgsluice_writer.catalog.model import Column
@@ -18,8 +19,6 @@ SCHEMA_NOTE = "Managed by pgsluice."
 
 Reaches = Mapping[str, tuple[str, ...]]
 """For functions whose code cannot be read, the tables that the configuration says they use."""
-Event = Literal["insert", "update", "delete"]
-EVENTS: tuple[Event, ...] = ("insert", "update", "delete")
 
 
 class Declared(msgspec.Struct, frozen=True):
@@ -30,18 +29,8 @@ class Declared(msgspec.Struct, frozen=True):
     merge_published: tuple[str, ...] = ()
 
 
-class Change(NamedTuple):
-    """What one statement in some code does to its target. Source has names for things, and a stored tree numbers."""
-
-    table: Name | int
-    event: Event
-    columns: frozenset[str] | frozenset[int] | None = None
-    """Those that it gives values. None if it may give any of them a value, or its default."""
-
-
 class Attribute(msgspec.Struct):
     column: Column
-    number: int = 0
     default: str | None = None
     """The stored tree of its default, or of its domain's."""
     is_identity: bool = False
@@ -126,6 +115,7 @@ class Routine(msgspec.Struct):
     language: str
     source: str = ""
     schema: str = "public"
+    schema_note: str | None = None
     volatility: Literal["i", "s", "v"] = "v"
     is_trigger: bool = False
     search_path: str | None = None

@@ -154,7 +154,8 @@ async def _fetch(connection: AsyncConnection[Any], sql: str, values: Sequence[ob
 
 
 def _name_of(key: Key) -> Name:
-    return key.function if isinstance(key, FunctionName) else key
+    """A tree has none, and is always legal."""
+    return key.function if isinstance(key, FunctionName) else key if isinstance(key, Name) else Name(None, "tree")
 
 
 async def _legal(connection: AsyncConnection[Any], keys: Iterable[Key]) -> list[Key]:

@@ -11,6 +11,7 @@ from pgsluice.wire.names import Name, StreamName
 from pgsluice.wire.shape import Shape
 from pgsluice_writer.catalog.closure import NO_CODE, Closure
 from pgsluice_writer.catalog.fingerprint import Basis, Fingerprint
+from pgsluice_writer.catalog.trees import Tree
 
 Family = Hashable
 """Stands for a table together with its partitions, parents and heirs."""
@@ -26,6 +27,7 @@ class Column(msgspec.Struct, frozen=True):
     """The OID of its type, below any domains."""
     array_type: int = 0
     """The OID of an array of `type`. It is 0 where `unnest` cannot carry the type: arrays, composites and box."""
+    number: int = 0
     is_domain: bool = False
     domain_array_type: int = 0
     """If the column is of a domain, the OID of an array of that domain."""
@@ -125,7 +127,7 @@ class LostUse(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """A destination. A function is described as a table with no columns, whose code is all that it does."""
+    """A destination. A function or a tree is described as a table with no columns, whose code is all that it does."""
 
     name: Name
     """If it exists, this includes its schema."""
@@ -170,6 +172,8 @@ class Table:
     """What an insert, an update and a delete run, apart from defaults and cascades. A function has only a call."""
     cascade_code: Closure = field(default_factory=Closure)
     """What other tables run when a key is removed from this one."""
+    read_code: Closure = field(default_factory=Closure)
+    """What reading it runs and reads."""
     deletes_commute: bool = True
     """Deleting two rows in one statement is the same as deleting them in turn."""
     needs_every_version: bool = False
@@ -180,6 +184,8 @@ class Table:
     """For a function, a system function has the same name, and the server might choose that."""
     forbidden: bool = False
     """It belongs to PostgreSQL or to pgsluice."""
+    refusal: str | None = None
+    """For a statement's tree, what it uses that producers may not."""
     names: tuple[Name, ...] = ()
     """If it has an alias, every name that it goes by, from the oldest."""
     column_aliases: Mapping[str, str | None] = field(default_factory=dict)
@@ -219,7 +225,8 @@ class FunctionName(NamedTuple):
     function: Name
 
 
-Key = Name | FunctionName
+Key = Name | FunctionName | Tree | Shape
+"""The last two are a statement's: what its tree reaches, and the statement once it has been parsed."""
 Destinations = Mapping[Key, Table]
 
 
@@ -228,4 +235,9 @@ def key_of(shape: Shape) -> Key:
 
 
 def keys_of(stream: StreamName) -> list[Key]:
-    return [FunctionName(name) if stream.kind == "call" else name for name in stream.names]
+    own: list[Key] = [FunctionName(name) if stream.kind == "call" else name for name in stream.names]
+    return [*own, *stream.reads, *map(FunctionName, stream.calls)]
+
+
+def keys_of_shape(shape: Shape) -> list[Key]:
+    return [key_of(shape), *(FunctionName(name) if use == "call" else name for use, name in shape.mentions)]

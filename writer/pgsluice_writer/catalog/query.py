@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from pgsluice.wire.names import Name, parse_destination
-from pgsluice_writer.catalog.describe import describe_function, describe_table, missing_table
+from pgsluice_writer.catalog.describe import describe_function, describe_table, describe_tree, missing_table
 from pgsluice_writer.catalog.facts import (
     SCHEMA_NOTE,
     Facts,
@@ -23,6 +23,7 @@ from pgsluice_writer.catalog.facts import (
 from pgsluice_writer.catalog.fingerprint import name_arrays, schemas_sql
 from pgsluice_writer.catalog.graph import Edges, Graph
 from pgsluice_writer.catalog.model import FunctionName, Key, Overload, Table
+from pgsluice_writer.catalog.trees import Tree
 from pgsluice_writer.resources import read_text
 
 T = TypeVar("T")
@@ -55,6 +56,8 @@ async def query_destinations(fetch: Fetch, keys: Collection[Key], reaches: Reach
         if isinstance(key, FunctionName):
             overloads = await _documents(fetch, "overloads.sql", key.function, Overload)
             describers[key] = partial(describe_function, key.function, overloads, facts)
+        elif isinstance(key, Tree):
+            describers[key] = partial(describe_tree, key, facts)
     found = await _describe_all(fetch, facts, describers)
     return found | await _missing_tables(fetch, [name for name in oids if name not in found])
 

@@ -6,7 +6,8 @@ triggers, and removes no key, so none of those is in the closure of the table wh
 
 from typing import NamedTuple
 
-from pgsluice_writer.catalog.facts import Change, Facts, Relation, Trigger
+from pgsluice.wire.sql.table_names import Change
+from pgsluice_writer.catalog.facts import Facts, Relation, Trigger
 from pgsluice_writer.catalog.triggers import assigned_by
 
 
@@ -22,7 +23,9 @@ def reach_of(change: Change, relation: Relation, facts: Facts) -> Reach:
     if relation.has_rules:  # A view has one too, and a rule may turn one verb into any other.
         return Reach(relation.triggers, every_column, may_remove_keys=True)
     named = set[object](change.columns or ())
-    given = frozenset(each.column.name for each in relation.attributes if {each.column.name, each.number} & named)
+    given = frozenset(
+        each.column.name for each in relation.attributes if {each.column.name, each.column.number} & named
+    )
     triggers = [trigger for trigger in relation.triggers if change.event in trigger.events]
     if change.event == "delete":
         return Reach(triggers, frozenset(), may_remove_keys=True)

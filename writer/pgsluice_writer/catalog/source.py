@@ -9,10 +9,9 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 
 from pgsluice.wire.names import Name
+from pgsluice.wire.sql.table_names import Change, changes_in, tables_in
+from pgsluice.wire.sql.tokens import Unreadable, tokens_of
 from pgsluice_writer.catalog.clauses import RECORDS, Clause, clauses_of
-from pgsluice_writer.catalog.facts import Change
-from pgsluice_writer.catalog.table_names import changes_in, tables_in
-from pgsluice_writer.catalog.tokens import Unreadable, tokens_of
 
 # These statements cannot tell one transaction from another. Any other gets a transaction for each write.
 _LISTED = {"select", "values", "with", "insert", "update", "delete", "merge", "perform", "("}

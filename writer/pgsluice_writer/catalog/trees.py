@@ -4,11 +4,11 @@ The trees name everything by OID, so nothing has to be resolved. Asking for thei
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from pgsluice_writer.catalog.facts import EVENTS, Change, Event
+from pgsluice.wire.sql.table_names import Change, Event
 
 # These do nothing but what the functions, relations and types that they name do. PostgreSQL 15 added EXPR to some
 # names, so that ending is left off. A kind that is not here may do anything.
@@ -19,6 +19,7 @@ _KNOWN_NODES = re.compile(
     | SETTODEFAULT|NEXTVALUE|AGGREF|GROUPINGFUNC|GROUPINGSET|WINDOWFUNC|WINDOWCLAUSE|SORTGROUPCLAUSE|ROWMARKCLAUSE
     | QUERY|ALIAS|RTE|RANGETBLENTRY|RTEPERMISSIONINFO|RANGETBLREF|RANGETBLFUNCTION|TABLEFUNC|TARGETENTRY|FROM|JOIN
     | COMMONTABLE|CTESEARCHCLAUSE|CTECYCLECLAUSE|SETOPERATIONSTMT|ONCONFLICT|INFERENCEELEM|MERGEACTION|NOTIFYSTMT
+    | RETURNING|TABLESAMPLECLAUSE
     | MERGESUPPORTFUNC|JSON|JSONFORMAT|JSONRETURNING|JSONVALUE|JSONCONSTRUCTOR|JSONISPREDICATE|JSONBEHAVIOR
     | JSONTABLEPATH|JSONTABLEPATHSCAN|JSONTABLESIBLINGJOIN)(EXPR)?""",
     re.VERBOSE,
@@ -35,7 +36,8 @@ _NOW_AS_TEXT = re.compile(r":constvalue 7 \[ (?:-?\d+ ){4}(?:110|78) (?:111|79) 
 _SYSTEM_COLUMN = re.compile(r":varattno -[1-5] ")
 _NOT_A_SELECT = re.compile(r":commandType [2-9] ")
 _TOKEN = re.compile(r"[(){}]|(?:\\.|[^\s(){}\\])+", re.DOTALL)
-_EVENTS_BY_COMMAND: dict[str, tuple[Event, ...]] = {"2": ("update",), "3": ("insert",), "4": ("delete",)}
+UPDATE, INSERT, DELETE = "2", "3", "4"
+EVENTS_BY_COMMAND: dict[str, Event] = {UPDATE: "update", INSERT: "insert", DELETE: "delete"}
 
 Node = dict[str, Any]
 """Its kind is under "", and each field's first value under the field's name, such as ":relid"."""
@@ -57,6 +59,11 @@ class Tree(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def read_tree(text: str) -> Tree:
+    nodes = nodes_of(text) if _NOT_A_SELECT.search(text) else []
+    return tree_of(text, changes_of(nodes, "{SETTODEFAULT" in text))
+
+
+def tree_of(text: str, changes: Iterable[Change]) -> Tree:
     return Tree(
         nodes=frozenset(_NODES.findall(text)),
         routines=frozenset(map(int, _ROUTINES.findall(text))),
@@ -64,26 +71,33 @@ def read_tree(text: str) -> Tree:
         types=frozenset(map(int, _TYPES.findall(text))),
         reads_clock=bool(_CLOCK.search(text) or ("{COERCEVIAIO" in text and _NOW_AS_TEXT.search(text))),
         reads_system_column=bool(_SYSTEM_COLUMN.search(text)),
-        changes=frozenset(_changes(text) if _NOT_A_SELECT.search(text) else ()),
+        changes=frozenset(changes),
     )
 
 
-def _changes(text: str) -> Iterator[Change]:
-    for query in (node for node in _nodes(text) if node[""] == "QUERY" and node[":resultRelation"] != "0"):
-        table = int(query[":rtable"][int(query[":resultRelation"]) - 1][":relid"])
-        events = _EVENTS_BY_COMMAND.get(query[":commandType"], EVENTS)
-        names_values = len(events) == 1 and "{SETTODEFAULT" not in text
-        yield from (Change(table, each, _numbers(query[":targetList"]) if names_values else None) for each in events)
+def changes_of(nodes: Iterable[Node], has_defaults: bool) -> Iterator[Change]:
+    """`has_defaults` says that DEFAULT stands for some value, so that the columns which are named say nothing."""
+    for query in (node for node in nodes if node[""] == "QUERY" and node[":resultRelation"] != "0"):
+        table = int(target_of(query)[":relid"])
+        actions = [(each[":commandType"], each[":targetList"]) for each in query.get(":mergeActionList") or [query]]
         if (conflict := query[":onConflict"]) and conflict[":onConflictSet"]:
-            yield Change(table, "update", _numbers(conflict[":onConflictSet"]) if names_values else None)
+            actions.append((UPDATE, conflict[":onConflictSet"]))
+        for command, targets in actions:
+            if event := EVENTS_BY_COMMAND.get(command):  # MERGE can also do nothing.
+                yield Change(table, event, None if has_defaults else numbers_of(targets))
 
 
-def _numbers(targets: list[Node] | None) -> frozenset[int]:
+def target_of(query: Node) -> Node:
+    target: Node = query[":rtable"][int(query[":resultRelation"]) - 1]
+    return target
+
+
+def numbers_of(targets: list[Node] | None) -> frozenset[int]:
     return frozenset(int(target[":resno"]) for target in targets or ())
 
 
-def _nodes(text: str) -> list[Node]:
-    """Every node of the tree. An absent value is None, and any other that is no node or list stays as its text."""
+def nodes_of(text: str) -> list[Node]:
+    """Every node, with the top one last. An absent value is None, and any other that is no node or list is text."""
     nodes, open_items = list[Node](), list[list[Any]]([[]])
     for token in _TOKEN.findall(text):
         if token in ("(", "{"):

@@ -9,9 +9,9 @@ from collections.abc import Collection
 from functools import lru_cache
 from typing import NamedTuple
 
+from pgsluice.wire.sql.tokens import Unreadable
 from pgsluice_writer.catalog.clauses import RECORDS, Clause, clauses_of
 from pgsluice_writer.catalog.facts import Relation, Routine, Trigger
-from pgsluice_writer.catalog.tokens import Unreadable
 
 _SUPPRESS = "suppress_redundant_updates_trigger"
 # Well-known triggers in C, each with the OIDs of the types of the columns that it may set.

@@ -14,14 +14,15 @@ from dataclasses import replace
 from functools import partial
 
 from pgsluice.wire.names import Name
+from pgsluice.wire.sql.table_names import EVENTS, Change
 from pgsluice_writer.catalog.builtins import Behaviour, kind_of
 from pgsluice_writer.catalog.closure import Closure, Need, Packing, Remedy
-from pgsluice_writer.catalog.facts import EVENTS, FIRST_USER_OID, Change, Facts, Meaning, Relation, Routine, Trigger
+from pgsluice_writer.catalog.facts import FIRST_USER_OID, Facts, Meaning, Relation, Routine, Trigger
 from pgsluice_writer.catalog.fingerprint import ANY_SCHEMA, Basis
 from pgsluice_writer.catalog.graph import MAX_DESCENDANTS
 from pgsluice_writer.catalog.reach import reach_of
 from pgsluice_writer.catalog.source import Reading, read_source, schemas_in
-from pgsluice_writer.catalog.trees import read_tree
+from pgsluice_writer.catalog.trees import Tree, read_tree
 from pgsluice_writer.catalog.triggers import may_see, stamping_of
 
 _READABLE = ("sql", "plpgsql")
@@ -88,13 +89,18 @@ class Walk:
         self._once(("routine", routine), lambda: self._routine(routine))
 
     def expression(self, text: str, where: str, may_read_clock: bool = False) -> None:
-        tree = read_tree(text)
+        self.tree(read_tree(text), where, may_read_clock)
+
+    def read(self, relation: int) -> None:
+        self._use(relation, "a statement")
+
+    def tree(self, tree: Tree, where: str, may_read_clock: bool = False) -> None:
         if unknown := tree.unknown_nodes:
             self._unbounded(f"{where} uses {unknown[0]}, which is not known to be harmless", Remedy.NONE)
         if tree.reads_system_column:
             self._alone(f"{where} reads a system column")
-        if tree.reads_clock and not may_read_clock:
-            self._alone(f"{where} reads the transaction's time", Remedy.SEND_TIME)
+        if tree.reads_clock:
+            self._clock(where, may_read_clock)
         if "NOTIFYSTMT" in tree.nodes:
             self._alone(f"{where} uses NOTIFY")
         if "NEXTVALUEEXPR" in tree.nodes:
@@ -102,8 +108,8 @@ class Walk:
         for routine in filter(None, map(self._facts.routine, tree.routines)):
             if not (routine.is_compiled and kind_of(routine) == Behaviour.CLOCK):
                 self.call(routine.oid)
-            elif not may_read_clock:
-                self._alone(f"{where} reads the transaction's time", Remedy.SEND_TIME)
+            else:
+                self._clock(where, may_read_clock)
         for oid in tree.relations:
             self._use(oid, where)
         for change in tree.changes:
@@ -376,6 +382,12 @@ class Walk:
                 self._types(found.inner_types)
                 for tree in found.checks:
                     self.expression(tree, f"the domain {found.name}", may_read_clock=True)
+
+    def _clock(self, where: str, is_allowed: bool) -> None:
+        if is_allowed:
+            self.findings.append(Closure(checks_clock=True))
+        else:
+            self._alone(f"{where} reads the transaction's time", Remedy.SEND_TIME)
 
     def _need(self, packing: Packing, reason: str, remedy: Remedy = Remedy.MOVE_OUT) -> None:
         self.findings.append(Closure(Need(packing, reason, remedy)))

@@ -5,13 +5,18 @@ wrong there, nothing is concluded. The batch rolls back, waits for its turn, and
 batch whose writes need a transaction each, have idempotency keys, or may meet locks.
 """
 
+from collections.abc import Collection
 from dataclasses import replace
 from itertools import takewhile
 
 from pgsluice_writer.aside.drawn import with_drawn
 from pgsluice_writer.aside.writes import Aside
 from pgsluice_writer.batch import Batch, Outcome, Part, Stop
+from pgsluice_writer.catalog.load import load_destinations
+from pgsluice_writer.catalog.model import Destinations, Key
 from pgsluice_writer.commit.in_order import InOrder, note_trouble
+from pgsluice_writer.commit.parser import Server
+from pgsluice_writer.commit.parsing import forget_parses, with_parses
 from pgsluice_writer.commit.session import Session
 from pgsluice_writer.commit.settings import failing_reserved_settings
 from pgsluice_writer.commit.stretches import Stretches
@@ -20,7 +25,8 @@ from pgsluice_writer.commit.together import commit_together
 from pgsluice_writer.commit.transaction import COMMIT, Transactions
 from pgsluice_writer.commit.turn import Turn
 from pgsluice_writer.decode.runs import Run, runs_of, units_of
-from pgsluice_writer.errors import Cause, Failed, Failure, Interrupted, Setback
+from pgsluice_writer.errors import Cause, Failed, Failure, Interrupted, Setback, Stuck
+from pgsluice_writer.forms.command import Command, Reply
 from pgsluice_writer.ledger.failures import FailedWrite
 from pgsluice_writer.ledger.records import Ledger
 from pgsluice_writer.order.company import Company
@@ -30,13 +36,25 @@ from pgsluice_writer.statement.held import why_held
 
 async def commit_batch(session: Session, batch: Batch, ledger: Ledger, turn: Turn) -> Outcome:
     """Raises Setback if the whole batch must go back to the queue. Some of it may have committed even so."""
-    transactions = await _open(session, batch, ledger, turn.aside)
+    try:
+        return await _commit(await _open(session, batch, ledger, turn.aside), turn)
+    except Setback as setback:
+        if setback.cause == Cause.CATALOG:
+            shapes = {shape for content in batch.contents for shape in content.shapes}
+            forget_parses(batch.destinations, shapes, session.connection.backslash_escapes)
+        raise
+
+
+async def _commit(transactions: Transactions, turn: Turn) -> Outcome:
+    batch = transactions.batch
     parts, held = _up_to_held(transactions)
     if any(content.options.settings for content in batch.contents):
         parts = failing_reserved_settings(parts, await transactions.reserved_prefixes())
     stop = (await _commit_parts(transactions, parts, turn) if parts else None) or held
     settled, waiting = batch.before(stop.part) if stop else batch, [each.write for each in transactions.sorting.waiting]
     if stop and not settled.parts:
+        if stop is held:  # The leader learns from its parses which writes are held.
+            return Outcome.given_back(batch, stop.setback)
         raise stop.setback
     if batch.is_from_aside:
         left, waiting = {each.number for each in waiting}, []
@@ -62,9 +80,29 @@ async def _open(session: Session, batch: Batch, ledger: Ledger, aside: Aside) ->
     defined = await with_targets(
         batch.destinations, transactions.statements.values(), lambda asked: transactions.begin(*asked, COMMIT)
     )
+    defined = await with_parses(defined, batch.parts, _server_of(transactions))
     if defined is batch.destinations:
         return transactions
     return Transactions(session, replace(batch, destinations=defined), ledger, aside)
+
+
+def _server_of(transactions: Transactions) -> Server:
+    connection, schema = transactions.session.connection, transactions.ledger.name
+
+    async def ask(commands: list[Command]) -> list[Reply]:
+        try:
+            return await transactions.begin(*commands, Command(b"rollback"))
+        except Stuck as stuck:
+            raise stuck.setback from None
+        except Failed:
+            await transactions.rollback()
+            raise
+
+    async def describe(keys: Collection[Key]) -> Destinations:
+        with connection.for_own_queries():
+            return await load_destinations(connection, schema, keys, transactions.batch.declared)
+
+    return Server(ask, describe, schema, connection.backslash_escapes)
 
 
 def _up_to_held(transactions: Transactions) -> tuple[list[Part], Stop | None]:
@@ -75,11 +113,17 @@ def _up_to_held(transactions: Transactions) -> tuple[list[Part], Stop | None]:
         return parts, None
     free = list(takewhile(lambda part: reasons.keys().isdisjoint(part.message.content.shapes), parts))
     shape = next(shape for shape in parts[len(free)].message.content.shapes if shape in reasons)
-    return free, Stop(parts[len(free)], Setback(Cause.HELD, reasons[shape], shape.table))
+    sqlstate = "42000" if shape.query else None  # Only another try can show that a query's hold has ended.
+    return free, Stop(parts[len(free)], Setback(Cause.HELD, reasons[shape], shape.table, sqlstate))
 
 
 async def _commit_parts(transactions: Transactions, parts: list[Part], turn: Turn) -> Stop | None:
     company = Company(transactions.statements, transactions.session.connection.has_strict_default)
+    transactions.outcome.kept_apart = {
+        part.message.channel
+        for part in {each.message.content: each for each in parts}.values()
+        if not company.suits_content(part.message.content) and any(each.query for each in part.message.content.shapes)
+    }
     stretches = Stretches(sum([part.stop - part.start for part in parts]))
     if runs := _runs_to_plan(transactions, parts, company):
         try:

@@ -122,7 +122,7 @@ class Execution:
             await self._flush()
             step = resolved(step, write)
         statement = step.statement.in_shared_transaction if self._is_shared else step.statement
-        return replace(step, statement=statement, block=with_json(statement.columns, step.block))
+        return replace(step, statement=statement, block=with_json(statement, step.block))
 
     async def _add_round(
         self, session: Session, statement: Statement, each: Round, prepared: Command | Buffer | None
@@ -162,7 +162,7 @@ class Execution:
     def _taking_rows(self, step: Step, commands: Iterable[Command]) -> Iterator[Command]:
         for run, command in zip(step.runs, commands, strict=True):
             assert run.returned is not None
-            command.take_rows = partial(self.tally.returned.take, step.statement, run.returned)
+            command.take_rows = partial(self.tally.returned.take, step.statement, command.types, run.returned)
             yield command
 
     def _note_changed_rows(self, step: Step, replies: list[Reply]) -> None:

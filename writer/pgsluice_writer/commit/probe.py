@@ -70,6 +70,6 @@ def _commands(transactions: Transactions, unit: Unit) -> Iterator[Command]:
     for run in unit.runs:
         if run.awaits:
             return  # Its values would take a round trip, so a transaction that gets this far counts as passing.
-        block = with_json(run.statement.columns, run.block)
+        block = with_json(run.statement, run.block)
         yield from transactions.binder.commands(run.statement, block, repeat(0))
     yield Command(IMMEDIATE.sql, write=0)

@@ -1,15 +1,13 @@
 """Takes in the values that writes return, within a bound on memory. No I/O."""
 
-from functools import lru_cache
-
-from msgspec.structs import replace
+from collections.abc import Sequence
 
 from pgsluice.wire.returned import MAX_RETURNED_BYTES, ReturnedColumn, ReturnedRows
 from pgsluice_writer.decode.runs import Returned
 from pgsluice_writer.errors import Cause, Setback
 from pgsluice_writer.forms.command import Rows
 from pgsluice_writer.forms.returned import for_receipt, returned_value
-from pgsluice_writer.statement.statement import Statement
+from pgsluice_writer.statement.statement import Statement, remembered
 
 # A batch holds several copies of its receipts' values until the queue has them. One write alone never reaches this.
 MAX_BATCH_RETURNED_BYTES = 16 * MAX_RETURNED_BYTES
@@ -34,11 +32,15 @@ class ReturnedByReceipt(dict[tuple[str, int], list[ReturnedRows] | None]):
         self._allowance = allowance
         self._sizes: dict[tuple[str, int], int] = {}
 
-    def take(self, statement: Statement, returned: Returned, rows: Rows) -> None:
+    def take(self, statement: Statement, types: Sequence[int], returned: Returned, rows: Rows) -> None:
         """Each row has the values for later writes, and then those for the receipt."""
-        columns, receipt = statement.table.columns, returned.receipt
+        receipt = returned.receipt
         pairs = zip(returned.columns, rows[0] if len(rows) == 1 else [], strict=False)
-        returned.values = {name: returned_value(columns[name], data) for name, data in pairs}
+        returned.values = {
+            name: returned_value(column, data)
+            for name, data in pairs
+            if (column := statement.column_returned(name, types))
+        }
         if not (statement.shape.returning and rows) or (kept := self.setdefault(receipt, [])) is None:
             return
         own = [row[len(returned.columns) :] for row in rows]
@@ -47,12 +49,11 @@ class ReturnedByReceipt(dict[tuple[str, int], list[ReturnedRows] | None]):
         if self._sizes[receipt] > MAX_RETURNED_BYTES:
             self[receipt] = None
             return
-        kept.append(ReturnedRows(_described(statement), own))
+        kept.append(ReturnedRows(_described(statement, tuple(types)), own))
         if self._allowance:
             self._allowance.use(size)
 
 
-@lru_cache(maxsize=4096)
-def _described(statement: Statement) -> tuple[ReturnedColumn, ...]:
-    names = zip(statement.shape.returning, (statement.sent_shape or statement.shape).returning, strict=True)
-    return tuple(for_receipt(replace(statement.table.columns[name], name=as_sent)) for name, as_sent in names)
+@remembered
+def _described(statement: Statement, types: tuple[int, ...]) -> tuple[ReturnedColumn, ...]:
+    return tuple(map(for_receipt, statement.columns_for_receipt(types)))

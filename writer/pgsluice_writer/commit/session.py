@@ -226,7 +226,10 @@ class _Exchange:
         elif command.replan or self._unnamed != statement:
             self._unnamed = statement
             self._prepare(name, command)
-        self._pgconn.send_query_prepared(name, command.values, command.formats, command.has_binary_reply)
+        if command.only_describes:
+            self._pgconn.send_describe_prepared(name)
+        else:
+            self._pgconn.send_query_prepared(name, command.values, command.formats, command.has_binary_reply)
         self._expected.append((command, False))
 
     def collect(self) -> bool:
@@ -262,9 +265,12 @@ class _Exchange:
 
 
 def reply_of(command: Command, result: PGresult) -> Reply:
+    columns = range(result.nfields)
+    if command.only_describes:
+        parameters: list[bytes | None] = [b"%d" % result.param_type(at) for at in range(result.nparams)]
+        return Reply(0, [parameters, [b"%d" % result.ftype(at) for at in columns], list(map(result.fname, columns))])
     if result.status != _TUPLES:
         return Reply(result.command_tuples or 0)
-    columns = range(result.nfields)
     rows = [[result.get_value(row, column) for column in columns] for row in range(result.ntuples)]
     return command.reply(result.ntuples, rows)
 

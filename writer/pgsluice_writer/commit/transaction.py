@@ -16,7 +16,7 @@ from pgsluice_writer.aside.sorting import Sorting
 from pgsluice_writer.aside.writes import Aside
 from pgsluice_writer.batch import Batch, Caution, LockUse, Outcome, Part, Recorded
 from pgsluice_writer.catalog.closure import Closure
-from pgsluice_writer.catalog.model import MANY_PARTITIONS, FunctionName
+from pgsluice_writer.catalog.model import MANY_PARTITIONS
 from pgsluice_writer.commit import locks, scans
 from pgsluice_writer.commit.execute import Execution, Tally
 from pgsluice_writer.commit.following import Following
@@ -80,7 +80,7 @@ class Transactions:
         shapes = {shape for content in batch.contents for shape in content.shapes}
         self.statements = {shape: statement_for(shape, batch.destinations) for shape in shapes}
         self.has_stamps = any(statement.code.stamps for statement in self.statements.values())
-        self.lock_seconds = locks.lock_seconds(any(isinstance(key, FunctionName) for key in batch.destinations))
+        self.lock_seconds = locks.lock_seconds(any(each.verb == "call" for each in self.statements.values()))
         self.following = Following(ledger, self.statements.values())
         self.sorting = Sorting(batch, aside, self.statements.values())
         self.began_at = -math.inf
@@ -291,7 +291,8 @@ class Transactions:
     def _checks_for_lost_grants(self, failures: Sequence[FailedWrite]) -> Iterator[Command]:
         """A write that is refused for want of a grant which it once had is held, and does not fail."""
         refused = [run for each in failures if each.failure.sqlstate == NO_PRIVILEGE for run in each.runs]
-        yield from map(self.ledger.check_lost_uses, {run.statement.table for run in refused if run.statement.table.oid})
+        tables = {table for run in refused for table in run.statement.uses_by_table}
+        yield from map(self.ledger.check_lost_uses, {each for each in tables if each.oid})
         calls = {(call, each.failure.sqlstate == NO_PRIVILEGE) for each in failures if (call := each.unreached_call)}
         for call, was_found in calls:
             name = call.shape.table.sql
@@ -304,7 +305,7 @@ class Transactions:
             return
         execution = self._execution()
         for statement, step in searching.items():
-            first_row = with_json(statement.columns, step.block.slice(0, 1))
+            first_row = with_json(statement, step.block.slice(0, 1))
             [command] = self.binder.commands(statement, first_row, [MANY_WRITES])
             execution.add_own([scans.explaining(command)], partial(self._note_plan, statement))
         with self._judging_errors():

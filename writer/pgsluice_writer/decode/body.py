@@ -12,6 +12,7 @@ from pgsluice.wire.counting import MAX_VALUES, count_in_run
 from pgsluice.wire.message import VERSION, Body, EncodedRun, Options, join_rows
 from pgsluice.wire.names import PRODUCER_PATTERN, StreamName, parse_target
 from pgsluice.wire.options import check_settings, check_tags, is_application
+from pgsluice.wire.queries import cached_by_text
 from pgsluice.wire.shape import Shape, check_shape, misplaced_fields
 from pgsluice.wire.values import UNDECODABLE, decode_rows, encode_row
 from pgsluice_writer.batch import Content, Encoded, Message, Part
@@ -20,6 +21,7 @@ from pgsluice_writer.decode import format_1
 from pgsluice_writer.decode.columns import vectors_of
 from pgsluice_writer.decode.unknown import unknown_in, version_of
 from pgsluice_writer.errors import Failed, Failure
+from pgsluice_writer.query.text import skeleton_of
 from pgsluice_writer.statement.rules import RULES
 
 # PostgreSQL calls this code invalid_binary_representation.
@@ -170,14 +172,14 @@ def _content(body: bytes, rows: int, channel: str) -> Content:
     version, options, runs = _parts_of(body)
     _check_options(options)
     if options.atomic and runs and channel.startswith("row:"):
-        shapes = tuple([_checked_shape(version, bytes(run.shape), channel)[0] for run in runs])
+        shapes = tuple([_checked_shape(bytes(run.shape), version, channel)[0] for run in runs])
         width = max(shape.width for shape in shapes)
         returns = any(shape.returning for shape in shapes)
         return Content(options, shapes, tuple([run.rows for run in runs]), width, channel, returns=returns)
     [run] = runs
     if options.atomic or (rows > 1 and options.idempotency_key is not None):
         raise ValueError("these options are for one write, or for a transaction in the row lane")
-    shape, work, width = _checked_shape(version, bytes(run.shape), channel)
+    shape, work, width = _checked_shape(bytes(run.shape), version, channel)
     if shape.guard:
         raise ValueError("a guard belongs in a transaction")
     values = len(body) - len(run.rows) if body.endswith(memoryview(run.rows)) else (run.rows,)
@@ -204,8 +206,8 @@ def _parts_of(encoded: bytes) -> tuple[int, Options, Sequence[EncodedRun | forma
     return VERSION, body.options, body.runs
 
 
-@lru_cache(maxsize=16_384)
-def _checked_shape(version: int, encoded: bytes, channel: str) -> tuple[Shape, str, int]:
+@cached_by_text
+def _checked_shape(encoded: bytes, version: int, channel: str) -> tuple[Shape, str, int]:
     """Returns the shape, the label of its work, and its width."""
     shape = format_1.decode_shape(encoded) if version == 1 else _decode_shape(encoded)
     stream, operation = StreamName.parse(channel), shape.operation
@@ -213,6 +215,8 @@ def _checked_shape(version: int, encoded: bytes, channel: str) -> tuple[Shape, s
     check_shape(shape)
     if shape.table not in stream.names or (operation == "call") != (stream.kind == "call"):
         raise ValueError("a write in the wrong stream would escape the order that its table's writes keep")
+    if not all(map(stream.covers, shape.mentions)):
+        raise ValueError("its stream does not name all that the statement does")
     if operation != "update" and bool(shape.where) != (operation in ("delete", "increment")):
         raise ValueError("a delete or an increment needs a `where`, and only an update may have one too")
     if (
@@ -223,5 +227,7 @@ def _checked_shape(version: int, encoded: bytes, channel: str) -> tuple[Shape, s
         raise ValueError("the shape has a field that its operation does not take")
     if not RULES.keys() >= set(shape.rules):
         raise ValueError("the shape has a rule that this release does not know")
-    work = f"{operation} {shape.table.sql} {shape.where or shape.key}"
+    work = (
+        f"{operation} {shape.table.sql} {hash(skeleton_of(shape.query)) if shape.query else shape.where or shape.key}"
+    )
     return shape, work, shape.width

@@ -14,7 +14,7 @@ from pgsluice_writer.batch import Content, Message, Part
 from pgsluice_writer.block import Block
 from pgsluice_writer.catalog.model import Destinations, key_of
 from pgsluice_writer.decode.body import UNREADABLE, blocks_of, single_rows
-from pgsluice_writer.errors import Failed, Failure
+from pgsluice_writer.errors import NO_COLUMN, Failed, Failure
 from pgsluice_writer.statement.binding import failure_of_column, statement_for
 from pgsluice_writer.statement.statement import Statement
 
@@ -38,6 +38,8 @@ class StandIn(msgspec.Struct, eq=False):
 
     source: Returned
     column: str
+    type: int = 0
+    """What a query binds it as. It is 0 for text."""
 
 
 class Run(msgspec.Struct, gc=False):
@@ -238,9 +240,11 @@ def _with_dependencies(runs: list[Run], referenced: set[int], receipt: tuple[str
 def _stand_in(reference: Reference, sources: dict[int, Run]) -> StandIn:
     if (run := sources.get(reference.write)) is None or run.returned is None:
         raise Failed(Failure(UNREADABLE, "a value refers to a write that does not come before it"))
-    column = run.statement.table.column_aliases.get(reference.column) or reference.column
-    if column not in run.returned.columns:
-        if column not in run.statement.table.columns and not run.statement.failure:
-            raise Failed(failure_of_column(run.statement.shape.table, run.statement.table, column))
-        run.returned.columns += (column,)
-    return StandIn(run.returned, column)
+    statement, shape = run.statement, run.statement.shape
+    name = reference.column if shape.query else statement.table.column_aliases.get(reference.column) or reference.column
+    if (column := statement.column_returned(name)) is None and not statement.failure:
+        missing = Failure(NO_COLUMN, f'a later write wants "{name}", which the statement\'s RETURNING does not give')
+        raise Failed(missing if shape.query else failure_of_column(shape.table, statement.table, name))
+    if name not in run.returned.columns:
+        run.returned.columns += (name,)
+    return StandIn(run.returned, name, column.type if column and column.has_binary_form else 0)

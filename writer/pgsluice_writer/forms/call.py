@@ -1,17 +1,15 @@
 """The statement that calls a function or a procedure."""
 
-from functools import lru_cache
-
 from pgsluice.wire.names import Name, quote_identifier
 from pgsluice.wire.values import Typed
 from pgsluice_writer import oids
 from pgsluice_writer.block import Row
 from pgsluice_writer.catalog.model import Overload
 from pgsluice_writer.forms.json_values import as_json, holds_json
-from pgsluice_writer.statement.statement import Statement
+from pgsluice_writer.statement.statement import Statement, remembered
 
 
-@lru_cache(maxsize=4096)
+@remembered
 def call_sql(statement: Statement) -> bytes:
     shape, overloads = statement.shape, statement.table.overloads
     name = Name(overloads[0].schema, shape.table.name) if statement.table.must_qualify else shape.table
@@ -27,7 +25,7 @@ def call_arguments(statement: Statement, row: Row) -> list[object]:
     return list(map(_argument, row, _json_arguments(statement)))
 
 
-@lru_cache(maxsize=4096)
+@remembered
 def _json_arguments(statement: Statement) -> list[bool]:
     labels, overloads = statement.shape.columns, statement.table.overloads
     return [all(_takes_json(each, at, label) for each in overloads) for at, label in enumerate(labels)]

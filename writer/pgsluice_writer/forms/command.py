@@ -21,6 +21,8 @@ class Command(msgspec.Struct, gc=False):
     """The index of the write that it stands for, so that an error names that write. None for our own statements."""
     wants_reply: bool = False
     has_binary_reply: bool = False
+    only_describes: bool = False
+    """It is parsed and not run. Its reply has three rows: its parameters' types, and its results' types and names."""
     replan: bool = False
     """It must be parsed again, even if the same statement has been prepared."""
     is_kept: bool = False

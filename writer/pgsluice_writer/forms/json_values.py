@@ -1,6 +1,5 @@
 """A list is an array or JSON, and a dict is json or jsonb. Only its column can say which."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -10,13 +9,16 @@ from pgsluice.wire.json_text import to_json
 from pgsluice.wire.values import Typed
 from pgsluice_writer import oids
 from pgsluice_writer.block import Block
-from pgsluice_writer.catalog.model import Column
+from pgsluice_writer.statement.query import Query
+from pgsluice_writer.statement.statement import Statement
 
 
-def with_json(columns: Sequence[Column], block: Block) -> Block:
+def with_json(statement: Statement, block: Block) -> Block:
     """The same values, with each list or dict for a json or jsonb column as that type."""
-    for at, column in enumerate(columns):
-        if oids.JSON in (column.type, column.element_type):
+    for at, column in enumerate(statement.columns):
+        if isinstance(statement, Query):  # Its lists are arrays, as in psycopg.
+            block = block.converting(at, _in_own_order) if column.type == oids.JSON and at in statement.free else block
+        elif oids.JSON in (column.type, column.element_type):
             block = block.converting(at, _as_plain_json if column.type == oids.JSON else _as_plain_json_array)
         elif column.type == oids.JSONB and not {list, dict}.isdisjoint(map(type, block.column(at))):
             block = block.converting(at, as_json)
@@ -37,8 +39,11 @@ def holds_json(value: object) -> bool:
 
 
 def _as_plain_json(value: Any) -> Any:
+    return _in_own_order(as_json(value))
+
+
+def _in_own_order(value: Any) -> Any:
     """By way of jsonb, an object would lose the order of its keys."""
-    value = as_json(value)
     is_undeclared = type(value) is Typed and value.oid == oids.JSONB and not value.is_declared
     return Typed(oids.JSON, value.text) if is_undeclared else value
 

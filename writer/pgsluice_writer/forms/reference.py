@@ -18,11 +18,14 @@ from pgsluice_writer.forms.call import call_arguments, call_sql
 from pgsluice_writer.forms.command import MANY_WRITES, Command
 from pgsluice_writer.forms.json_values import as_json, holds_json
 from pgsluice_writer.forms.missing import without_nans
+from pgsluice_writer.forms.query import query_sql
 from pgsluice_writer.forms.returned import Binary
+from pgsluice_writer.statement.query import Query
 from pgsluice_writer.statement.statement import Statement
 from pgsluice_writer.statement.values import Values
 
 _INT8 = oids.INTEGERS[oids.INT8]
+_UNSENDABLE = (psycopg.Error, ValueError, TypeError, ArithmeticError, RecursionError)
 
 
 class _Int8(int):
@@ -53,7 +56,7 @@ class _TypedDumper(_OwnTypeDumper):
 class _BinaryDumper(_OwnTypeDumper):
     format = Format.BINARY
 
-    def dump(self, obj: Binary) -> bytes:
+    def dump(self, obj: Binary) -> bytes | None:
         return obj.data
 
 
@@ -72,7 +75,7 @@ class Binder:
         transformer = self._transformer
         try:
             dumped = transformer.dump_sequence(values, [PyFormat.AUTO] * len(values))
-        except (psycopg.Error, ValueError, TypeError, ArithmeticError, RecursionError) as error:
+        except _UNSENDABLE as error:
             is_text = isinstance(error, UnicodeError) or "NUL" in str(error)
             raise Failed(Failure("22021" if is_text else "22000", f"a value cannot be sent: {error}"), write) from None
         return Command(text, dumped, transformer.types or (), transformer.formats, write)
@@ -87,6 +90,9 @@ class Binder:
         rows, returns_rows = zip(block.rows, writes, strict=False), bool(returning or statement.shape.returning)
         if statement.verb == "call":
             yield from (self.bind(call_sql(statement), call_arguments(statement, row), write) for row, write in rows)
+            return
+        if isinstance(statement, Query):
+            yield from self._of_query(statement, block, writes, returning)
             return
         compared = () if statement.inserts else statement.matched
         text, replan = sql.single(statement, (), returning), _must_replan(statement, block)
@@ -105,13 +111,46 @@ class Binder:
             command.wants_reply = wants_reply
             yield command
 
+    def types_of(self, values: Iterable[Any]) -> tuple[int, ...]:
+        """As `bind` would give them. It is empty if one of them cannot be sent."""
+        try:
+            return tuple([self._transformer.get_dumper(value, PyFormat.AUTO).oid for value in values])
+        except _UNSENDABLE:
+            return ()
 
-def _adapted(statement: Statement, row: Row, integers: list[int]) -> list[Any]:
+    def _of_query(
+        self, statement: Query, block: Block, writes: Iterable[int], returning: tuple[str, ...]
+    ) -> Iterator[Command]:
+        stored = [(at, statement.columns[at]) for at in statement.free]
+        integers = [at for at, column in stored if column.type in oids.INTEGERS]
+        integers += [at for at, each in enumerate(statement.columns) if each in statement.supplied and each.sequence]
+        cast_late = [Values(column, block.column(at)) for at, column in stored if column.type and not column.name]
+        replan = not all(each.cast_cannot_fail for each in cast_late)
+        replan |= bool(statement.table.partitions) and not statement.inserts
+        asks = bool(returning or (statement.sent_shape or statement.shape).returning)
+        wants_reply, table = asks or statement.shape.guard or not statement.inserts, statement.shape.table
+        for row, write in zip(block.rows, writes, strict=False):
+            command = self.bind(b"", _with_wide_integers(row, integers), write)
+            if isinstance(parse := statement.parse_for(command.types), Failure):
+                raise Failed(parse, write)
+            command.sql, command.table = query_sql(statement, parse, returning), table
+            command.replan = replan or parse.outline.may_fail_when_planned or not parse.canonical
+            command.is_kept, command.is_search = write == MANY_WRITES, not (statement.inserts and statement.is_simple)
+            command.wants_reply, command.has_binary_reply = wants_reply, asks
+            yield command
+
+
+def _with_wide_integers(row: Row, integers: list[int]) -> list[Any]:
     # psycopg binds an int as the smallest type that holds it, which would mean a new statement at each change.
     values = list(row)
     for at in integers:
         if type(value := row[at]) is int and -_INT8 <= value < _INT8:
             values[at] = _Int8(value)
+    return values
+
+
+def _adapted(statement: Statement, row: Row, integers: list[int]) -> list[Any]:
+    values = _with_wide_integers(row, integers)
     if list not in map(type, row):
         return values
     columns = zip(statement.columns, values, strict=True)

@@ -14,6 +14,7 @@ import msgspec
 
 from pgsluice.wire.names import quote_identifier
 from pgsluice.wire.returned import MAX_RETURNED_BYTES, ReturnedColumn
+from pgsluice.wire.values import Typed
 from pgsluice_writer import oids
 from pgsluice_writer.catalog.model import Column
 
@@ -28,7 +29,7 @@ _RECORD_HEADER_BYTES = 12
 
 class Binary(msgspec.Struct, frozen=True, gc=False):
     oid: int
-    data: bytes
+    data: bytes | None
 
 
 def returning_sql(column: Column) -> str:
@@ -61,3 +62,10 @@ def returned_value(column: Column, data: bytes | None) -> object:
     if column.type in oids.INTEGERS:
         return int.from_bytes(data, signed=True)
     return UUID(bytes=data) if column.type == oids.UUID else Binary(column.type, data)
+
+
+def as_type(value: object, oid: int) -> object:
+    """For what `returned_value` gave. An int would be bound by its size, and None with no type at all."""
+    if type(value) is int:
+        return Typed(oid, str(value))
+    return Binary(oid, None) if value is None else value

@@ -1,7 +1,6 @@
 """The text of each statement. Users' names are quoted, and their values are never in it."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 
 from pgsluice.wire.names import quote_identifier
 from pgsluice.wire.returned import MAX_RETURNED_BYTES, MAX_RETURNED_ROWS
@@ -9,7 +8,7 @@ from pgsluice_writer import oids
 from pgsluice_writer.catalog.model import Column
 from pgsluice_writer.forms.command import MANY_WRITES, Command
 from pgsluice_writer.forms.returned import for_receipt_sql, returning_sql
-from pgsluice_writer.statement.statement import Positions, Statement
+from pgsluice_writer.statement.statement import Positions, Statement, remembered
 
 # If the planner expects 200 writes or more, it assumes that their keys repeat. A scan then hashes the table's rows
 # instead of the writes, which spills to disk and takes three to five times as long. The price of this cap is that an
@@ -17,7 +16,7 @@ from pgsluice_writer.statement.statement import Positions, Statement
 MAX_HINTED_ROWS = 199
 
 
-@lru_cache(maxsize=8192)
+@remembered
 def single(statement: Statement, nulls: Positions = (), returning: tuple[str, ...] = ()) -> bytes:
     """For one write. The `where` values at `nulls` are None, and bind nothing.
 
@@ -32,29 +31,34 @@ def single(statement: Statement, nulls: Positions = (), returning: tuple[str, ..
     columns = statement.table.columns
     returned = [returning_sql(columns[name]) for name in returning]
     returned += [for_receipt_sql(columns[name]) for name in statement.shape.returning]
-    returned += filter(None, [statement.afterwards])
+    returned += filter(None, [statement.afterwards.format(row="t")])
     if not returned:
         return sql.encode()
     sql += f" returning {', '.join(returned)}"
     # It may write millions of rows, which the service must not have to hold. PostgreSQL refuses most rules in a WITH.
     if not (statement.inserts or statement.finds_one_row or statement.table.has_rules):
-        sql = _with_few_rows(sql, len(returning), len(returned))
+        sql = f"with {with_few_rows(sql, len(returning), len(returned))}"
     return sql.encode()
 
 
-def _with_few_rows(sql: str, for_writes: int, count: int) -> str:
-    """It stops soon after the rows are too many for a receipt, but never at one, which would pass for the only row."""
+def with_few_rows(sql: str, for_writes: int, count: int) -> str:
+    """The last query of a WITH, and a SELECT from it.
+
+    It stops soon after the rows are too many for a receipt, but never at one, which would pass for the only row.
+    """
     names = [f"c{at}" for at in range(count)]
     sizes = ["1", *(f"coalesce(pg_catalog.octet_length({name}), 0)" for name in names[for_writes:])]
     before = f"pg_catalog.sum({' + '.join(sizes)}) over (rows between unbounded preceding and 2 preceding)"
-    rows = f"select *, {before} as before from written limit {MAX_RETURNED_ROWS + 1 if count > for_writes else 2}"
+    rows = (
+        f"select *, {before} as before from pgsluice_written limit {MAX_RETURNED_ROWS + 1 if count > for_writes else 2}"
+    )
     return (
-        f"with written({', '.join(names)}) as ({sql}) "
+        f"pgsluice_written({', '.join(names)}) as ({sql}) "
         f"select {', '.join(names)} from ({rows}) counted where coalesce(before, 0) <= {MAX_RETURNED_BYTES}"
     )
 
 
-@lru_cache(maxsize=8192)
+@remembered
 def unnest(statement: Statement, report_misses: bool) -> bytes:
     """For many writes, with an array for each column. `report_misses` returns the numbers of those with no row."""
     parameters = [f"${number}" for number in range(1, len(statement.columns) + 1)]
@@ -113,7 +117,7 @@ def _insert(statement: Statement, source: str) -> str:
     proposed = {at: f"excluded.{names[at]}" for at in statement.rules}
     conditions = _conditions(statement, proposed, [f"excluded.{quote_identifier(name)}" for name in shape.newer_by])
     if statement.guards_stamps:
-        conditions.append(_stamp_guard())
+        conditions.append(stamp_guard())
     sql += f" update set {_assignments(statement, proposed)}"
     return f"{sql} where {' and '.join(conditions)}" if conditions else sql
 
@@ -126,7 +130,7 @@ def _update_or_delete(statement: Statement, values: dict[int, str], source: str 
     newer = [values[statement.shape.columns.index(name)] for name in statement.shape.newer_by]
     where = " and ".join([where, *_conditions(statement, values, newer)])
     if statement.guards_stamps:
-        where += " and " + _stamp_guard(values[statement.matched[0]] if source else None)
+        where += " and " + stamp_guard(values[statement.matched[0]] if source else None)
     if statement.verb == "delete":
         return f"delete from {table} as t{f' using {source}' if source else ''} where {where}"
     joined = f" from {source}" if source else ""
@@ -144,9 +148,10 @@ def _conditions(statement: Statement, values: dict[int, str], newer: list[str]) 
         before = ", ".join(_as_stored(f"t.{names[at]}", columns[at]) for at in results)
         after = ", ".join(_as_stored(result, columns[at]) for at, result in results.items())
         conditions.append(f"pg_catalog.record_image_ne(row({before}), row({after}))")
-    if statement.condition and conditions:  # It is asked first, so that it sees every row which the write finds.
-        return [f"case when {statement.condition} then {' and '.join(conditions)} end"]
-    return [statement.condition] if statement.condition else conditions
+    condition = statement.condition.format(row="t")
+    if condition and conditions:  # It is asked first, so that it sees every row which the write finds.
+        return [f"case when {condition} then {' and '.join(conditions)} end"]
+    return [condition] if condition else conditions
 
 
 def _as_stored(value: str, column: Column) -> str:
@@ -154,14 +159,14 @@ def _as_stored(value: str, column: Column) -> str:
     return f"({value})::{column.stored_as_sql}{'::text' if column.type == oids.BPCHAR else ''}"
 
 
-def _stamp_guard(joined: str | None = None) -> str:
+def stamp_guard(joined: str | None = None, row: str = "t") -> str:
     """It divides by zero at a row that a later transaction than ours has written.
 
     A very old row can look new, since ids wrap around, and the bound makes that rare. Naming a `joined` value, which is
     never NULL, keeps the server from testing rows that the join would not match.
     """
     zero = f"({joined} is null)::int" if joined else "0"
-    return f"1 / case when pg_catalog.age(t.xmin) between -10000000 and -1 then {zero} else 1 end = 1"
+    return f"1 / case when pg_catalog.age({row}.xmin) between -10000000 and -1 then {zero} else 1 end = 1"
 
 
 def _assignments(statement: Statement, values: dict[int, str]) -> str:

@@ -194,12 +194,14 @@ class Describer:
         return "unreadable", {"bytes": len(message.body)}, message.body
 
     def payload_of(self, shape: Shape, row: tuple[Any, ...], labelled: bool) -> dict[str, object]:
-        values, count = [self._plain(value) for value in row], len(shape.columns)
-        names = [self.clean(name) or f"${at + 1}" for at, name in enumerate(shape.columns + shape.where)]
+        values, count = [self._plain(value) for value in row], len(shape.columns) + shape.parameters
+        named = shape.columns + shape.where or [""] * count
+        names = [self.clean(name) or f"${at + 1}" for at, name in enumerate(named)]
         for at, rule in enumerate(shape.rules):
             values[at] = {rule: values[at]} if rule else values[at]
         pairs = list(zip(names, values, strict=True))
         label = {"operation": shape.operation, "table": self.clean(str(shape.table))} if labelled else {}
+        label |= {"query": self.clean(shape.query)} if shape.query else {}
         return label | {
             name: dict(part) for name, part in [("values", pairs[:count]), ("where", pairs[count:])] if part
         }

@@ -87,7 +87,7 @@ def followers_in(
         statement, first, number = run.statement, number, number + len(run.block)
         if not (statement.changes_rows and statement.table in awaiting):
             continue
-        channel = channel_of(StreamName.parse(message.channel).kind, {statement.shape.table})
+        channel = channel_of(StreamName.parse(message.channel).kind, {statement.shape.table}, statement.shape.mentions)
         for at, trait in enumerate(traits_sought(statement, run.block)):
             if trait is None or trait in watched:
                 body = "" if trait and trait in hit else _body_of(unit, run, run.block.rows[at])
@@ -109,8 +109,9 @@ def _changed_indirectly(statement: Statement) -> frozenset[Hashable]:
 
 
 def _body_of(unit: Unit, run: Run, row: Row) -> str:
-    shape, sent = run.statement.shape, unit.part.message.content.options
-    if run.statement.inserts or shape.guard or run.guard or StandIn in map(type, row):
+    statement, sent = run.statement, unit.part.message.content.options
+    shape = statement.sent_shape if statement.sent_shape and statement.shape.query else statement.shape
+    if statement.inserts or not statement.can_be_run_again or shape.guard or run.guard or StandIn in map(type, row):
         return ""
     try:
         rows = join_rows([encode_row(row[: shape.width])])

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache, partial
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakSet
 
 import msgspec
 
@@ -80,8 +80,8 @@ class Ledger:
     def __init__(self, name: str, queue_in_database: bool, incarnation: str | None = None) -> None:
         """`incarnation` is the server that the leader has checked for losses. Writing to another could hide one."""
         self.name, self._queue_in_database, self.incarnation = name, queue_in_database, incarnation
-        self._on_record = WeakKeyDictionary[Table, set[Hashable]]()
-        """The shapes whose uses have been recorded since each table was described."""
+        self._on_record = WeakSet[Statement]()
+        """Those whose uses have been recorded. A table that is described again has new ones."""
 
     @cached_property
     def of_aside(self) -> "Ledger":
@@ -182,8 +182,9 @@ class Ledger:
 
     def note_use(self, binder: Binder, statements: Collection[Statement]) -> Iterator[Command]:
         """Record each privilege, column and search the first time that a table's writes use it."""
-        statements = [each for each in statements if each.shape not in self._on_record.get(each.table, ())]
-        if uses := {(*each.table.name, *use) for each in statements for use in each.uses - each.table.uses_on_record}:
+        statements = [each for each in statements if each not in self._on_record]
+        by_table = [pair for each in statements for pair in each.uses_by_table.items()]
+        if uses := {(*table.name, *use) for table, own in by_table for use in own - table.uses_on_record}:
             yield self._with_arrays("select {schema}.note_uses($1, $2, $3, $4)", sorted(uses), is_kept=True)
         for each in statements:
             if each.verb == "call":
@@ -195,8 +196,7 @@ class Ledger:
 
     def note_recorded(self, statements: Iterable[Statement]) -> None:
         """After `note_use` has committed."""
-        for each in statements:
-            self._on_record.setdefault(each.table, set()).add(each.shape)
+        self._on_record.update(statements)
 
     def check_lost_uses(self, table: Table) -> Command:
         """It fails with RECORD_CHANGED."""

@@ -6,6 +6,8 @@ from datetime import date, time
 from decimal import Decimal
 from uuid import UUID
 
+from pgsluice.wire.values import Typed
+from pgsluice_writer import oids
 from pgsluice_writer.block import Row
 from pgsluice_writer.decode.runs import Run
 from pgsluice_writer.statement.finding import search_of
@@ -47,6 +49,8 @@ def _unique_where(statement: Statement, row: Row) -> dict[str, str] | None:
 
 
 def _text(value: object) -> str | None:
+    if isinstance(value, Typed) and value.oid in oids.INTEGERS:
+        return value.text
     if isinstance(value, bytes):
         return "\\x" + value.hex()
     if isinstance(value, int):

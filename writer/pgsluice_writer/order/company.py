@@ -1,6 +1,6 @@
 """Which of a batch's writes may share a transaction. No I/O.
 
-`Statement.need` answers from the catalog. Three more things depend on the write or on the batch, and all concern time.
+`Statement.need` answers from the catalog. Four more things depend on the write or on the batch, and all concern time.
 In a shared transaction `now()` is the same for every write, and the times that the service supplies come just before
 it.
 
@@ -8,18 +8,19 @@ it.
 | --- | --- |
 | Has the text "now" for a time | Each such write must get a later time than the last |
 | Is a `transaction()` with both a stamp and a default of `now()` | Its writes must all see one time |
+| Is a `transaction()` that reads `statement_timestamp()` | Each of its statements must see a later time |
 | Is stamped, and another's code reads its table | That code could compare the stamps |
 """
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cache, lru_cache
+from functools import cache
 
 from pgsluice.wire.shape import Shape
 from pgsluice.wire.values import Typed
 from pgsluice_writer.batch import Content
 from pgsluice_writer.decode.runs import Run, Unit, statements_of
-from pgsluice_writer.statement.statement import Positions, Statement
+from pgsluice_writer.statement.statement import Positions, Statement, remembered
 from pgsluice_writer.vectors import Fixed
 
 _NOW = re.compile(r"\bnow\b", re.IGNORECASE)
@@ -34,7 +35,7 @@ class Company:
 
     def suits_content(self, content: Content) -> bool:
         """As far as can be told without its values."""
-        return self._suits_shapes(content.shapes)
+        return self._suits_shapes(content.shapes, content.options.atomic)
 
     def suits_unit(self, unit: Unit) -> bool:
         return not unit.failure and self.suits_content(unit.part.message.content) and self.suits_runs(unit.runs)
@@ -46,9 +47,11 @@ class Company:
             return False
         return not (any(map(_time_positions, statements)) and any(map(says_now, runs)))
 
-    def _judge(self, shapes: tuple[Shape, ...]) -> bool:
+    def _judge(self, shapes: tuple[Shape, ...], is_transaction: bool) -> bool:
         statements = {self._statements[shape] for shape in shapes}
         if not statements or any(each.needs_own_transaction(self._default_is_strict) for each in statements):
+            return False
+        if is_transaction and any(each.reads_statement_clock for each in statements):
             return False
         stamped = [each.table.families for each in statements if each.code.stamps]
         if len(shapes) > 1 and stamped and any(each.suppliable_times for each in statements):
@@ -56,7 +59,7 @@ class Company:
         return all(map(self._used_by_code.isdisjoint, stamped))
 
 
-@lru_cache(maxsize=8192)
+@remembered
 def _time_positions(statement: Statement) -> Positions:
     return tuple(at for at, column in enumerate(statement.columns) if column.may_hold_time)
 

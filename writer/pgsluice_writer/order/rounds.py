@@ -33,7 +33,7 @@ class Round(NamedTuple):
 
 def rounds(statement: Statement, block: Block, keys: Sequence[Hashable]) -> Iterator[Round]:
     """Each is cut to the parameter limit from the real width, whatever the messages said or the batch holds."""
-    limit = batch_limit(len(statement.shape.columns) + len(statement.shape.where))
+    limit = batch_limit(len(statement.columns) - len(statement.supplied))
     for whole, weights in _without_repeats(statement, block, keys):
         for start in range(0, len(whole), limit):
             yield Round(whole.slice(start, start + limit), weights and weights[start : start + limit])

@@ -9,14 +9,14 @@ import re
 from collections.abc import Callable, Hashable, Sequence
 from datetime import date, datetime
 from decimal import Decimal
-from functools import lru_cache
 from typing import Any
 from uuid import UUID
 
+from pgsluice.wire.values import Typed
 from pgsluice_writer import oids
 from pgsluice_writer.block import Block
 from pgsluice_writer.catalog.model import Column
-from pgsluice_writer.statement.statement import Statement
+from pgsluice_writer.statement.statement import Statement, remembered
 
 Normaliser = tuple[type | None, Callable[[Any], Hashable | None]]
 """A type whose values are their own keys, and a function that gives the key of any other value, or None."""
@@ -55,7 +55,7 @@ def key_in(column: Column, value: object) -> Hashable | None:
     return (keys_in(column, [value]) or [None])[0]
 
 
-@lru_cache(maxsize=4096)
+@remembered
 def _normalisers(statement: Statement) -> list[tuple[int, Normaliser]]:
     found = [(at, _normaliser(statement.columns[at])) for at in statement.key_positions or ()]
     if not any(normaliser for _, normaliser in found):
@@ -91,6 +91,8 @@ def _any_but_null(value: object) -> Hashable | None:
 
 
 def _integer(value: object) -> Hashable | None:
+    if type(value) is Typed and value.oid in oids.INTEGERS:
+        value = value.text
     if type(value) is str and re.fullmatch(r"-?[0-9]{1,19}", value):
         return int(value)
     return value if type(value) is int else None

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from pgsluice.errors import InvalidWrite
 from pgsluice.wire.message import VERSION, Body, EncodedRun, join_rows
 from pgsluice.wire.names import Name, StreamName, channel_of, parse_destination
+from pgsluice.wire.queries import shape_of
 from pgsluice.wire.shape import Shape, check_shape
 from pgsluice.wire.values import UNDECODABLE, Reference, encode_row
 from pgsluice_writer.batch import Message
@@ -20,6 +21,7 @@ from pgsluice_writer.catalog.model import Destinations, Table, key_of
 from pgsluice_writer.decode.body import blocks_of, count_rows, open_body
 from pgsluice_writer.errors import Failed
 from pgsluice_writer.ledger.failures import Describer
+from pgsluice_writer.query.text import with_names
 from pgsluice_writer.statement.renaming import with_columns_renamed
 from pgsluice_writer.statement.rules import RULES
 
@@ -59,6 +61,10 @@ class Corrections:
 
     def applied_to(self, write: Write) -> Write:
         shape, row = write
+        if shape.query:
+            renamed = {old: new for old, new in self.columns.items() if new}
+            renamed |= {old.name: new.name for old, new in self.tables.items()}
+            return Write(_with_query(shape, with_names(shape.query, renamed)), row)
         if self.columns:
             if any(self.columns.get(name) in shape.columns for name in shape.columns):
                 raise InvalidWrite(f"{shape.table}: the renaming would give it the same column twice")
@@ -98,6 +104,10 @@ def with_added_columns(message: Message, added: Mapping[str, str], tables: Desti
     return message if extended == writes else _encoded(message, extended)
 
 
+def _with_query(shape: Shape, query: str) -> Shape:
+    return shape if query == shape.query else shape_of(query, shape.parameters, bool(shape.returning), shape.guard)
+
+
 def _with_added(write: Write, added: Mapping[str, str], table: Table) -> Write:
     shape, row = write
     fresh = {name: value for name, value in added.items() if name in table.columns and name not in shape.column_names}
@@ -131,7 +141,8 @@ def _encoded(message: Message, writes: list[Write]) -> Message:
         runs[-1][1].append(encode_row(row))
     encoded = [EncodedRun(msgspec.Raw(msgspec.msgpack.encode(shape)), join_rows(rows)) for shape, rows in runs]
     body = msgspec.msgpack.encode(Body(VERSION, message.content.options, encoded))
-    channel = channel_of(StreamName.parse(message.channel).kind, {shape.table for shape, _ in runs})
+    mentions = {each for shape, _ in runs for each in shape.mentions}
+    channel = channel_of(StreamName.parse(message.channel).kind, {shape.table for shape, _ in runs}, mentions)
     message = _opened(replace(message, body=body, channel=channel))
     if not message.content.shapes:
         raise InvalidWrite("as it was corrected, it is not a write that a producer could send")
@@ -148,6 +159,8 @@ def _edited(writes: list[Write], message: Message, edits: Edits, describer: Desc
             raise InvalidWrite("its edited payload must keep one entry for each of its writes")
         result = list(map(_edited_write, writes, shown, stored))
     if edits.destination != describer.clean(stream.destination):
+        if any(shape.query for shape, _ in result):
+            raise InvalidWrite("it is a statement, so edit the query in its payload, and not its destination")
         if len(stream.names) > 1:
             raise InvalidWrite("it writes several tables, so edit those in its payload, and not its destination")
         table = parse_destination(edits.destination)
@@ -163,6 +176,8 @@ def _edited_write(write: Write, shown: dict[str, Any], stored: object) -> Write:
         raise InvalidWrite(f"its edited payload cannot be used: {error}") from None
     if edited.operation not in (None, shape.operation) or bool(edited.where) != bool(shape.where):
         raise InvalidWrite("an edit can change its names and values, but not what kind of write it is")
+    if shape.query:
+        return _edited_statement(write, shown, edited)
     count, rules = len(shape.columns), shape.rules or ("",) * len(shape.columns)
     values = _edited_cells(list(map(_Cell, shape.columns, rules, row)), shown.get("values", {}), edited.values)
     sought = [_Cell(name, "", value) for name, value in zip(shape.where, row[count:], strict=True)]
@@ -182,6 +197,21 @@ class _Payload(msgspec.Struct, forbid_unknown_fields=True):
     where: dict[str, Any] = {}
     operation: str | None = None
     table: str | None = None
+    query: str | None = None
+
+
+def _edited_statement(write: Write, shown: dict[str, Any], edited: _Payload) -> Write:
+    shape, row = write
+    labels = [f"${number}" for number in range(1, len(edited.values) + 1)]
+    if edited.values.keys() != set(labels):
+        raise InvalidWrite("its edited values must be named $1, $2 and so on")
+    before = shown.get("values", {})
+    cells = _edited_cells(
+        [_Cell(label, "", value) for label, value in zip(before, row, strict=True)], before, edited.values
+    )
+    values = {cell.column: cell.value for cell in cells}
+    query = shape.query if edited.query in (None, shown["query"]) else edited.query or ""
+    return Write(shape_of(query, len(labels), bool(shape.returning), shape.guard), tuple(map(values.get, labels)))
 
 
 class _Cell(NamedTuple):

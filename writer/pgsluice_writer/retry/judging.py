@@ -20,7 +20,6 @@ An insert needs no condition. It notes the rows that it makes, and its followers
 
 from collections.abc import Sequence
 from dataclasses import replace as replace_fields
-from functools import lru_cache
 from typing import Literal
 
 from msgspec.structs import replace
@@ -39,7 +38,7 @@ from pgsluice_writer.ledger.traits import traits_sought
 from pgsluice_writer.ledger.versions import absent_table_key, row_key
 from pgsluice_writer.resources import own_sql
 from pgsluice_writer.retry.stored import CHANGED, GONE, IN_DOUBT, NOT_INSERTED, Stored, code_of
-from pgsluice_writer.statement.statement import Statement
+from pgsluice_writer.statement.statement import Statement, remembered
 
 Mode = Literal["safe", "counters", "overwrite"]
 
@@ -49,13 +48,14 @@ _KEPT_BACK = {
     NOT_INSERTED: "the insert of its row is still among the failed writes",
 }
 _CONDITIONS = {
-    "safe": "{schema}.may_change(t.xmin, null)",
-    "counters": "{schema}.may_change(t.xmin, null)",
-    "overwrite": "{schema}.may_change(t.xmin, pg_catalog.to_jsonb(t.*))",
-    "follow": "t.ctid = any((select {schema}.restored_places())::tid[]) and {schema}.is_restored(t.tableoid, t.ctid)",
+    "safe": "{schema}.may_change({row}.xmin, null)",
+    "counters": "{schema}.may_change({row}.xmin, null)",
+    "overwrite": "{schema}.may_change({row}.xmin, pg_catalog.to_jsonb({row}.*))",
+    "follow": "{row}.ctid = any((select {schema}.restored_places())::tid[])"
+    " and {schema}.is_restored({row}.tableoid, {row}.ctid)",
     "": "",
 }
-_NOTE_RESTORED = "{schema}.note_restored(t.tableoid, t.ctid)"
+_NOTE_RESTORED = "{schema}.note_restored({row}.tableoid, {row}.ctid)"
 
 
 def mode_for(statement: Statement, chosen: Mode) -> Mode:
@@ -76,6 +76,8 @@ def reason_not_to_try(write: Stored, mode: Mode) -> Failure | None:
     for statement in statements_of(write.runs):
         if write.doubt and statement.inserts and not statement.changes_rows:
             return write.doubt
+        if not statement.can_be_judged:
+            return Failure(IN_DOUBT, "the statement may change rows whose versions a retry cannot compare")
         if statement.changes_rows and not (statement.failure or statement.table.has_versions):
             return Failure(IN_DOUBT, f"the versions of the rows of {statement.shape.table} cannot be read")
     return None
@@ -129,8 +131,9 @@ class Judge:
         for unit in write.units:
             for run in unit.runs:
                 statement = run.statement
-                notes_rows = is_followed and statement.table.has_versions and not statement.table.has_rules
-                if statement.changes_rows and statement.table.has_versions and not write.is_follower:
+                has_versions = statement.table.has_versions and statement.takes_conditions
+                notes_rows = is_followed and has_versions and not statement.table.has_rules
+                if statement.changes_rows and has_versions and not write.is_follower:
                     await self._add_judged(execution, write, Unit(unit.part, [run]), index, notes_rows)
                     continue
                 if notes_rows:
@@ -176,7 +179,7 @@ def _may_be_absent(write: Stored, statement: Statement, row: Row) -> bool:
     return statement.verb == "delete" or has_new_key
 
 
-@lru_cache(maxsize=1024)
+@remembered
 def _variant(statement: Statement, mode: str, notes_rows: bool, schema: str) -> Statement:
     afterwards = own_sql(_NOTE_RESTORED, schema) if notes_rows and statement.verb != "delete" else ""
     return replace_fields(statement, condition=own_sql(_CONDITIONS[mode], schema), afterwards=afterwards)

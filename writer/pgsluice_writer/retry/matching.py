@@ -147,5 +147,11 @@ def _can_follow(write: Stored) -> bool:
         or any(each.failure for each in followers)
     ):
         return False
+    if not all(
+        run.statement.takes_conditions and run.statement.can_be_judged
+        for each in (write, *followers)
+        for run in each.runs
+    ):
+        return False
     tables = {run.statement.table for each in followers for run in each.runs}
     return all(table.has_versions and code.writes.isdisjoint(table.families) for table in tables)

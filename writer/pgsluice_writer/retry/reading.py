@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 from pgsluice.errors import InvalidWrite
 from pgsluice.wire.names import Name
 from pgsluice_writer.batch import Content, Message, Part
-from pgsluice_writer.catalog.model import Destinations, FunctionName, Key, Table, key_of
+from pgsluice_writer.catalog.model import FunctionName, Key, Table, keys_of_shape
+from pgsluice_writer.commit.parser import Server
+from pgsluice_writer.commit.parsing import with_parses
 from pgsluice_writer.commit.session import Session
 from pgsluice_writer.commit.settings import FIND_RESERVED_PREFIXES, failing_reserved_settings, prefixes_in
 from pgsluice_writer.commit.targets import with_targets
@@ -21,7 +23,6 @@ from pgsluice_writer.retry.stored import Stored
 from pgsluice_writer.statement.binding import statement_for
 
 Fetch = Callable[..., Awaitable[list[Any]]]
-Describe = Callable[[Collection[Key]], Awaitable[Destinations]]
 
 _AMONG = "in (select unnest(%s::int8[]))"
 _LISTED = f"""select id, operation = 'call', octet_length(body) from {{schema}}.failed
@@ -50,9 +51,9 @@ class Listed(NamedTuple):
 
 
 class Store:
-    def __init__(self, session: Session, fetch: Fetch, describe: Describe, corrections: Corrections) -> None:
-        """`fetch` runs SQL in which {schema} is the installation's. `describe` sees tables as the service does."""
-        self._session, self._fetch, self._describe, self._corrections = session, fetch, describe, corrections
+    def __init__(self, session: Session, fetch: Fetch, server: Server, corrections: Corrections) -> None:
+        """`fetch` runs SQL in which {schema} is the installation's. `server` sees tables as the service does."""
+        self._session, self._fetch, self._server, self._corrections = session, fetch, server, corrections
         self.describer = Describer(session.connection.info.parameter_status("server_encoding") == "UTF8")
         self._chosen: set[int] = set()
         self._tables: dict[Key, Table] = {}
@@ -119,7 +120,7 @@ class Store:
     async def _bind(self, writes: Iterable[Stored], corrections: Corrections) -> None:
         readable = [each for each in writes if not each.failure]
         shapes = {shape for each in readable for shape in each.message.content.shapes}
-        await self._know({key_of(shape) for shape in shapes})
+        await self._know({key for shape in shapes for key in keys_of_shape(shape)})
         statements = [statement_for(shape, self._tables) for shape in shapes]
         self._tables = dict(await with_targets(self._tables, statements, self._session.replies))
         for each in readable if corrections.added else ():
@@ -129,13 +130,14 @@ class Store:
             parts = failing_reserved_settings(
                 parts, prefixes_in(*await self._session.replies([FIND_RESERVED_PREFIXES]))
             )
+        tables = await with_parses(self._tables, parts, self._server)
         for each, part in zip(readable, parts, strict=True):
-            each.units = list(units_of([part], self._tables))
+            each.units = list(units_of([part], tables))
             each.failure = next(filter(None, (unit.failure for unit in each.units)), None)
 
     async def _know(self, keys: set[Key]) -> None:
         if unknown := keys - self._tables.keys():
-            self._tables |= await self._describe(unknown)
+            self._tables |= await self._server.describe(unknown)
 
     async def _match(self, writes: Collection[Stored], keyed: dict[int, Followers]) -> None:
         if not (roots := _roots_of(writes)):

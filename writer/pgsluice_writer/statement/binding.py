@@ -8,15 +8,24 @@ from functools import lru_cache
 from pgsluice.wire.names import Name
 from pgsluice.wire.shape import Shape, combined_keys
 from pgsluice_writer import oids
-from pgsluice_writer.catalog.model import ConflictTarget, Destinations, Table, Verb, key_of
+from pgsluice_writer.catalog.model import ConflictTarget, Destinations, Table, Verb, key_of, keys_of_shape
 from pgsluice_writer.errors import Failure
+from pgsluice_writer.statement.query import Bound, unparsed
 from pgsluice_writer.statement.renaming import with_columns_renamed
 from pgsluice_writer.statement.rules import RULES
 from pgsluice_writer.statement.statement import Statement
 
 
 def statement_for(shape: Shape, destinations: Destinations) -> Statement:
-    return bind(shape, destinations[key_of(shape)])
+    if shape.operation != "execute":
+        return bind(shape, destinations[key_of(shape)])
+    if isinstance(parsed := destinations.get(shape), Bound):
+        return parsed.statement
+    return unparsed(shape, tables_of(shape, destinations))
+
+
+def tables_of(shape: Shape, destinations: Destinations) -> tuple[Table, ...]:
+    return tuple([destinations[key] for key in keys_of_shape(shape)])
 
 
 @lru_cache(maxsize=8192)
@@ -29,6 +38,7 @@ def bind(shape: Shape, table: Table) -> Statement:
 
 
 def _bind(shape: Shape, table: Table, has_lost_values: bool = False) -> Statement:
+    assert shape.operation != "execute"
     verb: Verb = ("upsert" if shape.create else "update") if shape.operation == "increment" else shape.operation
     if verb == "call":
         return Statement(shape, table, verb, failure=_failure_of_call(shape, table))

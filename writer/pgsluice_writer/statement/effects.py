@@ -29,7 +29,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
-from pgsluice_writer.catalog.model import Family, Table
+from pgsluice.wire.names import StreamName
+from pgsluice_writer.catalog.model import Destinations, Family, Table, keys_of
 
 Families = frozenset[Family]
 _NONE: Families = frozenset()
@@ -159,6 +160,21 @@ def possible_effects(table: Table) -> Effects:
         code_writes=code.writes,
         unbounded=code.unbounded,
     )
+
+
+def mentioned_effects(use: str, table: Table) -> Effects:
+    """The most that a statement can do by naming a table or a function."""
+    if use == "write":
+        return possible_effects(table)
+    code = table.read_code if use == "read" else table.all_code
+    reads = code.reads | table.families if use == "read" else code.reads
+    return Effects(code_reads=reads, code_writes=code.writes, unbounded=code.unbounded)
+
+
+def channel_effects(channel: StreamName, tables: Destinations) -> Effects:
+    """The most that any message in it can do."""
+    uses = ["write"] * len(channel.names) + ["read"] * len(channel.reads) + ["call"] * len(channel.calls)
+    return union(mentioned_effects(use, tables[key]) for use, key in zip(uses, keys_of(channel), strict=True))
 
 
 @dataclass

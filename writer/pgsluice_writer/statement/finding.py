@@ -1,9 +1,8 @@
 """Which of a write's values find its row. It goes by names alone, so it serves a write that cannot be bound too."""
 
-from functools import lru_cache
 from typing import NamedTuple
 
-from pgsluice_writer.statement.statement import Statement
+from pgsluice_writer.statement.statement import Statement, remembered
 
 
 class Search(NamedTuple):
@@ -13,11 +12,11 @@ class Search(NamedTuple):
     """The columns of a unique index, if those include one."""
 
 
-@lru_cache(maxsize=4096)
+@remembered
 def search_of(statement: Statement) -> Search | None:
     """For an insert, this is how its row could be found. None if the write lacks the key."""
     shape, table = statement.shape, statement.table
-    if statement.verb == "call" or shape.index:
+    if statement.verb == "call" or shape.index or (shape.query and statement.changes_rows and not shape.key):
         return None
     if shape.where:
         compared = {name: at for at, name in enumerate(shape.where, len(shape.columns))}

@@ -11,9 +11,12 @@ and it changes no unique column, so writes to different ids commute and go in on
 `code` instead, write 2 might take the code that write 1 frees. They would then keep their order, a statement each.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, wraps
+from typing import Any, TypeVar, cast
+
+from msgspec import structs
 
 from pgsluice.wire.names import Name
 from pgsluice.wire.shape import Shape
@@ -25,6 +28,8 @@ from pgsluice_writer.statement.rules import Rule
 
 Positions = tuple[int, ...]
 """Indexes into a row's values."""
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 MAX_INDEX_COLUMNS = 32
 _INSERT_AND_UPDATE: tuple[Verb, Verb] = ("insert", "update")
@@ -65,7 +70,10 @@ class Statement:
     """True in the variant for rows that each stand for several writes."""
     condition: str = ""
     afterwards: str = ""
-    """In a retry's variant, SQL that is asked of each row before the write changes it, and SQL that is run after."""
+    """In a retry's variant, SQL that is asked of each row before the write changes it, and SQL that is run after.
+
+    In both, {row} stands for the table's alias.
+    """
     sent_shape: Shape | None = None
     """The shape as its producer sent it, if an alias has changed it."""
     kept: Positions | None = None
@@ -79,6 +87,29 @@ class Statement:
     def changes_rows(self) -> bool:
         """Whether it may change a row that exists. An upsert that sets nothing is an insert that ignores a conflict."""
         return self.verb in ("update", "delete") or (self.verb == "upsert" and bool(self.rules))
+
+    @property
+    def sets_columns(self) -> bool:
+        return bool(self.rules)
+
+    @property
+    def takes_conditions(self) -> bool:
+        """Whether the service can add to its SQL."""
+        return True
+
+    @property
+    def can_be_judged(self) -> bool:
+        """Whether a retry can see every row that it changes."""
+        return True
+
+    @property
+    def can_be_run_again(self) -> bool:
+        """Whether it could follow a retried insert, and do to that row just what it would have done at first."""
+        return True
+
+    @property
+    def reads_statement_clock(self) -> bool:
+        return False
 
     @property
     def only_counts(self) -> bool:
@@ -102,8 +133,21 @@ class Statement:
         given = range(len(self.shape.columns)) if self.verb == "upsert" else ()
         return tuple(at for at in given if at not in self.rules and at not in self.matched)
 
+    def column_returned(self, name: str, types: Sequence[int] = ()) -> Column | None:
+        """For a later write of its transaction. Here and below, `types` are those that one write was bound with."""
+        return self.table.columns.get(name)
+
+    def columns_for_receipt(self, types: Sequence[int] = ()) -> Sequence[Column]:
+        names = zip(self.shape.returning, (self.sent_shape or self.shape).returning, strict=True)
+        return [structs.replace(self.table.columns[name], name=as_sent) for name, as_sent in names]
+
     @cached_property
-    def uses(self) -> frozenset[Use]:
+    def memory(self) -> dict[Hashable, Any]:
+        """What `remembered` keeps."""
+        return {}
+
+    @cached_property
+    def uses_by_table(self) -> dict[Table, frozenset[Use]]:
         shape, compared = self.shape, self._compared
         columns = {
             "insert": shape.columns + shape.where,
@@ -111,7 +155,8 @@ class Statement:
             "select": (*compared, *shape.newer_by, *shape.returning),
         }
         uses = {(privilege, name) for privilege in self.privileges for name in ("", *columns.get(privilege, ()))}
-        return frozenset(uses).union(("sequence", each.name) for each in self.omitted if each.default_code.draws)
+        uses.update(("sequence", each.name) for each in self.omitted if each.default_code.draws)
+        return {self.table: frozenset(uses)}
 
     @cached_property
     def search(self) -> tuple[str, ...]:
@@ -258,7 +303,7 @@ class Statement:
         A batch may reach a row long after it began, when another session has given the row a later time. So its
         statements raise an error at such a row, and that write gets a transaction of its own.
         """
-        return replace(self, guards_stamps=True) if self.code.stamps and self.rules else self
+        return replace(self, guards_stamps=True) if self.code.stamps and self.sets_columns else self
 
     @cached_property
     def folded(self) -> "Statement":
@@ -282,7 +327,11 @@ class Statement:
         defaults = [each.default_code for each in self.omitted if not (each.supplied_time or each.is_fresh)]
         if any(each.calls_functions or each.has_triggers for each in [*self._code_beside_defaults, *defaults]):
             return False
-        return self.shares_statements and not self.removes_keys and (self.inserts or self.finds_one_row)
+        return self.is_simple and not self.removes_keys and (self.inserts or self.finds_one_row)
+
+    @property
+    def is_simple(self) -> bool:
+        return self.shares_statements
 
     @property
     def may_scan(self) -> bool:
@@ -405,3 +454,16 @@ class Statement:
 
     def _supplying(self, columns: tuple[Column, ...]) -> "Statement":
         return replace(self, columns=self.columns + columns, supplied=columns) if columns else self
+
+
+def remembered(function: Function) -> Function:
+    """Keeps a function's results for as long as the statement that is its first argument lives."""
+
+    @wraps(function)
+    def with_memory(statement: Statement, *others: Hashable) -> Any:
+        try:
+            return statement.memory[function, others]
+        except KeyError:
+            return statement.memory.setdefault((function, others), function(statement, *others))
+
+    return cast(Function, with_memory)

@@ -16,8 +16,8 @@ from enum import IntEnum
 
 import anyio
 
-from pgsluice_coordinator.installation import SILENCE_SECONDS, Installation
-from pgsluice_writer.connection import Connection
+from pgsluice_coordinator.installation import Installation
+from pgsluice_writer.connection import SILENCE_SECONDS, Connection
 
 # A crowd is over when none has been seen for this long.
 CROWD_SECONDS = 0.2

@@ -18,7 +18,7 @@ from pgsluice.errors import InvalidSetting
 from pgsluice.queues.postgres.options import connection_options
 from pgsluice.queues.redis.link import DEFAULT_QUEUE_BYTES
 from pgsluice_coordinator.database import Database
-from pgsluice_coordinator.installation import SILENCE_SECONDS, Frequent, closing
+from pgsluice_coordinator.installation import Frequent, closing
 from pgsluice_coordinator.losses import Loss
 from pgsluice_coordinator.queues import AsideSpan, Leadership, Overview, Survey, Watch
 from pgsluice_coordinator.queues.postgres.high_water import check_high_water, publish_high_water
@@ -28,7 +28,7 @@ from pgsluice_coordinator.schedule.backlog import Read, StreamState
 from pgsluice_coordinator.schedule.window import Chunk
 from pgsluice_writer.api.messages import ContentReader
 from pgsluice_writer.batch import Message, News, Outcome, Part
-from pgsluice_writer.connection import Connection, connect
+from pgsluice_writer.connection import SILENCE_SECONDS, Connection, connect
 from pgsluice_writer.errors import Setback
 
 # Each takes the database a few tens of milliseconds.

@@ -23,6 +23,7 @@ select json_build_object(
         select json_build_object(
             'column', json_build_object(
                 'name', a.attname,
+                'number', a.attnum,
                 'type', base.oid::int8,
                 'array_type', case when base.typtype <> 'c' and base.typdelim = ',' then base.typarray::int8 else 0 end,
                 'is_domain', t.typtype = 'd',
@@ -49,7 +50,6 @@ select json_build_object(
                 'indexed', exists(
                     select from pg_index join pg_attribute on attrelid = indrelid and attnum = any(indkey)
                     where indrelid = any(wanted.members) and attname = a.attname)),
-            'number', a.attnum,
             'default', coalesce(d.adbin, t.typdefaultbin)::text,
             'is_identity', a.attidentity <> '',
             'may_insert', has_column_privilege(c.oid, a.attnum, 'insert') is true,

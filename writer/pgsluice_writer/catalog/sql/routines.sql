@@ -1,6 +1,7 @@
 -- One facts.Routine for each OID in the parameter.
 select json_build_object(
     'oid', p.oid::int8, 'name', p.proname, 'schema', n.nspname, 'volatility', p.provolatile,
+    'schema_note', case when p.oid >= 16384 then obj_description(n.oid, 'pg_namespace') end,
     -- Under this old setting a backslash can hide a quote, so the source cannot be split as usual.
     'language', case when strpos(p.prosrc, chr(92)) > 0 and p.oid >= 16384 and (
             not current_setting('standard_conforming_strings')::bool or p.proconfig::text ~ 'standard_conforming_strings')

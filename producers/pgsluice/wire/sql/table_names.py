@@ -2,16 +2,28 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 from pgsluice.wire.names import Name
-from pgsluice_writer.catalog.facts import EVENTS, Change
-from pgsluice_writer.catalog.tokens import Token, index_of
+from pgsluice.wire.sql.tokens import Token, index_of
+
+Event = Literal["insert", "update", "delete"]
+EVENTS: tuple[Event, ...] = ("insert", "update", "delete")
 
 _STARTS_A_QUERY = {"select", "values", "with", "perform", "insert", "update", "delete", "merge"}
 _ENDS_A_FROM_LIST = {"where", "group", "having", "window", "order", "limit", "offset", "fetch", "for", "into", "when"}
 _ENDS_A_FROM_LIST |= {"union", "intersect", "except", "returning", "set", "conflict", *_STARTS_A_QUERY}
 # UPDATE also appears in FOR UPDATE, FOR NO KEY UPDATE, DO UPDATE and MERGE's THEN UPDATE.
 _BEFORE_OTHER_UPDATES = {"for", "key", "do", "then"}
+
+
+class Change(NamedTuple):
+    """What one statement in some code does to its target. Source has names for things, and a stored tree numbers."""
+
+    table: Name | int
+    event: Event
+    columns: frozenset[str] | frozenset[int] | None = None
+    """Those that it gives values. None if it may give any of them a value, or its default."""
 
 
 @dataclass
@@ -25,7 +37,12 @@ class _Level:
 
 def tables_in(tokens: list[Token]) -> Iterator[Name]:
     """Those of FROM, JOIN and USING, less the queries that a WITH defines."""
-    keywords, defined = [token.keyword for token in tokens], _defined_by_with(tokens)
+    defined = _defined_by_with(tokens)
+    return (name for name in sources_in(tokens) if name.schema or name.name not in defined)
+
+
+def sources_in(tokens: list[Token]) -> Iterator[Name]:
+    keywords = [token.keyword for token in tokens]
     levels, expects_table = [_Level(is_a_query=True)], False
     for at, word in enumerate(keywords):
         level = levels[-1]
@@ -33,7 +50,7 @@ def tables_in(tokens: list[Token]) -> Iterator[Name]:
             continue
         if expects_table and tokens[at].name and word not in (*_STARTS_A_QUERY, "rows", "table"):
             name, end = _name_at(tokens, at)
-            if keywords[end : end + 1] != ["("] and (name.schema or name.name not in defined):
+            if keywords[end : end + 1] != ["("]:
                 yield name
         if word in ("(", "["):
             levels.append(_Level(is_a_query=expects_table, is_in_from_list=expects_table))

@@ -9,8 +9,9 @@ from pgsluice.wire.names import MAX_NAME_BYTES
 _TOKEN = re.compile(
     r"""(?P<space>\s+|--[^\n\r]*)
     | (?P<comment>/\*)
-    | (?P<unknown>[uU]&["'])
+    | (?P<unknown>[uU]&")
     | (?P<string>[eE]'(?:[^'\\]|\\.|'')*'|'(?:[^']|'')*'|\$(?P<tag>(?:[^\W\d]\w*)?)\$.*?\$(?P=tag)\$)
+    | (?P<unclosed>\$(?:[^\W\d]\w*)?\$)
     | (?P<quoted>"(?:[^"]|"")*")
     | (?P<word>(?:[A-Za-z_]|[^\x00-\x7f])(?:[\w$]|[^\x00-\x7f])*)
     | (?P<symbol>\d+|:=|::|(?:(?!--|/\*)[-+*/<>=~!@\#%^&|`?])+|[^'"])
@@ -35,28 +36,30 @@ class Token(NamedTuple):
         return self.text if self.kind in ("word", "quoted") else ""
 
 
+class Placed(NamedTuple):
+    token: Token
+    start: int
+    end: int
+
+
 class Unreadable(Exception):
     """The source uses something whose meaning cannot be seen from here."""
 
 
 def tokens_of(source: str) -> Iterator[Token]:
     """Comments are dropped. Raises Unreadable."""
+    return (each.token for each in placed_tokens_of(source))
+
+
+def placed_tokens_of(source: str) -> Iterator[Placed]:
     at = 0
     while at < len(source):
         match = _TOKEN.match(source, at)
-        if match is None or match["unknown"]:
+        if match is None or match["unknown"] or match["unclosed"]:
             raise Unreadable
-        at, text = match.end(), match[0]
-        if match["comment"]:
-            at = _end_of_comment(source, at)
-        elif match["string"]:
-            yield Token("string", text)
-        elif match["quoted"]:
-            yield Token("quoted", _cut(text[1:-1].replace('""', '"').encode()))
-        elif match["word"]:
-            yield Token("word", _cut(text.encode().lower()))  # The server folds only ASCII letters.
-        elif match["symbol"]:
-            yield Token("symbol", text)
+        at = _end_of_comment(source, match.end()) if match["comment"] else match.end()
+        if token := _token_of(match):
+            yield Placed(token, match.start(), at)
 
 
 def statements_of(source: str) -> list[list[Token]]:
@@ -78,6 +81,17 @@ def index_of(tokens: list[Token], keywords: tuple[str, ...], start: int = 0) -> 
             return at
         depth += (keyword in ("(", "[")) - (keyword in (")", "]"))
     return len(tokens)
+
+
+def _token_of(match: re.Match[str]) -> Token | None:
+    text = match[0]
+    if match["quoted"]:
+        return Token("quoted", _cut(text[1:-1].replace('""', '"').encode()))
+    if match["word"]:
+        return Token("word", _cut(text.encode().lower()))  # The server folds only ASCII letters.
+    if match["string"]:
+        return Token("string", text)
+    return Token("symbol", text) if match["symbol"] else None
 
 
 def _end_of_comment(source: str, at: int) -> int:
