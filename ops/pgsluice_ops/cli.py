@@ -11,6 +11,7 @@ import typer
 from typer.core import TyperGroup
 
 from pgsluice_ops.commands import (
+    advise,
     alias,
     bench,
     config,
@@ -92,6 +93,7 @@ app.command()(pause.resume)
 app.command()(pause.evict)
 app.command()(alias.alias)
 app.command()(explain.explain)
+app.command()(advise.advise)
 app.add_typer(queue.app, name="queue")
 app.add_typer(config.app, name="config")
 app.add_typer(failed.app, name="failed")

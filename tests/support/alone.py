@@ -96,6 +96,15 @@ class Alone:
         for where in keys:
             self.delete(table, where)
 
+    def execute(self, query, params=None, guard=False):
+        """psycopg's own cursor takes the placeholders."""
+        returning = ["*"] if re.search(r"returning[^()]*(\([^()]*\)[^()]*)*$", query) else ()
+        return self._run(query, params, guard=guard, returning=returning, is_raw=False)
+
+    def execute_many(self, query, rows):
+        for params in rows:
+            self._run(query, params, is_raw=False)
+
     def call(self, function, args=()):
         self._run(f"select {qualified(function)}({', '.join(f'${n + 1}' for n in range(len(args)))})", args)
 
@@ -168,17 +177,20 @@ class Alone:
     def _ask(self, query, *values):
         return [] if self._atomic and self._error else self.cursor.execute(query, values).fetchall()
 
-    def _run(self, statement, values, gives_row=False, guard=False, returning=()):
+    def _run(self, statement, values, gives_row=False, guard=False, returning=(), is_raw=True):
         self.count += 1
         receipt = self._first if self._atomic else self.count
-        values = [value.value if type(value).__name__ in RULES else value for value in values]
+        cursor = self.cursor if is_raw else psycopg.Cursor(self.cursor.connection)
+        if is_raw:
+            values = [value.value if type(value).__name__ in RULES else value for value in values]
+            values = [Jsonb(value) if isinstance(value, dict) else value for value in values]
         if returning:
             self.returned.setdefault(receipt, [])
         if self._atomic and (self._error or self._is_stopped):
             return _Anything()
-        statement += " returning *" if gives_row or returning else ""
+        statement += " returning *" if is_raw and (gives_row or returning) else ""
         try:
-            self.cursor.execute(statement, [Jsonb(v) if isinstance(v, dict) else v for v in values], prepare=False)
+            cursor.execute(statement, values, prepare=False)
         except (psycopg.Error, UnicodeError) as error:
             if self._atomic:
                 self._error = error
@@ -186,11 +198,11 @@ class Alone:
                 self.failures[self.count] = error
                 self.returned.pop(receipt, None)
             return _Anything()
-        self._is_stopped = guard and not self.cursor.rowcount
-        names = [column.name for column in self.cursor.description or ()]
-        rows = [dict(zip(names, row, strict=True)) for row in (self.cursor.fetchall() if names else ())]
+        self._is_stopped = guard and not cursor.rowcount
+        names = [column.name for column in cursor.description or ()]
+        rows = [dict(zip(names, row, strict=True)) for row in (cursor.fetchall() if names else ())]
         if returning:
-            self.returned[receipt] += [{name: row[name] for name in returning} for row in rows]
+            self.returned[receipt] += [{name: row[name] for name in returning} if is_raw else row for row in rows]
         return rows[0] if rows else _Anything() if self._is_stopped else None
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
 from itertools import islice, pairwise
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import msgspec
 
@@ -17,8 +17,11 @@ from pgsluice.wire.shape import Shape
 from pgsluice_writer.catalog.facts import Declared
 from pgsluice_writer.catalog.model import Destinations
 from pgsluice_writer.errors import Failure, Setback
+from pgsluice_writer.statement.statement import Statement
 
 Encoded = msgspec.Raw | bytes
+Form = Literal["copy", "unnest", "merged", "reference", "alone"]
+"""The last two are a statement for each write, in a shared transaction and in one of its own."""
 News = tuple[str, Result | ReturnedValues]
 """A producer, and what one of its receipts is to be told."""
 
@@ -203,8 +206,8 @@ class Outcome:
     """By channel."""
     unmatched: Counter[Name] = field(default_factory=Counter)
     """By table, as the producer spelled it."""
-    forms: Counter[str] = field(default_factory=Counter)
-    """How many writes were sent in each statement form."""
+    ran: Counter[tuple[Statement, Form]] = field(default_factory=Counter)
+    """How many of each statement's writes were sent in each form."""
     work_seconds: float = 0.0
     """The time of its statements, less the round trips."""
     scanning: set[Shape] = field(default_factory=set)
@@ -213,6 +216,13 @@ class Outcome:
     """The channels with queries that turned out to need a transaction each."""
     locks: "LockUse | None" = None
     """It is measured only for a table with many partitions."""
+
+    @property
+    def forms(self) -> Counter[str]:
+        forms = Counter[str]()
+        for (_, form), writes in self.ran.items():
+            forms["reference" if form == "alone" else form] += writes
+        return forms
 
     @classmethod
     def given_back(cls, batch: Batch, setback: Setback) -> "Outcome":

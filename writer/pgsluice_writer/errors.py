@@ -86,6 +86,15 @@ class Overdue(Interrupted):
     """It ran far longer than any batch should."""
 
 
+class TooHot(Interrupted):
+    """It would write one row too many times. Nothing has run."""
+
+    def __init__(self, share: float) -> None:
+        """`share` is how much of it one transaction should take."""
+        super().__init__()
+        self.share = share
+
+
 class Stuck(Interrupted):
     """A write's own statement met trouble that is not its fault. The setback stands if it meets that alone too."""
 

@@ -13,13 +13,13 @@ from pgsluice.wire.returned import ReturnedValues
 from pgsluice_writer.batch import Message, Part
 from pgsluice_writer.catalog.model import Destinations, Key, keys_of_shape
 from pgsluice_writer.catalog.query import query_destinations
+from pgsluice_writer.commit.definitions import with_definitions
 from pgsluice_writer.commit.execute import Execution, Tally
 from pgsluice_writer.commit.parser import Server
 from pgsluice_writer.commit.parsing import with_parses
 from pgsluice_writer.commit.savepoints import AS_IF_COMMITTED, RELEASE, SAVE, UNDO
 from pgsluice_writer.commit.session import failure_of, reply_of
 from pgsluice_writer.commit.settings import FIND_RESERVED_PREFIXES, failing_reserved_settings, prefixes_in, set_local
-from pgsluice_writer.commit.targets import with_targets
 from pgsluice_writer.decode.body import open_body
 from pgsluice_writer.decode.runs import Unit, units_of
 from pgsluice_writer.errors import Failed, Failure
@@ -40,7 +40,7 @@ class Applier:
         message = Message("", envelope.first, envelope.rows, envelope.body, content, envelope.channel)
         destinations = await self._describe({key for shape in content.shapes for key in keys_of_shape(shape)})
         statements = [statement_for(shape, destinations) for shape in content.shapes]
-        destinations = await with_targets(destinations, statements, self._replies)
+        destinations = await with_definitions(destinations, statements, self._replies)
         parts, failed, tally = [Part(message, 0, message.rows)], [], Tally()
         backslash_escapes = self.connection.pgconn.parameter_status(b"standard_conforming_strings") != b"on"
         destinations = await with_parses(destinations, parts, Server(self._ask, self._describe, "", backslash_escapes))

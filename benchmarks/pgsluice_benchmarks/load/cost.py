@@ -1,5 +1,6 @@
 """The database's CPU time, WAL and commits for each write, beside direct statements at the same pace."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
@@ -15,14 +16,17 @@ from pgsluice_benchmarks.scratch import Scratch, scratch_space
 from pgsluice_benchmarks.servers import Queue, on_queue
 from pgsluice_benchmarks.service import running_service
 from pgsluice_benchmarks.steady import Schedule, steady_load
+from pgsluice_benchmarks.workloads import statements
 from pgsluice_benchmarks.workloads.metering import Metering
 from pgsluice_benchmarks.workloads.spread import Scattered
+from pgsluice_benchmarks.workloads.statements import Statements
 
 # By then the connections have prepared their statements, and the service has done the purge with which it starts.
 WARM_UP_SECONDS = 5
 # The PostgreSQL queue is vacuumed once in this time, and that is part of its cost.
 MEASURED_SECONDS = 10
 PROBES_PER_SECOND = 100
+BACKLOG_WRITES, DIRECT_WRITES = 200_000, 10_000
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,7 @@ class Load:
     name: str
     work: str
     rate: int
-    workload: Scattered | Metering
+    workload: Scattered | Metering | Statements
     targets: Mapping[Queue, float] = field(default_factory=dict)
     """The most CPU time that it may take, as a share of what direct statements take."""
 
@@ -38,6 +42,10 @@ class Load:
 def _inserts(rate: int, tables: int, targets: Mapping[Queue, float] | None = None) -> Load:
     work = f"{rate:,} inserts a second over {tables} table{'s' if tables > 1 else ''}"
     return Load(f"{rate}-over-{tables}", work, rate, Scattered(0, tables), targets or {})
+
+
+def _statements(name: str, what: str, query: statements.Query) -> Load:
+    return Load(name, f"2,000 {what} a second, by execute", 2000, Statements(0, query), {"redis": 0.25})
 
 
 LOADS = [
@@ -48,7 +56,13 @@ LOADS = [
     _inserts(2000, 1),
     _inserts(2000, 40),
     Load("metering", "500 metered requests a second on 100 hot rows", 500, Metering(0), {"redis": 0.2}),
+    _statements("conditional-update", "updates with a condition", statements.CONDITIONAL_UPDATE),
+    _statements("insert-with-lookup", "inserts with a lookup", statements.INSERT_WITH_LOOKUP),
 ]
+BACKLOGS = {
+    "hot-increments": ("Django's F() increments", statements.DJANGO_INCREMENT),
+    "hot-float-sums": ("float sums with a floor", statements.FLOAT_WITH_FLOOR),
+}
 
 
 def compare(load: Load, bench: Bench) -> Iterator[Reading]:
@@ -61,6 +75,22 @@ def compare(load: Load, bench: Bench) -> Iterator[Reading]:
         yield Reading(f"{work}: CPU", usage.cpu_seconds * 1e6, "µs a write", cpu, target)
         yield Reading(f"{work}: WAL", usage.wal_bytes, "bytes a write", Baseline("direct", direct.wal_bytes))
         yield Reading(f"{work}: commits", usage.commits, "a write", Baseline("direct", direct.commits))
+
+
+def compare_backlog(name: str, bench: Bench) -> Iterator[Reading]:
+    """Both sides run flat out, which makes a direct statement cheaper than it is at a steady pace."""
+    require_usage(bench.servers)
+    what, query = BACKLOGS[name]
+    with sending(bench, Statements(bench.scaled(DIRECT_WRITES), query), math.inf, None) as (scratch, team, _):
+        before = usage_of(scratch)
+        team.begin(None)
+        direct = Baseline("direct", _usage_since(before, scratch, team.finish()).cpu_seconds * 1e6)
+    for queue in bench.queues:
+        usage = _backlog_usage(bench, Statements(bench.scaled(BACKLOG_WRITES), query), queue)
+        work, target = on_queue(f"A backlog of {what} on 100 rows", queue), Target(0.05, at_most=True)
+        yield Reading(
+            f"{work}: CPU", usage.cpu_seconds * 1e6, "µs a write", direct, target if queue == "redis" else None
+        )
 
 
 def latency(bench: Bench) -> Iterator[Reading]:
@@ -114,5 +144,25 @@ def _usage(bench: Bench, load: Load, queue: Queue | None) -> Usage:
     with _ready(bench, load, queue) as (scratch, team, _):
         before = usage_of(scratch)
         team.begin(None)
-        writes = team.finish()
-        return usage_of(scratch).since(before, writes)
+        return _usage_since(before, scratch, team.finish())
+
+
+def _backlog_usage(bench: Bench, workload: Statements, queue: Queue) -> Usage:
+    bench.progress.doing(on_queue("pgsluice", queue))
+    with scratch_space(bench.servers, queue) as scratch, scratch.address.producer() as db:
+        workload.create(scratch)
+        install(scratch)
+        scratch.settle()
+        before = usage_of(scratch)
+        with db.buffered() as buffer:
+            for write in workload.writes():
+                buffer.execute(*workload.statement(scratch.schema, write))
+        with running_service(scratch):
+            db.flush(timeout=600)
+            usage = _usage_since(before, scratch, workload.count)
+        scratch.expect_failed(workload.check(scratch))
+    return usage
+
+
+def _usage_since(before: Usage, scratch: Scratch, writes: int) -> Usage:
+    return usage_of(scratch).since(before, writes)

@@ -13,6 +13,7 @@ from pgsluice_coordinator.database import Database
 from pgsluice_coordinator.installation import Installation
 from pgsluice_coordinator.losses import log_loss, recorded_losses
 from pgsluice_coordinator.queues.redis.source import RedisSource
+from pgsluice_coordinator.ways import IS_SURPLUS
 from pgsluice_writer.api.records import own_sql
 from pgsluice_writer.connection import Connection
 from pgsluice_writer.errors import Setback
@@ -70,6 +71,7 @@ _PURGES = [
             and not exists(select from {{schema}}.queue where producer = old.id)
             and not exists(select from {{schema}}.aside where producer = old.id)""",
     ),
+    _purging("ways", IS_SURPLUS),
     _purging("processes", "seen_at < now() - interval '1 hour'"),
 ]
 _VACUUM = """vacuum (skip_locked, index_cleanup on)

@@ -37,6 +37,7 @@ from pgsluice_coordinator.schedule.flight import Flight
 from pgsluice_coordinator.schedule.scheduler import Dispatch, Scheduler
 from pgsluice_coordinator.schedule.standing import State
 from pgsluice_coordinator.shared import Shared
+from pgsluice_coordinator.ways import Ways
 from pgsluice_coordinator.workers import Job, Pool
 from pgsluice_writer.api.committing import Turn
 from pgsluice_writer.api.tables import Bound
@@ -69,6 +70,7 @@ class LeaderLoop:
         self._version, self._version_in_force, self._rechecked_at = -1, 0, time.monotonic()
         self._noted_at, self._servers_seen = time.monotonic(), len(shared.leadership.incarnations)
         self._aliases_needed: set[tuple[Name, str]] = set()
+        self._ways = Ways(database.connection.has_strict_default)
         self.batches_committed = 0
 
     def wake(self) -> None:
@@ -81,6 +83,7 @@ class LeaderLoop:
         finally:
             self._note_backlog()  # If the queue has just lost writes, these are the ones that we know of.
         await self._store_notes()
+        await self._ways.store(self._database)
 
     async def _keep_stepping(self, until_empty: bool) -> None:
         while True:
@@ -214,6 +217,7 @@ class LeaderLoop:
         await self._source.store_high_water()
         needed, self._aliases_needed = self._aliases_needed, set()
         await note_aliases_needed(self._database, needed)
+        await self._ways.store(self._database, self._noted_at)
 
     def _note_backlog(self) -> None:
         backlog: RowsByDestination = {}
@@ -258,6 +262,8 @@ class LeaderLoop:
                 outcomes.append(outcome)
             if outcome.setback:
                 self._look_again(outcome.setback, outcome.batch)
+        for outcome in outcomes:
+            self._ways.note(outcome)
         if outcomes:
             self.batches_committed += len(outcomes)
             self._intake.strays.update(await self._source.acknowledge(outcomes, self._errands.take_untold()))

@@ -17,7 +17,7 @@ async def explain(
     table: Annotated[str, typer.Argument(metavar="TABLE", help="A table or function: name, or schema.name.")],
     as_json: AsJson = False,
 ) -> None:
-    """Say how a table's writes run, what they wait for, and which trigger, index or policy is why."""
+    """Say how a table's writes have run, what they wait for, and which trigger, index or policy is why."""
     from pgsluice.wire.names import parse_destination
     from pgsluice_ops.explain.ask import explain_destination
     from pgsluice_ops.explain.operations import lines_of

@@ -2,10 +2,10 @@
 
 from pgsluice.wire.names import Name
 from pgsluice_ops.doctor.finding import Finding
-from pgsluice_ops.explain.operations import WAYS, typical_shapes
+from pgsluice_ops.explain.typical import typical_shapes
 from pgsluice_ops.target import Connection, Target
 from pgsluice_ops.text import listed
-from pgsluice_writer.api.tables import LostUse, Need, Packing, Table, bind, described
+from pgsluice_writer.api.tables import PACKINGS, LostUse, Need, Packing, Table, bind, described
 
 # A table is busy if the server has counted this many changes to it. Only the busiest are looked at closely.
 BUSY_ROWS, MAX_EXAMINED = 1000, 50
@@ -86,13 +86,13 @@ async def _check_speed(target: Target, connection: Connection) -> list[Finding]:
     findings = []
     for name, used in busy.items():
         if (slowest := _slowest(tables[name], used)).packing > Packing.SET_STATEMENT:
-            text = f"{name} is busy, and gets {WAYS[slowest.packing]}, because {slowest.reason}"
+            text = f"{name} is busy, and gets {PACKINGS[slowest.packing]}, because {slowest.reason}"
             findings.append(Finding("speed", "warning", f"{text}: see `pgsluice explain {name}`"))
     return findings
 
 
 def _slowest(table: Table, privileges: list[str]) -> Need:
     """Of the most ordinary write of each kind that it has had."""
-    shapes = {shape.operation: shape for _, shape in reversed(list(typical_shapes(table)))}
+    shapes = {shape.operation: shape for shape in reversed(list(typical_shapes(table)))}
     statements = [bind(shape, table) for operation, shape in shapes.items() if operation in privileges]
     return max((each.need for each in statements if not each.failure), default=Need())

@@ -1,1 +1,1 @@
-"""What `pgsluice explain` says. It binds typical writes just as the service would bind them."""
+"""What `pgsluice explain` and `pgsluice advise` say: how writes run, and why."""

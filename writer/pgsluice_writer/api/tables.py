@@ -20,3 +20,4 @@ from pgsluice_writer.statement.effects import (
 from pgsluice_writer.statement.held import described, why_held
 from pgsluice_writer.statement.query import Bound
 from pgsluice_writer.statement.statement import Statement
+from pgsluice_writer.statement.ways import PACKINGS, Way, way_of

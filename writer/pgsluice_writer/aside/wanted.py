@@ -45,7 +45,13 @@ def _wanted(statement: Statement) -> list[tuple[RowLock, Positions]]:
 
 
 def _own_row(statement: Statement) -> Iterator[tuple[RowLock, Positions]]:
-    if statement.changes_rows and statement.key_positions and statement.finds_one_row:
+    """A policy may need the write's own settings, which the question does not have."""
+    if (
+        statement.changes_rows
+        and statement.key_positions
+        and statement.finds_one_row
+        and not statement.table.has_policies
+    ):
         is_strong = statement.verb == "delete"
         names = tuple(statement.columns[at].name for at in statement.key_positions)
         yield RowLock(statement.table.oid, names, "update" if is_strong else "no key update"), statement.key_positions

@@ -65,6 +65,7 @@ class Closure:
     """It draws values that rise as they are drawn, as `nextval` does."""
     reads_running_clock: bool = False
     """It reads a time that moves on within a transaction."""
+    reads_settings: bool = False
     checks_clock: bool = False
     """A check reads the transaction's time, and could tell that from one which the service has supplied."""
     stamps: frozenset[str] = frozenset()
@@ -98,6 +99,7 @@ class Closure:
             unbounded=any(each.unbounded for each in many),
             draws=any(each.draws for each in many),
             reads_running_clock=any(each.reads_running_clock for each in many),
+            reads_settings=any(each.reads_settings for each in many),
             checks_clock=any(each.checks_clock for each in many),
             stamps=frozenset().union(*(each.stamps for each in many)),
             calls_functions=any(each.calls_functions for each in many),

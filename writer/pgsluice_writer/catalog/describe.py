@@ -46,13 +46,16 @@ def describe_table(relation: Relation, facts: Facts) -> Table:
         referenced=referenced_columns(relation, facts),
         constrained=_constrained(relation) | referencing,
         watched=_watched(relation) | referencing,
+        watched_when_proposed=_watched_when_proposed(relation),
+        checks=tuple(relation.checks),
+        has_policies=relation.has_active_policies,
         computed={verb: computed_columns(relation, verb, facts) for verb in ("insert", "update")},
         partition_columns=frozenset(relation.partition_columns),
         partitions=len(members) - 1 if relation.partition_columns else 0,
         is_hypertable=relation.is_hypertable,
         has_rules=relation.has_rules,
         passes_writes_on=relation.has_rules or facts.has_plain_heirs(relation),
-        is_indirect=is_rewritten or relation.has_active_policies or facts.has_plain_heirs(relation),
+        is_indirect=is_rewritten or facts.has_plain_heirs(relation),
         has_versions=relation.kind in "rp" and relation.may_read_versions and not relation.has_foreign_member,
         code=code,
         cascade_code=closure_of(facts, basis, lambda walk: walk.cascades_from(oid)),
@@ -128,8 +131,10 @@ def _constrained(relation: Relation) -> frozenset[str]:
 
 
 def _watched(relation: Relation) -> frozenset[str]:
-    columns = [attribute.column for attribute in relation.attributes]
-    # A generated column can fail on any value that it reads, and another encoding on any text.
-    if not relation.is_utf8 or any(column.generated for column in columns):
-        return frozenset(column.name for column in columns)
-    return _constrained(relation).union(*(index.columns for index in relation.indexes if index.has_expressions))
+    indexed = (index.columns for index in relation.indexes if index.unique or index.has_expressions)
+    return _watched_when_proposed(relation).union(*indexed)
+
+
+def _watched_when_proposed(relation: Relation) -> frozenset[str]:
+    checked = (check.columns for check in relation.checks if not check.is_plain)
+    return frozenset(relation.generated_from).union(relation.partition_columns, relation.policy_columns, *checked)

@@ -10,7 +10,7 @@ from pgsluice.wire.names import Name
 from pgsluice.wire.sql.table_names import Event
 from pgsluice_writer.catalog.aliases import Aliases
 from pgsluice_writer.catalog.graph import Graph
-from pgsluice_writer.catalog.model import Column
+from pgsluice_writer.catalog.model import Check, Column
 
 # Objects that came with the server have lower OIDs.
 FIRST_USER_OID = 16384
@@ -89,7 +89,6 @@ class Relation(msgspec.Struct):
     root: int = 0
     """For a partition, the table at the top. For any other, itself."""
     schema_note: str | None = None
-    is_utf8: bool = True
     has_rules: bool = False
     has_active_policies: bool = False
     is_hypertable: bool = False
@@ -101,12 +100,17 @@ class Relation(msgspec.Struct):
     attributes: list[Attribute] = []
     member_types: list[int] = []
     indexes: list[Index] = []
-    checked: list[str] = []
+    checks: list[Check] = []
+    policy_columns: list[str] = []
     generated_from: list[str] = []
-    """The columns that its checks read, and those that its generated columns do."""
+    """The columns that its active policies read, and those that its generated columns do."""
     partition_columns: list[str] = []
     triggers: list[Trigger] = []
     expressions: list[Expression] = []
+
+    @property
+    def checked(self) -> set[str]:
+        return {name for check in self.checks for name in check.columns}
 
 
 class Routine(msgspec.Struct):

@@ -90,6 +90,13 @@ class UniqueIndex(msgspec.Struct, frozen=True):
     equates_nulls: bool = False
 
 
+class Check(msgspec.Struct, frozen=True):
+    oid: int
+    columns: tuple[str, ...]
+    is_plain: bool
+    """It holds for the whole table, and reads only those columns, each by its name."""
+
+
 class Parent(NamedTuple):
     """A foreign key, as its child sees it. The two tuples are in the same order."""
 
@@ -154,7 +161,10 @@ class Table:
     constrained: frozenset[str] = frozenset()
     """Columns whose values a constraint, a domain, the partitioning or a generated column looks at."""
     watched: frozenset[str] = frozenset()
-    """Columns in which a value of the right type can still be refused, or be noticed after it is overwritten."""
+    """Columns whose values can matter to more than the row's own checks, even if they are soon overwritten."""
+    watched_when_proposed: frozenset[str] = frozenset()
+    """The same for a row that an upsert proposes, and does not insert."""
+    checks: tuple[Check, ...] = ()
     computed: Mapping[Verb, frozenset[str]] = field(default_factory=dict)
     """For an insert and an update, the columns that are generated, or that triggers may set."""
     partition_columns: frozenset[str] = frozenset()
@@ -162,10 +172,11 @@ class Table:
     is_hypertable: bool = False
     has_rules: bool = False
     """A view has one too."""
+    has_policies: bool = False
     passes_writes_on: bool = False
     """It has rules or heirs, so its writes may change rows that belong to another table."""
     is_indirect: bool = False
-    """It is a view or a foreign table, or has rules, policies or heirs, so a key does not say which rows change."""
+    """It is a view or a foreign table, or has rules or heirs, so a key does not say which rows change."""
     has_versions: bool = False
     """The service can read its rows' `xmin`."""
     code: Mapping[Verb, Closure] = field(default_factory=dict)
@@ -196,8 +207,8 @@ class Table:
     uses_on_record: frozenset[Use] = frozenset()
     is_awaiting: bool = False
     """A failed write would have created a row in it. `ledger.followers` says what that means."""
-    target_sql: Mapping[int, str] = field(default_factory=dict)
-    """By OID, the definitions of the conflict targets that need one. `commit.targets` fetches them."""
+    definitions: Mapping[int, str] = field(default_factory=dict)
+    """By OID, the SQL of its checks, and of the conflict targets that need it. `commit.definitions` fetches them."""
     similar: str | None = None
     """For a missing table, one that may have been meant."""
     basis: Basis = field(default_factory=Basis)

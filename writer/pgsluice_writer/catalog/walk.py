@@ -190,10 +190,6 @@ class Walk:
             self._need(Packing.STATEMENT_EACH, f"{relation.name} is a view", Remedy.WRITE_TABLE)
         elif relation.has_rules:
             self._need(Packing.STATEMENT_EACH, f"{relation.name} has rules", Remedy.MOVE_OUT)
-        elif relation.has_active_policies:
-            policies = ", ".join(sorted({each.name for each in relation.expressions if each.kind == "policy"}))
-            reason = f"{relation.name} has row-level security, with the policy {policies or 'of refusing all'}"
-            self._need(Packing.STATEMENT_EACH, reason, Remedy.NONE)
         elif self._facts.has_plain_heirs(relation):
             self._need(Packing.STATEMENT_EACH, f"{relation.name} has tables that inherit from it", Remedy.WRITE_TABLE)
 
@@ -279,7 +275,7 @@ class Walk:
                 need = Need(Packing.STATEMENT_EACH, f"{where} reads the statement's time", Remedy.SEND_TIME)
                 self.findings.append(Closure(need, draws=True, reads_running_clock=True))
             case Behaviour.READS_SETTING:
-                self._need(Packing.STATEMENT_EACH, f"{where} reads a setting", Remedy.NONE)
+                self.findings.append(Closure(reads_settings=True))
             case Behaviour.CLOCK:
                 self._alone(f"{where} reads the transaction's time", Remedy.SEND_TIME)
             case Behaviour.SEES_TRANSACTION:

@@ -14,13 +14,13 @@ from pgsluice_writer.aside.writes import Aside
 from pgsluice_writer.batch import Batch, Outcome, Part, Stop
 from pgsluice_writer.catalog.load import load_destinations
 from pgsluice_writer.catalog.model import Destinations, Key
+from pgsluice_writer.commit.definitions import with_definitions
 from pgsluice_writer.commit.in_order import InOrder, note_trouble
 from pgsluice_writer.commit.parser import Server
 from pgsluice_writer.commit.parsing import forget_parses, with_parses
 from pgsluice_writer.commit.session import Session
 from pgsluice_writer.commit.settings import failing_reserved_settings
 from pgsluice_writer.commit.stretches import Stretches
-from pgsluice_writer.commit.targets import with_targets
 from pgsluice_writer.commit.together import commit_together
 from pgsluice_writer.commit.transaction import COMMIT, Transactions
 from pgsluice_writer.commit.turn import Turn
@@ -77,7 +77,7 @@ async def fail_batch(session: Session, batch: Batch, ledger: Ledger, failure: Fa
 
 async def _open(session: Session, batch: Batch, ledger: Ledger, aside: Aside) -> Transactions:
     transactions = Transactions(session, batch, ledger, aside)
-    defined = await with_targets(
+    defined = await with_definitions(
         batch.destinations, transactions.statements.values(), lambda asked: transactions.begin(*asked, COMMIT)
     )
     defined = await with_parses(defined, batch.parts, _server_of(transactions))

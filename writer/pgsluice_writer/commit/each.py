@@ -11,6 +11,9 @@ Each transaction has the database's own isolation level, and only the barrier wa
 crash loses some tail of the stretch, rows and marks together, and those writes are applied again. Nobody is told
 anything before the barrier has committed.
 
+Among writes that could share a transaction, but for a few bad ones, a small *group* may stand in the place of one
+write. Its failure condemns none of them, and they are then taken singly.
+
 After an error the server skips all the rest of the pipeline, so no mark can jump over a write that has not been
 settled. The command that failed names its write, and an error at COMMIT does too. The next stretch starts by recording
 that failure. A pooler may have given it another backend, and would hide a crash that took the unconfirmed commits in
@@ -18,17 +21,19 @@ between, so `Transactions.begin` checks that there was none.
 """
 
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 from pgsluice_writer.catalog.closure import Closure
-from pgsluice_writer.commit.execute import Execution
-from pgsluice_writer.commit.transaction import COMMIT, Transactions
-from pgsluice_writer.decode.runs import Unit, repeats_among, statements_of, statements_that_ran
+from pgsluice_writer.commit.execute import MIN_UNNEST_ROWS, Execution
+from pgsluice_writer.commit.transaction import COMMIT, IMMEDIATE, Transactions
+from pgsluice_writer.decode.runs import Unit, joined, repeats_among, statements_of, statements_that_ran
 from pgsluice_writer.errors import Failed, Stuck
 from pgsluice_writer.forms.command import Command, Reply
 from pgsluice_writer.ledger.failures import FailedWrite
 from pgsluice_writer.ledger.returned import ReceiptValues, values_for_receipts
+from pgsluice_writer.order.plan import plan
 from pgsluice_writer.statement.statement import Statement
 
 _BEGIN, _COMMIT_AND_CHAIN = Command(b"begin"), Command(b"commit and chain")
@@ -38,16 +43,30 @@ class Reached(NamedTuple):
     settled: int
     """If that is not all of the units, the next has been given its failure, or is stuck."""
     stuck: Stuck | None = None
+    suspects: int = 0
+    """If a group was not committed instead, its size."""
 
 
-async def commit_each(transactions: Transactions, units: Sequence[Unit], lock_seconds: float) -> Reached:
-    return await _Stretch(transactions, units, lock_seconds).commit()
+class Grouping(NamedTuple):
+    size: int
+    admits: Callable[[Unit], bool]
+
+
+async def commit_each(
+    transactions: Transactions, units: Sequence[Unit], lock_seconds: float, grouping: Grouping
+) -> Reached:
+    return await _Stretch(transactions, units, lock_seconds, grouping).commit()
 
 
 class _Stretch:
     """It stands between an `Execution` and the session, and puts each write's commands in their transaction."""
 
-    def __init__(self, transactions: Transactions, units: Sequence[Unit], lock_seconds: float) -> None:
+    def __init__(
+        self, transactions: Transactions, units: Sequence[Unit], lock_seconds: float, grouping: Grouping
+    ) -> None:
+        self._grouping = grouping
+        self._groups: dict[int, int] = {}
+        """The size of each, by the index of its first unit."""
         self._transactions, self._units, self._repeats = transactions, units, set[int]()
         self._lock_seconds = lock_seconds
         self._runs = [run for unit in units if not unit.failure for run in unit.runs]
@@ -56,6 +75,7 @@ class _Stretch:
         self._ledger, self._tag, self._following = transactions.ledger, transactions.batch.tag, transactions.following
         # WHEN OTHERS would catch a lock timeout, so such code has none, and is cancelled instead.
         timeout = None if self._code.catches_errors else b"%d" % (lock_seconds * 1000)
+        self._opening = self._ledger.open_for_one(self._tag, timeout)
         self._claim = self._ledger.claim_for_one(self._tag, timeout, keeps_retries_out=False)
         self._claim_and_lock = self._ledger.claim_for_one(self._tag, timeout, keeps_retries_out=True)
         self._open: int | None = None
@@ -77,7 +97,8 @@ class _Stretch:
                 await execution.finish()
         except Failed as failed:
             assert failed.write is not None  # Any other error has become a setback.
-            settled, units[failed.write].failure = failed.write, failed.failure
+            if (settled := failed.write) not in self._groups:
+                units[settled].failure = failed.failure
             # A value that cannot be sent is found before its transaction is opened.
             settled = min(settled, self._next if self._open is None else self._open)
         except Stuck as trouble:
@@ -92,6 +113,8 @@ class _Stretch:
         on_record, indexes = self._to_note() if reached_barrier else (), range(settled)
         transactions.account_for(on_record, self._failures(indexes), self._returned(indexes), [execution.tally])
         transactions.note_repeats(units[index] for index in self._repeats if index < settled)
+        if suspects := self._groups.get(settled, 0):
+            return Reached(settled, None, suspects)
         return Reached(settled, stuck)
 
     async def run(self, commands: Iterable[Command], replies: list[Reply]) -> None:
@@ -118,7 +141,7 @@ class _Stretch:
             noted |= fresh
             has_followers = following.is_needed and following.has_followers(unit, watched)
             if notes or has_followers or unit.part.message.content.returns:
-                await execution.add_in_order(waiting)
+                await self._add(waiting)
                 execution.add_own(notes)
                 waiting = []
             if has_followers or unit.part.message.content.returns:
@@ -126,17 +149,37 @@ class _Stretch:
                 if returned := self._returned(range(index, index + 1)):
                     execution.add_own([self._ledger.keep_returned(returned)])
                 execution.add_own(following.keeping([unit], watched, [tally]) if has_followers else [])
-        await execution.add_in_order(waiting)
+        await self._add(waiting)
+
+    async def _add(self, units: list[tuple[int, Unit]]) -> None:
+        size, admits = self._grouping
+        # A gap in the indexes is a unit that is settled without being run, which no group may span.
+        for (is_admitted, _), alike in groupby(
+            enumerate(units), lambda each: (admits(each[1][1]), each[1][0] - each[0])
+        ):
+            neighbours = [each for _, each in alike]
+            while is_admitted and len(group := neighbours[:size]) >= MIN_UNNEST_ROWS:
+                first, neighbours = group[0][0], neighbours[size:]
+                planned, self._groups[first] = plan(joined(unit for _, unit in group)), len(group)
+                await self._execution.add_planned(self._transactions.session, planned.early, first)
+            await self._execution.add_in_order(neighbours)
 
     def _in_transactions(self, commands: Iterable[Command]) -> Iterator[Command]:
         for command in commands:
             if (write := command.write) != self._open and write is not None:
                 yield from self._up_to(write)
-                self._open, self._next, unit = write, write + 1, self._units[write]
-                yield (self._claim_and_lock if self._following.keeps_retries_out else self._claim)(unit.part)
-                if unit.digest:
-                    yield self._ledger.claim_keys([unit.digest])
+                self._open, self._next = write, write + self._groups.get(write, 1)
+                yield from self._claims(self._units[write : self._next])
             yield command
+
+    def _claims(self, units: Sequence[Unit]) -> Iterator[Command]:
+        if len(units) > 1:
+            yield from (self._opening, *self._following.opening(), IMMEDIATE)
+            yield self._ledger.claim([unit.part for unit in units])
+            return
+        yield (self._claim_and_lock if self._following.keeps_retries_out else self._claim)(units[0].part)
+        if digest := units[0].digest:
+            yield self._ledger.claim_keys([digest])
 
     def _up_to(self, index: int) -> Iterator[Command]:
         """Commit the open transaction, and record the units before `index` that are settled without being run."""

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from psycopg.abc import Buffer
 
 from pgsluice.wire.names import Name
+from pgsluice_writer.batch import Form
 from pgsluice_writer.block import Block
 from pgsluice_writer.commit.returning import Allowance, ReturnedByReceipt
 from pgsluice_writer.commit.session import Runner, Session
@@ -24,10 +25,11 @@ from pgsluice_writer.forms.arrays import unnest_command
 from pgsluice_writer.forms.binary_copy import can_copy, copy_data
 from pgsluice_writer.forms.command import MANY_WRITES, Command, Reply
 from pgsluice_writer.forms.json_values import with_json
+from pgsluice_writer.forms.merge import merge_commands
 from pgsluice_writer.forms.missing import without_nans
 from pgsluice_writer.forms.reference import Binder
 from pgsluice_writer.order.plan import Step, unplanned
-from pgsluice_writer.order.rounds import Round, rounds
+from pgsluice_writer.order.rounds import hot_writes, rounds, without
 from pgsluice_writer.statement.statement import Statement
 
 log = logging.getLogger("pgsluice")
@@ -42,7 +44,7 @@ ROWS_FOR_EACH_PARTITION, MAX_JOINED_PARTITIONS = 2, 128
 @dataclass
 class Tally:
     unmatched: Counter[Name] = field(default_factory=Counter)
-    forms: Counter[str] = field(default_factory=Counter)
+    ran: Counter[tuple[Statement, Form]] = field(default_factory=Counter)
     returned: ReturnedByReceipt = field(default_factory=ReturnedByReceipt)
     hits: list[tuple[Statement, Block]] = field(default_factory=list)
     """The updates and deletes that found a row, and ran code which must see each write once."""
@@ -80,15 +82,20 @@ class Execution:
                 block = Block([run.block.rows[0] for run in runs])
                 await self._add_reference_step(Step(runs[0].statement, block, [], runs), indexes)
 
-    async def add_planned(self, session: Session, steps: Iterable[Step]) -> None:
-        """Add steps in the fast forms, where those apply. A failure then names no write."""
+    async def add_planned(self, session: Session, steps: Iterable[Step], write: int = MANY_WRITES) -> None:
+        """Add steps in the fast forms, where those apply. A failure then names `write`, and no one of their own."""
         for step in steps:
-            if step.returned or not step.statement.shares_statements or len(step.block) < MIN_UNNEST_ROWS:
-                await self._add_reference_step(step, repeat(MANY_WRITES))
+            if not (step.returned or step.awaits) and session.connection.has_array_nulls:
+                step = self._without_merged(step, write)
+            if not step.block:
                 continue
-            step = await self._ready(step, MANY_WRITES)
-            for each, prepared in _in_fast_forms(session, step) if step.block else ():
-                await self._add_round(session, _statement_of(step, each), each, prepared)
+            if step.returned or not step.statement.shares_statements or len(step.block) < MIN_UNNEST_ROWS:
+                await self._add_reference_step(step, repeat(write))
+                continue
+            step = await self._ready(step, write)
+            for block, prepared in _in_fast_forms(session, step) if step.block else ():
+                self._add_settings(step, write)
+                await self._add_round(session, step.statement, block, prepared, write)
 
     async def finish(self) -> Tally:
         """More may be added afterwards."""
@@ -112,9 +119,9 @@ class Execution:
             commands = _each_after(changes, commands) if any(changes) else commands
         if returned:
             self._queued.append(_Queued(commands, len(step.block), partial(self._note_changed_rows, step)))
-            self.tally.forms["reference"] += len(step.block)
+            self.tally.ran[statement, self._reference_form] += len(step.block)
         else:
-            self._add_reference(statement, Round(step.block), commands)
+            self._add_reference(statement, step.block, commands)
 
     async def _ready(self, step: Step, write: int) -> Step:
         """The step as it will be sent, once what it depends on has run."""
@@ -124,26 +131,54 @@ class Execution:
         statement = step.statement.in_shared_transaction if self._is_shared else step.statement
         return replace(step, statement=statement, block=with_json(statement, step.block))
 
+    def _without_merged(self, step: Step, write: int) -> Step:
+        """Adds the writes of its hot rows, if they can be merged, and returns the rest."""
+        statement = step.statement.in_shared_transaction
+        if not (hot := hot_writes(step)):
+            return step
+        block = with_json(statement, step.block if len(hot) == len(step.block) else step.block.take(hot))
+        try:
+            commands = merge_commands(self._binder, statement, block)
+        except Exception as error:
+            report_bug("the merging form", error)
+            commands = None
+        if commands is None:
+            return step
+        self._add_settings(step, write)
+        count_misses = partial(self._count_merged, statement)
+        self._queued.append(_Queued([replace(each, write=write) for each in commands], 1, count_misses))
+        self.tally.ran[statement, "merged"] += len(block)
+        return without(step, hot)
+
+    def _add_settings(self, step: Step, write: int) -> None:
+        """All of its writes have the same."""
+        if step.statement.sees_settings and (change := self._settings.change_to(step.runs[0].settings, write)):
+            self.add_own([change])
+
     async def _add_round(
-        self, session: Session, statement: Statement, each: Round, prepared: Command | Buffer | None
+        self, session: Session, statement: Statement, block: Block, prepared: Command | Buffer | None, write: int
     ) -> None:
         if prepared is None:
-            self._add_reference(statement, each, self._binder.commands(statement, each.block, repeat(MANY_WRITES)))
+            self._add_reference(statement, block, self._binder.commands(statement, block, repeat(write)))
         elif isinstance(prepared, Command):
-            count_misses = partial(self._count_unnest, statement, each)
+            prepared.write, count_misses = write, partial(self._count_unnest, statement, len(block))
             self._queued.append(_Queued([prepared], 1, count_misses) if prepared.wants_reply else _Queued([prepared]))
-            self.tally.forms["unnest"] += len(each.block)
+            self.tally.ran[statement, "unnest"] += len(block)
         else:
             await self._flush()
             await session.copy(sql.copy(statement), prepared)
-            self.tally.forms["copy"] += len(each.block)
+            self.tally.ran[statement, "copy"] += len(block)
 
-    def _add_reference(self, statement: Statement, each: Round, commands: Iterable[Command]) -> None:
+    def _add_reference(self, statement: Statement, block: Block, commands: Iterable[Command]) -> None:
         if statement.verb in ("update", "delete"):
-            self._queued.append(_Queued(commands, len(each.block), partial(self._count_reference, statement, each)))
+            self._queued.append(_Queued(commands, len(block), partial(self._count_reference, statement, block)))
         else:
             self._queued.append(_Queued(commands))
-        self.tally.forms["reference"] += len(each.block)
+        self.tally.ran[statement, self._reference_form] += len(block)
+
+    @property
+    def _reference_form(self) -> Form:
+        return "reference" if self._is_shared else "alone"
 
     async def _flush(self) -> None:
         queued, self._queued, replies = self._queued, [], list[Reply]()
@@ -169,24 +204,22 @@ class Execution:
         for run, reply in zip(step.runs, replies, strict=False):
             assert run.returned is not None
             run.returned.changed_row = reply.count > 0
-        self._count_reference(step.statement, Round(step.block), replies)
+        self._count_reference(step.statement, step.block, replies)
 
-    def _count_reference(self, statement: Statement, each: Round, replies: list[Reply]) -> None:
-        self._count(statement, each, [at for at, reply in enumerate(replies) if not reply.count])
+    def _count_reference(self, statement: Statement, block: Block, replies: list[Reply]) -> None:
+        hits = [at for at, reply in enumerate(replies) if reply.count]
+        self._count_misses(statement, len(replies) - len(hits))
         if statement.code.notices_each_write or statement.code.writes:
-            self.tally.hits.append(
-                (statement, each.block.take([at for at, reply in enumerate(replies) if reply.count]))
-            )
+            self.tally.hits.append((statement, block.take(hits)))
 
-    def _count_unnest(self, statement: Statement, each: Round, replies: list[Reply]) -> None:
-        if _must_name_misses(statement, each):
-            self._count(statement, each, [int(number or 0) - 1 for (number,) in replies[0].rows])
-        elif statement.counts_misses:
-            self.tally.unmatched[statement.shape.table] += len(each.block) - replies[0].count
+    def _count_unnest(self, statement: Statement, writes: int, replies: list[Reply]) -> None:
+        self._count_misses(statement, replies[0].count if _must_name_misses(statement) else writes - replies[0].count)
 
-    def _count(self, statement: Statement, each: Round, missed: list[int]) -> None:
-        writes = sum(each.weights[at] for at in missed) if each.weights else len(missed)
-        if statement.counts_misses:
+    def _count_merged(self, statement: Statement, replies: list[Reply]) -> None:
+        self._count_misses(statement, int(replies[0].rows[0][0] or 0))
+
+    def _count_misses(self, statement: Statement, writes: int) -> None:
+        if statement.counts_misses and writes:
             self.tally.unmatched[statement.shape.table] += writes
 
 
@@ -196,31 +229,28 @@ def report_bug(where: str, error: Exception) -> None:
     log.error("%s raised %s, which is a bug in pgsluice:\n%s", where, type(error).__name__, trace)
 
 
-def _in_fast_forms(session: Session, step: Step) -> list[tuple[Round, Command | Buffer | None]]:
+def _in_fast_forms(session: Session, step: Step) -> list[tuple[Block, Command | Buffer | None]]:
     """Each round, with its `unnest` command, its data for COPY, or None if it needs the reference form."""
     try:
-        each_round = rounds(step.statement, step.block, step.keys)
-        return [(each, _prepared(session, _statement_of(step, each), each)) for each in each_round]
+        return [
+            (each, _prepared(session, step.statement, each)) for each in rounds(step.statement, step.block, step.keys)
+        ]
     except Exception as error:
         report_bug("a fast form", error)  # The reference form does not need the code that failed.
-        return [(Round(step.block), None)]
+        return [(step.block, None)]
 
 
-def _statement_of(step: Step, each: Round) -> Statement:
-    return step.statement if each.weights is None else step.statement.folded
-
-
-def _prepared(session: Session, statement: Statement, each: Round) -> Command | Buffer | None:
-    if len(each.block) < MIN_UNNEST_ROWS or _is_quicker_singly(statement, len(each.block)):
+def _prepared(session: Session, statement: Statement, block: Block) -> Command | Buffer | None:
+    if len(block) < MIN_UNNEST_ROWS or _is_quicker_singly(statement, len(block)):
         return None
-    may_copy = len(each.block) >= MIN_COPY_ROWS and can_copy(statement)
-    names_misses = _must_name_misses(statement, each)
-    data = copy_data(session.connection, statement, each.block) if may_copy else None
-    if prepared := data or unnest_command(statement, each.block, names_misses, session.connection.has_array_nulls):
+    may_copy = len(block) >= MIN_COPY_ROWS and can_copy(statement)
+    data = copy_data(session.connection, statement, block) if may_copy else None
+    has_array_nulls = session.connection.has_array_nulls
+    if prepared := data or unnest_command(statement, block, _must_name_misses(statement), has_array_nulls):
         return prepared
     # Looking for NaN takes a pass over every value, so it is left until the fast forms have refused some.
-    block = without_nans(statement, each.block)
-    return None if block is each.block else _prepared(session, statement, each._replace(block=block))
+    cleaned = without_nans(statement, block)
+    return None if cleaned is block else _prepared(session, statement, cleaned)
 
 
 def _is_quicker_singly(statement: Statement, rows: int) -> bool:
@@ -232,9 +262,9 @@ def _is_quicker_singly(statement: Statement, rows: int) -> bool:
     return is_large or rows < ROWS_FOR_EACH_PARTITION * table.partitions
 
 
-def _must_name_misses(statement: Statement, each: Round) -> bool:
-    """The count of rows changed is enough, unless one write can change several rows or stands for several writes."""
-    return statement.counts_misses and (not statement.finds_one_row or each.weights is not None)
+def _must_name_misses(statement: Statement) -> bool:
+    """The count of rows changed is enough, unless one write can change several rows."""
+    return statement.counts_misses and not statement.finds_one_row
 
 
 def _neighbours(units: Iterable[tuple[int, Unit]]) -> Iterator[Sequence[tuple[int, Unit]]]:

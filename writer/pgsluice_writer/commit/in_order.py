@@ -5,8 +5,9 @@ and for a flood of bad writes `probe`. But a transaction each is slow, so a long
 is first tried `together`. If that fails, nothing is concluded, and a shorter stretch is tried.
 
 Say that write 700 of 1,000 is bad. All 1,000 have failed together. The first 250 commit together, and so do the next.
-Those from 501 fail, and are tried 62 at a time. That is too few to share, so each gets a transaction, up to write 700,
-which fails by itself. From there the stretches double again.
+Those from 501 fail, and are tried 62 at a time. That is too few to be worth a round trip, so they go down one pipeline,
+up to write 700, which fails by itself. From there the stretches double again. In that pipeline, writes that need
+nothing supplied go a few to a transaction.
 
 A lock is not narrowed down like that, since every try would roll back good writes and use up their ids. The batch first
 asks which rows are locked. If that misses one, each write gets a transaction with a brief lock timeout. The write that
@@ -23,7 +24,8 @@ from itertools import groupby, takewhile
 from pgsluice_writer.aside.sorting import is_call
 from pgsluice_writer.batch import Caution, Stop
 from pgsluice_writer.commit import locks
-from pgsluice_writer.commit.each import commit_each
+from pgsluice_writer.commit.each import Grouping, commit_each
+from pgsluice_writer.commit.execute import MIN_UNNEST_ROWS
 from pgsluice_writer.commit.passing import commit_passing
 from pgsluice_writer.commit.probe import follows_failures, probe_failures
 from pgsluice_writer.commit.stretches import Stretches
@@ -39,6 +41,8 @@ MIN_TOGETHER = 64
 MIN_TOGETHER_IF_SCANNING = 4
 # The server's replies to this many transactions fit in its buffers.
 MAX_EACH = 512
+# Half of a group is rolled back with its bad write, so there are several groups between one bad write and the next.
+GROUPS_IN_A_STRETCH, MAX_GROUP = 12, 32
 
 
 class InOrder:
@@ -49,6 +53,8 @@ class InOrder:
         self._transactions, self._company, self._stretches, self._turn = transactions, company, stretches, turn
         self._units, self._next, self._sorting = units, 0, transactions.sorting
         self._least = MIN_TOGETHER_IF_SCANNING if transactions.outcome.scanning else MIN_TOGETHER
+        self._suspects, self._last_trouble = set[int](), 0
+        """The ids of the units that were in a group which failed, and the index of the last that had trouble."""
         self._calm_since = time.monotonic()
         self._patient_seconds = locks.PATIENT_SECONDS if transactions.batch.is_patient else None
         """Set if the next write is to wait this long for a lock, by itself."""
@@ -85,7 +91,16 @@ class InOrder:
         is_untried = len(stretch) == len(self._units) and not (self._stretches.suspects or stretch[0].is_stuck)
         if self._patient_seconds:
             return stretch if is_untried and self._transactions.batch.is_patient and len(stretch) > 1 else []
-        return stretch if is_untried or len(stretch) >= self._least else []
+        prefers_groups = stretch and self._stretches.has_met_failure and self._may_group(stretch[0])
+        return stretch if is_untried or len(stretch) >= (MAX_EACH if prefers_groups else self._least) else []
+
+    def _may_group(self, unit: Unit) -> bool:
+        if id(unit) in self._suspects or unit.digest or unit.plain_runs or not self._suits(unit):
+            return False
+        run, transactions = unit.runs[0], self._transactions
+        if run.in_transaction or run.returned or run.settings or transactions.caution or transactions.outcome.scanning:
+            return False
+        return run.statement.shares_statements and not (run.statement.suppliable_times or run.statement.code.stamps)
 
     def _next_each(self) -> list[Unit]:
         """It stops where many writes could share a transaction, or where one must wait."""
@@ -93,7 +108,13 @@ class InOrder:
         length = 1 if self._patient_seconds else min(MAX_EACH, max(self._stretches.length, self._least // 4))
         free = takewhile(lambda unit: not self._sorting.must_wait(unit), self._ahead(length))
         for may_go_together, group in groupby(free, self._suits):
-            if len(alike := list(group)) >= self._least and may_go_together and stretch and not is_singly:
+            if (
+                len(alike := list(group)) >= self._least
+                and may_go_together
+                and stretch
+                and not is_singly
+                and not self._may_group(alike[-1])
+            ):
                 break
             stretch += alike
         return stretch
@@ -112,14 +133,20 @@ class InOrder:
     async def _commit_each(self, stretch: list[Unit]) -> Setback | None:
         transactions, patient_seconds, self._patient_seconds = self._transactions, self._patient_seconds, None
         usual = transactions.lock_seconds if any(map(is_call, stretch)) else locks.BRIEF_SECONDS
-        settled, stuck = await commit_each(transactions, stretch, patient_seconds or usual)
+        size = min(MAX_GROUP, self._stretches.length // GROUPS_IN_A_STRETCH) if self._stretches.has_met_failure else 1
+        grouping = Grouping(size, self._may_group if size >= MIN_UNNEST_ROWS else lambda _: False)
+        settled, stuck, suspects = await commit_each(transactions, stretch, patient_seconds or usual, grouping)
         self._next += settled
         if patient_seconds or any(unit.failure for unit in stretch):
             self._calm_since = time.monotonic()
         if settled == len(stretch):
             self._stretches.note_success(settled)
             return None
-        self._stretches.note_trouble_after(settled)
+        if suspects:
+            self._suspects = set(map(id, stretch[settled : settled + suspects]))
+            return None
+        self._stretches.note_trouble_after(self._next - self._last_trouble)
+        self._last_trouble = self._next
         unit = stretch[settled]
         if stuck:
             return await self._go_round(unit, stuck, has_waited=bool(patient_seconds))

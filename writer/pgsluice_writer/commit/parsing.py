@@ -16,7 +16,7 @@ from msgspec import structs
 from pgsluice.wire.queries import cached_by_text
 from pgsluice.wire.shape import Shape
 from pgsluice_writer.batch import Part
-from pgsluice_writer.catalog.model import Destinations, Table
+from pgsluice_writer.catalog.model import Destinations, Table, keys_of_shape
 from pgsluice_writer.commit.parser import Server, describe_types, parse, with_canonical
 from pgsluice_writer.decode.runs import Run, StandIn, runs_of
 from pgsluice_writer.errors import NO_COLUMN, NO_TABLE, Failed, Failure
@@ -76,6 +76,13 @@ async def with_parses(destinations: Destinations, parts: Sequence[Part], server:
             )
         if not has_parsed:
             return result
+
+
+async def parsed_without_values(server: Server, shape: Shape) -> Query:
+    """For a tool that has only a text. The server infers every type."""
+    tables, types = tables_of(shape, await server.describe(keys_of_shape(shape))), (0,) * shape.parameters
+    result = (await parse(server, unparsed(shape, tables), shape.query, types)).result
+    return bound(shape, tables, {types: result}, result.outline.free if isinstance(result, Parse) else ()).statement
 
 
 def forget_parses(destinations: Destinations, shapes: Iterable[Shape], backslash_escapes: bool) -> None:

@@ -13,8 +13,10 @@ from pgsluice_writer.commit.supply import Supply, demand_of
 from pgsluice_writer.commit.transaction import OVERDUE_SECONDS, Transactions
 from pgsluice_writer.commit.turn import Turn
 from pgsluice_writer.decode.runs import Run, statements_of, statements_that_ran, units_of
-from pgsluice_writer.errors import Interrupted
+from pgsluice_writer.errors import Failed, Failure, Interrupted, TooHot
+from pgsluice_writer.forms.command import MANY_WRITES
 from pgsluice_writer.order.plan import Plan, Step, plan, unplanned
+from pgsluice_writer.order.rounds import inserts_a_key_twice, share_for_short_chains
 from pgsluice_writer.statement.effects import Touched
 
 # For a larger batch, one more round trip is little beside the time of its statements.
@@ -88,10 +90,19 @@ async def _begin(
 
 
 def plan_or_keep_order(runs: list[Run], earlier: Sequence[Touched]) -> Plan:
+    """Raises Failed or TooHot if the plan is not worth running."""
     try:
-        return plan(runs, earlier)
+        planned = plan(runs, earlier)
     except Exception as error:
         report_bug("the planner", error)
+    else:
+        steps = [*planned.early, *planned.late]
+        if any(map(inserts_a_key_twice, steps)):
+            raise Failed(Failure("23505", "two of its inserts have one key"), MANY_WRITES)
+        share = share_for_short_chains(steps)
+        if share < 1 / 2 and not (runs[0].in_transaction and all(run.continues for run in runs[1:])):
+            raise TooHot(share)
+        return planned
     steps = list(map(unplanned, runs))
     for step in steps:
         step.statement = step.statement.without_row_keys  # With no keys to compare, each row gets a statement.

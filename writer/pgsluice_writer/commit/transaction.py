@@ -286,7 +286,7 @@ class Transactions:
             outcome.failures.append(Recorded(failed_id, part.message, failure.sqlstate))
         for tally in tallies:
             outcome.unmatched += tally.unmatched
-            outcome.forms += tally.forms
+            outcome.ran += tally.ran
 
     def _checks_for_lost_grants(self, failures: Sequence[FailedWrite]) -> Iterator[Command]:
         """A write that is refused for want of a grant which it once had is held, and does not fail."""

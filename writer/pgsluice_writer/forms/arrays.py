@@ -19,7 +19,7 @@ from pgsluice_writer.statement.statement import Statement
 from pgsluice_writer.statement.values import Values
 from pgsluice_writer.vectors import Decoded, Vector
 
-# Values that an insert may send in an array of their own type, for the column to convert as it would alone.
+# Values that may be sent in an array of their own type, for the server to convert as it would alone.
 _OWN_ARRAYS = {
     (oids.FLOAT8, oids.NUMERIC): 1022,
     (oids.FLOAT8, oids.FLOAT4): 1022,
@@ -88,7 +88,11 @@ def _array_type(statement: Statement, at: int, values: Values) -> int:
         # As with any value below, the column's length is applied only where a row matches.
         return oids.TEXT_ARRAY if is_stored and (statement.inserts or column.modifier == -1) else 0
     if not values.fit_as_text:
-        own = next(iter(values.types)) if statement.inserts and len(values.types) == 1 else 0
+        own = next(iter(values.types)) if len(values.types) == 1 else 0
+        if not statement.inserts and not (
+            values.cast_cannot_fail and not (values.has_null and at in statement.matched)
+        ):
+            return 0
         if column.type in oids.INTEGERS and values.classes == {float} and any(map(math.isnan, values.present)):
             return 0  # There it stands for NULL.
         return _OWN_ARRAYS.get((own, column.type), 0)

@@ -25,6 +25,8 @@ def can_copy(statement: Statement) -> bool:
     """COPY is not INSERT. It has no ON CONFLICT, and may run triggers ahead of its inserts."""
     if statement.verb != "insert" or statement.shape.ignore_conflict or statement.code.has_triggers:
         return False
+    if statement.table.has_policies:
+        return False
     given = [column for column in statement.columns if column not in statement.supplied]
     # It also overrides GENERATED ALWAYS, and does not check the domain of a column that it is not given.
     overrides = any(column.always_identity or column.generated for column in given)

@@ -22,11 +22,11 @@ from pgsluice_writer.statement.statement import remembered
 def query_sql(statement: Query, parse: Parse, returning: tuple[str, ...]) -> bytes:
     """It returns the columns in `returning`, which are for later writes, and then those that its receipt wants."""
     has_additions = statement.supplied or statement.guards_stamps or statement.condition or statement.afterwards
-    text = _with_additions(statement, parse) if has_additions else parse.text
+    text = with_additions(statement, parse, statement.guards_stamps) if has_additions else parse.text
     return (_returning(statement, parse, text, returning) if parse.returned else text).encode()
 
 
-def _with_additions(statement: Query, parse: Parse) -> str:
+def with_additions(statement: Query, parse: Parse, guards_stamps: bool) -> str:
     supplied = {column.name: f"${at}" for at, column in enumerate(statement.supplied, statement.shape.parameters + 1)}
     text = (
         with_clock(parse.canonical, supplied.pop(OWN_TIME.name)) if OWN_TIME in statement.supplied else parse.canonical
@@ -38,7 +38,7 @@ def _with_additions(statement: Query, parse: Parse) -> str:
         clauses = _with_columns(clauses, parse, list(map(quote_identifier, supplied)), list(supplied.values()))
     if any(column.always_identity for column in statement.supplied):
         clauses = clauses._replace(source=f"OVERRIDING SYSTEM VALUE {clauses.source}")
-    guard = stamp_guard(row=clauses.alias) if statement.guards_stamps else ""
+    guard = stamp_guard(row=clauses.alias) if guards_stamps else ""
     conditions = filter(None, [clauses.where, guard, statement.condition.format(row=clauses.alias)])
     returned = filter(None, [clauses.returning, statement.afterwards.format(row=clauses.alias)])
     return str(clauses._replace(where=" AND ".join(f"({each})" for each in conditions), returning=", ".join(returned)))

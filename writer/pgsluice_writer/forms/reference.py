@@ -118,6 +118,13 @@ class Binder:
         except _UNSENDABLE:
             return ()
 
+    def text_of(self, value: Any) -> str:
+        """Raises Failed."""
+        try:
+            return bytes(self._transformer.get_dumper(value, PyFormat.TEXT).dump(value) or b"").decode()
+        except _UNSENDABLE:
+            raise Failed(Failure("22000", "a value cannot be sent")) from None
+
     def _of_query(
         self, statement: Query, block: Block, writes: Iterable[int], returning: tuple[str, ...]
     ) -> Iterator[Command]:

@@ -109,13 +109,13 @@ def _insert(statement: Statement, source: str) -> str:
     if statement.verb == "insert":
         return f"{sql} on conflict do nothing" if shape.ignore_conflict else sql
     if target := statement.defined_target:
-        sql += f" on conflict {statement.table.target_sql[target.oid]} do"
+        sql += f" on conflict {statement.table.definitions[target.oid]} do"
     else:
         sql += f" on conflict ({', '.join(map(quote_identifier, statement.conflict_target))}) do"
     if not statement.rules:
         return sql + " nothing"
     proposed = {at: f"excluded.{names[at]}" for at in statement.rules}
-    conditions = _conditions(statement, proposed, [f"excluded.{quote_identifier(name)}" for name in shape.newer_by])
+    conditions = conditions_of(statement, proposed, [f"excluded.{quote_identifier(name)}" for name in shape.newer_by])
     if statement.guards_stamps:
         conditions.append(stamp_guard())
     sql += f" update set {_assignments(statement, proposed)}"
@@ -128,7 +128,7 @@ def _update_or_delete(statement: Statement, values: dict[int, str], source: str 
         f"t.{names[at]} = {values[at]}" if at in values else f"t.{names[at]} is null" for at in statement.matched
     )
     newer = [values[statement.shape.columns.index(name)] for name in statement.shape.newer_by]
-    where = " and ".join([where, *_conditions(statement, values, newer)])
+    where = " and ".join([where, *conditions_of(statement, values, newer)])
     if statement.guards_stamps:
         where += " and " + stamp_guard(values[statement.matched[0]] if source else None)
     if statement.verb == "delete":
@@ -137,14 +137,14 @@ def _update_or_delete(statement: Statement, values: dict[int, str], source: str 
     return f"update {table} as t set {_assignments(statement, values)}{joined} where {where}"
 
 
-def _conditions(statement: Statement, values: dict[int, str], newer: list[str]) -> list[str]:
+def conditions_of(statement: Statement, values: dict[int, str], newer: list[str]) -> list[str]:
     """`newer` has the write's value for each column of `if_newer`."""
     conditions = []
     if older := [f"t.{quote_identifier(name)}" for name in statement.shape.newer_by]:
         conditions.append(f"({older[0]} is null or ({', '.join(older)}) < ({', '.join(newer)}))")
     if statement.shape.skip_unchanged:
         # IS DISTINCT FROM would refuse json, and would drop a change that a type's own `=` ignores, such as of case.
-        names, columns, results = _names(statement), statement.columns, _results(statement, values)
+        names, columns, results = _names(statement), statement.columns, results_of(statement, values)
         before = ", ".join(_as_stored(f"t.{names[at]}", columns[at]) for at in results)
         after = ", ".join(_as_stored(result, columns[at]) for at, result in results.items())
         conditions.append(f"pg_catalog.record_image_ne(row({before}), row({after}))")
@@ -175,13 +175,10 @@ def _assignments(statement: Statement, values: dict[int, str]) -> str:
         plain = (each for each in statement.table.columns.values() if not (each.generated or each.always_identity))
         name = quote_identifier(next(plain, statement.columns[0]).name)
         return f"{name} = t.{name}"
-    return ", ".join(f"{names[at]} = {result}" for at, result in _results(statement, values).items())
+    return ", ".join(f"{names[at]} = {result}" for at, result in results_of(statement, values).items())
 
 
-def _results(statement: Statement, values: dict[int, str]) -> dict[int, str]:
+def results_of(statement: Statement, values: dict[int, str]) -> dict[int, str]:
     """What each column of the SET is given."""
     names = _names(statement)
-    return {
-        at: (rule.folded_sql if statement.is_folded else rule.sql)(f"t.{names[at]}", values[at], statement.columns[at])
-        for at, rule in statement.rules.items()
-    }
+    return {at: rule.sql(f"t.{names[at]}", values[at], statement.columns[at]) for at, rule in statement.rules.items()}

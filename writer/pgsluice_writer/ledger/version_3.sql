@@ -81,3 +81,19 @@ create table {schema}.aside (
     drawn bytea,
     primary key (producer, first)
 ) with (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 1000, vacuum_truncate = false);
+
+-- How each kind of write to a table or function has lately run, for `pgsluice explain`. `way` is JSON.
+create table {schema}.ways (
+    destination text collate "C",
+    digest uuid,
+    way text not null,
+    -- How many writes were sent in each form, since `way` last changed.
+    copy bigint not null,
+    unnest bigint not null,
+    merged bigint not null,
+    reference bigint not null,
+    alone bigint not null,
+    since timestamptz not null default now(),
+    last_at timestamptz not null default now(),
+    primary key (destination, digest)
+);

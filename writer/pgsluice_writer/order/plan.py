@@ -166,7 +166,7 @@ class _Planner:
             self._put(run, statement, group, block.take(members), [keys[index] for index in members], own_floor)
 
     def _put(self, run: Run, statement: Statement, group: _Group, block: Block, keys: Keys, floor: int) -> None:
-        number = self._step_at_or_after(floor, statement, run.returned)
+        number = self._step_at_or_after(floor, statement, run)
         step = self._steps[number]
         step.block.extend(block)
         step.runs += [run] * len(block)
@@ -185,8 +185,11 @@ class _Planner:
             for follower in group.followers:
                 follower.floor = max(follower.floor, number)
 
-    def _step_at_or_after(self, floor: int, statement: Statement, returned: Returned | None) -> int:
-        numbers = self._numbers.setdefault((statement, returned.columns) if returned else statement, [])
+    def _step_at_or_after(self, floor: int, statement: Statement, run: Run) -> int:
+        kind: Hashable = (statement, run.returned.columns) if run.returned else statement
+        if run.settings and statement.code.reads_settings:  # One statement can have only one set of them.
+            kind = kind, frozenset(run.settings.items())
+        numbers = self._numbers.setdefault(kind, [])
         at, is_late = bisect_left(numbers, floor), floor >= LATE
         if at < len(numbers) and (is_late or numbers[at] < LATE):
             return numbers[at]

@@ -71,7 +71,7 @@ def items_of(listed: str) -> list[str]:
 
 
 def _insert_parts(text: str) -> tuple[str, tuple[str, ...], str]:
-    starts = (each for each in _outer_tokens(text) if each[0] in ("(", "DEFAULT", "SELECT", "WITH"))
+    starts = (each for each in _outer_tokens(text) if each[0] in ("(", "DEFAULT", "OVERRIDING", "SELECT", "WITH"))
     first, start, _ = next(starts)
     if first != "(":
         return text[:start].strip(), (), text[start:]

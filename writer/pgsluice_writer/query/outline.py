@@ -76,6 +76,12 @@ class Outline(NamedTuple):
     """The columns of its ON CONFLICT, if that names nothing but columns."""
     uses: Mapping[int, set[tuple[str, int | None]]]
     """For each relation, the privileges that it needs on which columns. None is the table, and 0 its whole row."""
+    read_from_proposed: frozenset[int]
+    """The columns of `excluded` that it uses."""
+    key_inputs: frozenset[int]
+    """The parameters from which an upsert computes the columns of its ON CONFLICT."""
+    uses_whole_row: bool
+    sets_part_of_a_column: bool
     clocks: int
     """How often it reads the transaction's time, or the statement's."""
     reads_statement_clock: bool
@@ -113,6 +119,10 @@ def outline_of(text: str) -> Outline | str:
     calls = [int(node[":funcid"]) for node in nodes if node[""] == "FUNCEXPR"]
     keywords = [node for node in nodes if node[""] == "SQLVALUEFUNCTION" and 1 <= int(node[":op"]) <= 8]
     always_evaluated = [value for _, _, value in (*in_new_row, *in_set)]
+    conditions = filter(None, [query[":jointree"][":quals"], conflict.get(":onConflictWhere")])
+    read = [each for top in (*assigned, *conditions) for each in _within(top) if each[""] == "VAR"]
+    excluded, key = conflict.get(":exclRelIndex"), _conflict_columns(conflict)
+    in_key = (each for column, value in new_values if column in key for each in _within(value))
     return Outline(
         target=int(target_of(query)[":relid"]),
         verb=verb,
@@ -125,8 +135,12 @@ def outline_of(text: str) -> Outline | str:
         assigned={at: column for at, column, _ in in_set if at is not None},
         free=free,
         compared={} if inserts or verb == "merge" else dict(_equalities(query)),
-        conflict=_conflict_columns(conflict),
+        conflict=key,
         uses=_uses(nodes),
+        read_from_proposed=frozenset(int(each[":varattno"]) for each in read if each[":varno"] == excluded),
+        key_inputs=frozenset(int(each[":paramid"]) - 1 for each in in_key if _is_parameter(each)),
+        uses_whole_row=any(int(each[":varattno"]) <= 0 for each in read),
+        sets_part_of_a_column=any(node[""] == "FIELDSTORE" or node.get(":refassgnexpr") for node in nodes),
         clocks=len(keywords) + sum(each in _CLOCKS for each in calls),
         reads_statement_clock=_STATEMENT_CLOCK in calls,
         overrides=query[":override"] != "0",

@@ -18,14 +18,17 @@ _PARAMETER = re.compile(r"(?<![\w$\x80-\U0010ffff])\$(\d+)")
 
 @cached_by_text
 def skeleton_of(query: str, backslash_escapes: bool = False) -> str:
-    """The text with its constants and comments blanked. Texts that have the same skeleton reach the same things.
+    """Texts that have the same skeleton reach the same things.
 
     Where a backslash may hide a quote, our tokens might not be the server's, and so nothing is blanked.
     """
+    may_escape = "\\" in query and (backslash_escapes or re.search("(?<![A-Za-z_])[eE]'", query))
+    return query if may_escape else blanked(query) or query
+
+
+def blanked(query: str) -> str:
+    """The text without its comments, and with a question mark for each constant."""
     placed = _placed(query)
-    has_escapes = backslash_escapes or any(each.token.text[0] in "eE" for each in placed if each.token.kind == "string")
-    if not placed or (has_escapes and "\\" in query):
-        return query
     pieces, at = [], 0
     for token, start, end in placed:
         gap, text = query[at:start], query[start:end]

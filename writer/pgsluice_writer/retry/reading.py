@@ -8,11 +8,11 @@ from pgsluice.errors import InvalidWrite
 from pgsluice.wire.names import Name
 from pgsluice_writer.batch import Content, Message, Part
 from pgsluice_writer.catalog.model import FunctionName, Key, Table, keys_of_shape
+from pgsluice_writer.commit.definitions import with_definitions
 from pgsluice_writer.commit.parser import Server
 from pgsluice_writer.commit.parsing import with_parses
 from pgsluice_writer.commit.session import Session
 from pgsluice_writer.commit.settings import FIND_RESERVED_PREFIXES, failing_reserved_settings, prefixes_in
-from pgsluice_writer.commit.targets import with_targets
 from pgsluice_writer.decode.body import UNREADABLE
 from pgsluice_writer.decode.runs import units_of
 from pgsluice_writer.errors import Failure
@@ -122,7 +122,7 @@ class Store:
         shapes = {shape for each in readable for shape in each.message.content.shapes}
         await self._know({key for shape in shapes for key in keys_of_shape(shape)})
         statements = [statement_for(shape, self._tables) for shape in shapes]
-        self._tables = dict(await with_targets(self._tables, statements, self._session.replies))
+        self._tables = dict(await with_definitions(self._tables, statements, self._session.replies))
         for each in readable if corrections.added else ():
             each.message = with_added_columns(each.message, corrections.added, self._tables)
         parts = [Part(each.message, 0, each.message.rows) for each in readable]

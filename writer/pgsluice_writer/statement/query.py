@@ -95,6 +95,21 @@ class ParsedQuery(Query):
         return self.verb in ("update", "upsert")
 
     @property
+    def outlines(self) -> list[Outline]:
+        return [each.outline for each in _parsed(self.parses)]
+
+    @cached_property
+    def updated(self) -> frozenset[str]:
+        return self._named(self.lead.outline.updated)
+
+    @cached_property
+    def read_from_proposed(self) -> frozenset[str]:
+        return self._named(self.lead.outline.read_from_proposed)
+
+    def _named(self, numbers: Collection[int]) -> frozenset[str]:
+        return frozenset(name for name, column in self.table.columns.items() if column.number in numbers)
+
+    @property
     def takes_conditions(self) -> bool:
         return all(each.clauses for each in self.parses.values() if isinstance(each, Parse))
 
@@ -118,7 +133,7 @@ class ParsedQuery(Query):
     def only_counts(self) -> bool:
         if not (clauses := self.lead.clauses) or not clauses.assignments or not self.lead.outline.is_simple:
             return False
-        pairs = (each.partition(" = ") for each in clauses.assignments)
+        pairs = (" ".join(each.split()).partition(" = ") for each in clauses.assignments)
         counts = all(
             re.fullmatch(_COUNTING.format(re.escape(f"{clauses.alias}.{name}")), new) for name, _, new in pairs
         )
@@ -150,10 +165,6 @@ class ParsedQuery(Query):
         renamed = self.lead.renamed
         columns = {(name, old) for name, table in self.tables for old in table.column_aliases if old in renamed}
         return frozenset(columns).union((name, "") for name, _ in self.tables if name.name in renamed)
-
-    @cached_property
-    def may_merge(self) -> bool:
-        return False
 
     def column_returned(self, name: str, types: Sequence[int] = ()) -> Column | None:
         return {each.name: each for each in self.columns_for_receipt(types)}.get(name)

@@ -1,10 +1,9 @@
 """What every write of one shape does to one table, and how such writes may be run.
 
-A `Statement` answers three questions, from the catalog alone and without seeing any value.
+A `Statement` answers two questions, from the catalog alone and without seeing any value.
 
 1. What can its writes notice of each other? That is `effects`, which `statement.effects` compares.
 2. How closely may they be packed? That is `need`: many in a statement, a statement each, or a transaction each.
-3. May repeated writes to one row be merged? That is `may_merge`.
 
 For example, take `update orders set status = $1 where id = $2` on a table with a unique `code`. Its row key is `id`,
 and it changes no unique column, so writes to different ids commute and go in one `UPDATE … FROM unnest`. If it set
@@ -66,8 +65,6 @@ class Statement:
     """False in the variant for rows whose key cannot be told from their values."""
     guards_stamps: bool = False
     """True in the variant that refuses a row which a later transaction has written."""
-    is_folded: bool = False
-    """True in the variant for rows that each stand for several writes."""
     condition: str = ""
     afterwards: str = ""
     """In a retry's variant, SQL that is asked of each row before the write changes it, and SQL that is run after.
@@ -91,6 +88,27 @@ class Statement:
     @property
     def sets_columns(self) -> bool:
         return bool(self.rules)
+
+    @cached_property
+    def updated(self) -> frozenset[str]:
+        """The columns of its SET."""
+        return frozenset(self.columns[at].name for at in self.rules)
+
+    @cached_property
+    def inserted(self) -> frozenset[str]:
+        """The columns that it gives a new row, including those that the service supplies."""
+        left_out = {each.name for each in self.omitted if each not in self.supplied}
+        return frozenset(self.table.columns.keys() - left_out if self.inserts else ())
+
+    @cached_property
+    def read_from_proposed(self) -> frozenset[str]:
+        """The columns that an upsert reads from `excluded`."""
+        return self.updated.union(self.shape.newer_by)
+
+    @property
+    def computes_rising_values(self) -> bool:
+        """Something other than a default draws them."""
+        return any(each.draws for each in self._code_beside_defaults)
 
     @property
     def takes_conditions(self) -> bool:
@@ -126,12 +144,6 @@ class Statement:
         """Whether a write that changes no row is worth an operator's notice. With a condition, that is its purpose."""
         shape = self.shape
         return self.verb in ("update", "delete") and not (shape.if_newer or shape.skip_unchanged or shape.guard)
-
-    @cached_property
-    def inserted_only(self) -> Positions:
-        """The values of an upsert that only a new row gets, apart from its key and those that the service supplies."""
-        given = range(len(self.shape.columns)) if self.verb == "upsert" else ()
-        return tuple(at for at in given if at not in self.rules and at not in self.matched)
 
     def column_returned(self, name: str, types: Sequence[int] = ()) -> Column | None:
         """For a later write of its transaction. Here and below, `types` are those that one write was bound with."""
@@ -202,7 +214,7 @@ class Statement:
     def draws_other_values(self) -> bool:
         """Whether the server would still draw rising values for it, even if the service supplied all that it can."""
         drawing = [column for column in self.omitted if column.default_code.draws and not column.supplied_time]
-        return len(drawing) > len(self.suppliable_ids) or any(each.draws for each in self._code_beside_defaults)
+        return len(drawing) > len(self.suppliable_ids) or self.computes_rising_values
 
     @cached_property
     def with_times(self) -> "Statement":
@@ -306,13 +318,9 @@ class Statement:
         return replace(self, guards_stamps=True) if self.code.stamps and self.sets_columns else self
 
     @cached_property
-    def folded(self) -> "Statement":
-        return replace(self, is_folded=True)
-
-    @cached_property
     def sees_settings(self) -> bool:
-        """Code that reads a setting is never in a set statement, so those need not carry their writes' settings."""
-        return self.code.need.packing > Packing.SET_STATEMENT
+        """Other statements need not carry their writes' settings."""
+        return self.code.reads_settings or self.code.need.packing > Packing.SET_STATEMENT
 
     @cached_property
     def picks_partition(self) -> bool:
@@ -360,18 +368,6 @@ class Statement:
     def needs_own_transaction(self, default_is_strict: bool) -> bool:
         """Shared transactions are READ COMMITTED. Where the database's default is stricter, code could tell."""
         return self.need.packing == Packing.TRANSACTION_EACH or (default_is_strict and self.sees_settings)
-
-    @cached_property
-    def may_merge(self) -> bool:
-        """Whether nothing in the table can notice a value that a later write of this shape replaces."""
-        if self.verb not in ("update", "upsert") or self.table.needs_every_version:
-            return False
-        if not (self.shares_statements and self.commutes):
-            return False
-        is_watched = self.code.notices_each_write or not self.altered.isdisjoint(self.table.watched | self._compared)
-        # The server checks the row that an upsert proposes, even if it then updates another.
-        is_checked = any(self.columns[at].name in self.table.watched for at in self.inserted_only)
-        return not (is_watched or is_checked or self.shape.if_newer or self.shape.skip_unchanged)
 
     def _why_rows_cannot_share_a_statement(self) -> tuple[str, Remedy] | None:
         if self.failure or not self.columns:

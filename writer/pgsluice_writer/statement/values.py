@@ -28,12 +28,11 @@ _NATURAL = {
     bytes: oids.BYTEA,
 }
 _BY_ZONE = {None: oids.TIMESTAMP, UTC: oids.TIMESTAMPTZ}
+_TIMES = frozenset({oids.TIMESTAMP, oids.TIMESTAMPTZ})
 _HOLD_INTEGERS = frozenset({*oids.INTEGERS, oids.NUMERIC, oids.FLOAT8})
 _ALWAYS_IN_RANGE = frozenset(
     {oids.BOOL, oids.FLOAT8, oids.UUID, oids.DATE, oids.TIME, oids.TIMESTAMP, oids.TIMESTAMPTZ, oids.BYTEA}
 )
-# Even a wide index of such values stays below a B-tree's 2,704 bytes an entry.
-MAX_INDEXED_LENGTH = 64
 # These are NUL, a surrogate, a number that JSON lacks, and one that is too large.
 _JSONB_MAY_REFUSE = re.compile(r"\\u0000|\\u[dD][89a-fA-F]|NaN|Infinity|\d[eE][+-]?\d{4}")
 
@@ -77,17 +76,8 @@ class Values:
     @property
     def cast_cannot_fail(self) -> bool:
         """Alone, a cast that fails is refused at planning, even if the write would match no row."""
-        return (self.types <= {UNKNOWN, self.column.type} and self.column.modifier == -1) or self.in_range
-
-    @property
-    def cannot_fail(self) -> bool:
-        """Storing any of them would succeed, so one that is about to be overwritten may be dropped."""
-        column = self.column
-        if (self.has_null and column.not_null) or not self.in_range:
-            return False
-        if not column.indexed or self.classes.isdisjoint((str, bytes, Typed)):
-            return True
-        return Typed not in self.classes and max(map(len, self.present)) <= MAX_INDEXED_LENGTH
+        is_a_time = self.column.type in _TIMES and self.types <= _TIMES  # Python's times are well within range.
+        return is_a_time or (self.types <= {UNKNOWN, self.column.type} and self.column.modifier == -1) or self.in_range
 
     @property
     def in_range(self) -> bool:

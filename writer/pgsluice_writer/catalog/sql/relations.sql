@@ -6,7 +6,6 @@ select json_build_object(
     'name', c.relname,
     'kind', c.relkind,
     'schema_note', obj_description(n.oid, 'pg_namespace'),
-    'is_utf8', current_setting('server_encoding') = 'UTF8',
     'has_rules', c.relhasrules,
     'has_active_policies', row_security_active(c.oid),
     'is_hypertable', hypertable.is_one,
@@ -114,10 +113,20 @@ select json_build_object(
                     and starts_with(own_class.relname, substring(
                         index_class.relname from '^(?:.*?_[0-9]+_chunk|[0-9]+(?:_[0-9]+)?)_(.*)$'))))
         order by i.indisprimary desc, i.indexrelid),
-    'checked', array(
-        select distinct attname from pg_constraint
-        join pg_attribute on attrelid = conrelid and (attnum = any(conkey) or 0 = any(conkey))
-        where conrelid = any(wanted.members) and contype = 'c'),
+    'checks', array(
+        select json_build_object(
+            'oid', k.oid::int8,
+            'is_plain', conrelid = c.oid and 0 < all(conkey),
+            'columns', array(
+                select attname from pg_attribute
+                where attrelid = conrelid and attnum > 0 and not attisdropped and (attnum = any(conkey) or 0 = any(conkey))))
+        from pg_constraint k
+        where conrelid = any(wanted.members) and contype = 'c' and (conrelid = c.oid or conislocal) and conkey is not null
+        order by k.oid),
+    'policy_columns', array(
+        select distinct attname from pg_policy
+        join pg_attribute on attrelid = polrelid and concat(polqual, polwithcheck) ~ (':varattno (0|' || attnum || ') ')
+        where polrelid = c.oid and attnum > 0 and not attisdropped and row_security_active(c.oid)),
     'generated_from', array(
         select distinct source.attname from pg_attribute made
         join pg_attrdef on adrelid = made.attrelid and adnum = made.attnum
