@@ -38,12 +38,12 @@ INSERT_WITH_LOOKUP = Query(
 DJANGO_INCREMENT = Query(
     'UPDATE {schema}."posts" SET "likes" = ("posts"."likes" + %s) WHERE "posts"."id" = %s', 100, _LIKES
 )
-# A float holds these amounts, and their sums, exactly. So the total does not depend on how senders interleave.
+# These floats are whole, so the total does not depend on how senders interleave.
 FLOAT_WITH_FLOOR = Query(
     "update {schema}.posts set score = greatest(score + %s, 0) where id = %s",
     100,
-    "select sum(score * id) from {schema}.posts",
-    (0.25, 0.5, 1.75),
+    "select sum(score::numeric * id) from {schema}.posts",
+    (1.0, 2.0, 5.0),
 )
 
 

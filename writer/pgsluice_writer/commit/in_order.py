@@ -53,8 +53,9 @@ class InOrder:
         self._transactions, self._company, self._stretches, self._turn = transactions, company, stretches, turn
         self._units, self._next, self._sorting = units, 0, transactions.sorting
         self._least = MIN_TOGETHER_IF_SCANNING if transactions.outcome.scanning else MIN_TOGETHER
-        self._suspects, self._last_trouble = set[int](), 0
-        """The ids of the units that were in a group which failed, and the index of the last that had trouble."""
+        self._suspects_end = self._last_trouble = 0
+        """The index after the last group that failed, and that of the last write which had trouble."""
+        self._is_suited: dict[int, bool] = {}
         self._calm_since = time.monotonic()
         self._patient_seconds = locks.PATIENT_SECONDS if transactions.batch.is_patient else None
         """Set if the next write is to wait this long for a lock, by itself."""
@@ -80,22 +81,28 @@ class InOrder:
 
     def _suits(self, unit: Unit) -> bool:
         """Nothing is drawn for a write that was aside, since its place in the order of times has passed."""
+        if unit.failure or id(unit) in self._is_suited:
+            return not unit.failure and self._is_suited[id(unit)]
         is_undrawn = self._transactions.batch.is_from_aside and not unit.plain_runs
         lacks_time = is_undrawn and any(run.statement.suppliable_times for run in unit.runs)
-        return self._company.suits_unit(unit) and not lacks_time
+        return self._is_suited.setdefault(id(unit), self._company.suits_unit(unit) and not lacks_time)
 
     def _next_together(self) -> list[Unit]:
         if self._transactions.caution == Caution.SINGLY or self._stretches.slow_suspects:
             return []
-        stretch = list(takewhile(self._suits, self._ahead(self._stretches.length)))
-        is_untried = len(stretch) == len(self._units) and not (self._stretches.suspects or stretch[0].is_stuck)
+        length, head = self._stretches.length, self._units[self._next]
+        is_untried = self._next == 0 and length >= len(self._units) and not (self._stretches.suspects or head.is_stuck)
+        least = MAX_EACH if self._stretches.has_met_failure and self._may_group(head) else self._least
+        if self._next < self._suspects_end or not (is_untried or (length >= least and not self._patient_seconds)):
+            return []
+        stretch = list(takewhile(self._suits, self._ahead(length)))
+        is_whole = is_untried and len(stretch) == len(self._units)
         if self._patient_seconds:
-            return stretch if is_untried and self._transactions.batch.is_patient and len(stretch) > 1 else []
-        prefers_groups = stretch and self._stretches.has_met_failure and self._may_group(stretch[0])
-        return stretch if is_untried or len(stretch) >= (MAX_EACH if prefers_groups else self._least) else []
+            return stretch if is_whole and self._transactions.batch.is_patient and len(stretch) > 1 else []
+        return stretch if is_whole or len(stretch) >= least else []
 
     def _may_group(self, unit: Unit) -> bool:
-        if id(unit) in self._suspects or unit.digest or unit.plain_runs or not self._suits(unit):
+        if unit.digest or unit.plain_runs or not self._suits(unit):
             return False
         run, transactions = unit.runs[0], self._transactions
         if run.in_transaction or run.returned or run.settings or transactions.caution or transactions.outcome.scanning:
@@ -106,6 +113,8 @@ class InOrder:
         """It stops where many writes could share a transaction, or where one must wait."""
         stretch, is_singly = list[Unit](), self._transactions.caution == Caution.SINGLY
         length = 1 if self._patient_seconds else min(MAX_EACH, max(self._stretches.length, self._least // 4))
+        if self._next < self._suspects_end:
+            return list(self._ahead(self._suspects_end - self._next))
         free = takewhile(lambda unit: not self._sorting.must_wait(unit), self._ahead(length))
         for may_go_together, group in groupby(free, self._suits):
             if (
@@ -133,7 +142,8 @@ class InOrder:
     async def _commit_each(self, stretch: list[Unit]) -> Setback | None:
         transactions, patient_seconds, self._patient_seconds = self._transactions, self._patient_seconds, None
         usual = transactions.lock_seconds if any(map(is_call, stretch)) else locks.BRIEF_SECONDS
-        size = min(MAX_GROUP, self._stretches.length // GROUPS_IN_A_STRETCH) if self._stretches.has_met_failure else 1
+        is_grouping = self._stretches.has_met_failure and self._next >= self._suspects_end
+        size = min(MAX_GROUP, self._stretches.length // GROUPS_IN_A_STRETCH) if is_grouping else 1
         grouping = Grouping(size, self._may_group if size >= MIN_UNNEST_ROWS else lambda _: False)
         settled, stuck, suspects = await commit_each(transactions, stretch, patient_seconds or usual, grouping)
         self._next += settled
@@ -143,15 +153,16 @@ class InOrder:
             self._stretches.note_success(settled)
             return None
         if suspects:
-            self._suspects = set(map(id, stretch[settled : settled + suspects]))
+            self._suspects_end = self._next + suspects
             return None
         self._stretches.note_trouble_after(self._next - self._last_trouble)
-        self._last_trouble = self._next
+        self._last_trouble, self._suspects_end = self._next, 0
         unit = stretch[settled]
         if stuck:
             return await self._go_round(unit, stuck, has_waited=bool(patient_seconds))
         if unit.plain_runs:  # What it kept may be why it failed, as after a sequence was restarted.
             unit.runs, unit.plain_runs, unit.failure = unit.plain_runs, None, None
+            self._is_suited.pop(id(unit), None)
         elif follows_failures(self._units, self._next + 1):
             await probe_failures(transactions, self._units, self._next + 1)
         return None

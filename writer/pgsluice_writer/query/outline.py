@@ -26,6 +26,8 @@ _CLOCKS, _STATEMENT_CLOCK, _NEXTVAL = {1299, 2647, 2648}, 2648, "1574"
 # These casts lose nothing and cannot fail: from each integer to every wider number, and between the kinds of time.
 _WIDENING = {"313", "754", "481", "1782", "1740", "1781", "235", "316", "482", "311"}
 _BETWEEN_TIMES = {"2027", "2028", "2024", "1174"}
+# These cannot fail either: `||`, lower, upper, btrim and md5.
+_OF_TEXT = {"1258", "2003", "2004", "870", "871", "885", "2311"}
 _TIME_PLUS_OR_MINUS = {"1189", "1190", "2032", "2033"}
 _INTEGER_EQUALITY = {"94", "96", "410", "532", "533", "15", "416", "1862", "1868"}
 EQUALITIES: dict[int, set[str]] = {
@@ -268,14 +270,16 @@ def _may_fail_when_planned(nodes: list[Node], judged_elsewhere: list[Node]) -> b
 def _can_fail(node: Node, constants: set[int]) -> bool:
     if node[""] == "OPEXPR":
         moves_a_time = node[":opfuncid"] in _TIME_PLUS_OR_MINUS and id(node[":args"][1]) in constants
-        return not moves_a_time and node[":opresulttype"] != str(oids.BOOL)
+        return not moves_a_time and node[":opfuncid"] not in _OF_TEXT and node[":opresulttype"] != str(oids.BOOL)
     if node[""] == "FUNCEXPR":
-        return node[":funcid"] not in _WIDENING | _BETWEEN_TIMES
-    return node[""] in ("COERCEVIAIO", "ARRAYCOERCEEXPR", "ARRAYCOERCE") and not _keeps_elements(node)
+        return node[":funcid"] not in _WIDENING | _BETWEEN_TIMES | _OF_TEXT
+    if node[""] == "COERCEVIAIO":
+        return int(node[":resulttype"]) not in oids.TEXTS
+    return node[""].startswith("ARRAYCOERCE") and not _keeps_elements(node)
 
 
 def _keeps_elements(node: Node) -> bool:
-    return ":elemexpr" in node and _unwidened(node[":elemexpr"])[""].startswith("CASETEST")
+    return bool(_unwidened(node[":elemexpr"])[""].startswith("CASETEST"))
 
 
 def _children(node: Node) -> Iterator[Node]:
