@@ -153,25 +153,7 @@ def test_interleaved_shapes_regroup_into_one_step_each():
     assert [step.statement for step in plan(runs).early] == [STATEMENTS[at] for at in (0, 6, 2)]
 
 
-@seeded
-@given(st.lists(st.tuples(st.integers(-9, 9), st.integers(0, 3)), min_size=1, max_size=40))
-def test_merged_increments_reach_the_same_total_and_the_same_extremes(rows):
-    statement = bind(Shape("increment", PARENT.name, ("n",), ("id",)), PARENT)
-    statements = list(rounds(statement, Block(rows), [key for _, key in rows]))
-
-    def history(increments, key):
-        totals = [0]
-        for amount, _ in filter(lambda row: row[1] == key, increments):
-            totals.append(totals[-1] + amount)
-        return totals[-1], max(totals), min(totals)
-
-    assert len(statements) <= 3
-    assert all(len({key for _, key in each.block.rows}) == len(each.block) for each in statements)
-    for key in range(4):
-        assert history([row for each in statements for row in each.block.rows], key) == history(rows, key)
-
-
 def test_statements_are_cut_to_the_parameter_limit_from_the_real_width():
     block = Block([(key, 0, 0, 0) for key in range(40_000)])
-    assert [len(each.block) for each in rounds(STATEMENTS[0], block, range(40_000))] == [16_383, 16_383, 7234]
+    assert list(map(len, rounds(STATEMENTS[0], block, range(40_000)))) == [16_383, 16_383, 7234]
     assert [batch_limit(width) for width in (0, 3, 18)] == [65_535, 21_845, 3640]

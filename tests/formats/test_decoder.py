@@ -95,7 +95,7 @@ def test_any_bytes_are_applied_failed_or_held_and_never_crash_the_decoder(packed
     for unit in units:
         for step in plan(unit.runs).early:
             try:
-                list(Binder().commands(step.statement, with_json(step.statement.columns, step.block), repeat(0)))
+                list(Binder().commands(step.statement, with_json(step.statement, step.block), repeat(0)))
             except Failed as refused:
                 assert refused.failure.sqlstate
         kept = Describer(utf8=True).row(FailedWrite(unit.part, Failure("22000", "refused"), unit.runs))

@@ -113,8 +113,7 @@ def test_a_table_with_an_id_default_times_and_an_update_stamp_stays_quick(stack)
     db = stack.producer()
     db.insert_many("t", [{"code": n} for n in range(ROWS)])
     db.update_many("t", [{"id": 1 + n % 10, "n": n} for n in range(5 * ROWS)])
-    forms = drain_here(stack).forms
-    assert "reference" not in forms and forms.total() == ROWS + 10
+    assert drain_here(stack).forms == {"unnest": ROWS, "merged": 5 * ROWS}
 
 
 def test_ids_are_drawn_under_the_tables_lock(stack):
@@ -211,7 +210,7 @@ def test_a_published_table_is_merged_only_if_the_configuration_lists_it(stack, p
     )
     configure(stack, merge_published=("t",) * is_listed)
     stack.producer().update_many("t", [{"id": 1, "n": n} for n in range(ROWS)])
-    assert drain_here(stack).forms.total() == (1 if is_listed else ROWS)
+    assert ("merged" in drain_here(stack).forms) == is_listed
     assert ("merge_published" in stack.cli("explain", "t").stdout) != is_listed
 
 

@@ -103,7 +103,7 @@ def test_a_stamped_table_merges_its_hot_rows(stack):
     with stack.producer().buffered() as buffer:
         for key in random.Random(1).choices(range(1, 11), k=5000):
             buffer.increment("t", {"n": 1}, where={"id": key})
-    assert sum(drain_here(stack).forms.values()) < 500
+    assert drain_here(stack).forms["merged"] > 4900
     assert stack.sql("select sum(n), min(updated_at) > '2001-01-01' from t") == [(5000, True)]
 
 

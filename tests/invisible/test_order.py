@@ -5,6 +5,7 @@ from decimal import Decimal
 import pytest
 
 from support.twins import drain_here
+from support.waiting import eventually
 
 SHOP = """create table orders (id int primary key, state text);
           create table items (order_id int references orders on delete cascade, line int,
@@ -32,7 +33,9 @@ def test_hot_counters_cost_few_row_updates(stack):
             db.increment("counters", {"n": n % 7 - 2, "money": Decimal("0.01")}, where={"id": n % 10}, create=True)
     seen = drain_here(stack)
     assert stack.sql("select sum(n), sum(money) from counters") == [(sum(n % 7 - 2 for n in range(100_000)), 1000)]
-    assert seen.forms.total() <= 30 * len(seen.batches) < 1000
+    assert seen.forms == {"merged": 100_000}
+    versions = "select n_tup_upd from pg_stat_user_tables where relname = 'counters' and n_tup_upd > 0"
+    assert eventually(lambda: stack.sql(versions), "the statistics are in")[0][0] <= 20 * len(seen.batches) < 1000
 
 
 @pytest.mark.parametrize("create", [False, True])

@@ -90,7 +90,7 @@ def meter(db, source=str):
 
 def test_hot_rows_with_every_rule_merge(twins):
     assert twins.check(METER.format(""), meter) == []
-    assert twins.recorder.forms == {"unnest": 6}
+    assert twins.recorder.forms == {"merged": 600}
 
 
 @pytest.mark.parametrize("stored", ["[1]", "null", "7"])

@@ -27,7 +27,9 @@ def people(db, key):
 def test_an_upsert_finds_its_index(twins, index, key):
     ddl = USERS + f"""create unique index "it's odd" on u {index}"""
     twins.check(ddl, lambda db: people(db, key if hasattr(db, "with_tags") else "email"))
-    assert bool(twins.recorder.forms["unnest"]) == ("lower" not in index)
+    assert set(twins.recorder.forms) == {
+        "reference" if "lower" in index else "unnest" if "where" in index else "merged"
+    }
 
 
 def test_an_ambiguous_or_missing_index_fails_with_the_candidates(any_stack):
@@ -105,7 +107,7 @@ def test_a_stale_update_is_not_counted_as_one_that_found_no_row(twins):
     twins.check(
         "create table t (id int primary key, at int, seq int); insert into t select generate_series(0, 7)", writes
     )
-    assert twins.recorder.forms == {"unnest": 80}
+    assert twins.recorder.forms == {"merged": 80}
     assert not any(batch.outcome.unmatched for batch in twins.recorder.batches)
 
 

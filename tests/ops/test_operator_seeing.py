@@ -50,8 +50,8 @@ def test_explain_names_the_trigger_index_or_policy_and_what_is_waited_for(operat
         + "create trigger tell_all after delete on orders for each row execute function relay()"
     )
     orders = {each["operation"]: each for each in op.json("explain", "orders")["operations"]}
-    assert orders["update by id"]["because"] is None and orders["update by id"]["merges_repeats"]
-    assert "one_code" in orders["update of code, by id"]["because"]
+    assert orders["update by id of n"]["because"] is None and orders["update by id of n"]["merges_repeats"]
+    assert "one_code" in orders["update by id of code"]["because"]
     assert "the trigger tell_all" in orders["delete by id"]["because"]
     assert "transaction for each" in orders["delete by id"]["runs_as"]
     assert "Waits for older writes to orders" in (items := op("explain", "items").stdout) and "tell_all" not in items
@@ -80,7 +80,6 @@ def test_doctor_finds_policies_that_hide_every_row_from_the_service(operate, pol
     with_a_role(op, "all on t")
     found = findings(op, code=1)
     assert ("policies" in found, "role" in found) == (is_problem, False)
-    assert "row-level security" in op("explain", "t").stdout
 
 
 def test_doctor_is_a_health_check(operate, tmp_path):

@@ -93,7 +93,7 @@ def _relation(table):
             )
             for name in ("id", *schema.UNIQUE_COLUMNS.get(table, ()))
         ],
-        checked=["n"],  # This keeps writes from being merged, which a row's history would show.
+        may_read_versions=False,  # This keeps writes from being merged, which a row's history would show.
         triggers=[_trigger(table)] if table in _TRIGGERS else [],
     )
 

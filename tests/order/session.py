@@ -55,7 +55,7 @@ class Describer:
 
 class Ledger:
     barrier = keep_retries_out = _NOTHING
-    incarnation = None
+    incarnation = name = None
 
     def __init__(self, claim=b"claim"):
         self._claim = claim
@@ -122,6 +122,7 @@ class Session:
         incarnation="the only server",
         has_strict_default=False,
         has_array_nulls=True,
+        backslash_escapes=False,
         deadlock_seconds=1,
         check_durable=lambda: None,
         info=SimpleNamespace(parameter_status=lambda name: "UTF8"),

@@ -261,12 +261,11 @@ def test_a_redefined_function_is_noticed(stack):
     assert stack.value("select count(distinct n) from views") == 21
 
 
-def held_reason(stack):
-    reasons = []
-    eventually(
-        lambda: reasons.extend(filter(None, (each["held"] for each in stack.status()["queues"]))) or reasons, "a hold"
-    )
-    return reasons[0]
+def held_reason(stack, words):
+    def reasons():
+        return [each["held"] for each in stack.status()["queues"] if words in (each["held"] or "")]
+
+    return eventually(reasons, f"a hold says {words!r}")[0]
 
 
 @pytest.mark.parametrize(
@@ -283,7 +282,7 @@ def test_a_statement_is_held_for_a_name_that_has_gone_until_it_has_an_alias(stac
         db.execute(VIEW + " returning n", [1, "c1"]).wait(20)
         stack.sql(migration)
         receipt = db.execute(VIEW + " returning n", [2, "c2"])
-        assert " ".join(release) in held_reason(stack)
+        held_reason(stack, " ".join(release))
         stack.cli(*release)
         assert receipt.wait(20) == [{"n": 2}]
 
@@ -296,7 +295,7 @@ def test_a_statement_is_held_for_a_lost_grant(stack):
         db.execute(VIEW, [1, "c1"]).wait(20)
         stack.sql(f"revoke select on posts from {role}")
         receipt = db.execute(VIEW, [2, "c2"])
-        stack.sql(held_reason(stack).split("`")[1])
+        stack.sql(held_reason(stack, "grant").split("`")[1])
         receipt.wait(20)
 
 

@@ -50,7 +50,7 @@ class Layout:
         """`column_of` gives the column of an ORM's attribute."""
         self.shape, self.width, self.column_of = shape, shape.width, column_of
         self.channel = channel_of(kind, {shape.table}, shape.mentions)
-        self.encoded = msgspec.Raw(msgspec.msgpack.encode(shape))
+        self.encoded = msgspec.Raw(msgspec.msgpack.encode(msgspec.to_builtins(shape)))  # Its map is then shortest.
 
     def encode(self, values: Sequence[Any]) -> bytes:
         try:

@@ -22,7 +22,7 @@ from pgsluice_writer.commit.session import Session
 from pgsluice_writer.commit.settings import failing_reserved_settings
 from pgsluice_writer.commit.stretches import Stretches
 from pgsluice_writer.commit.together import commit_together
-from pgsluice_writer.commit.transaction import COMMIT, Transactions
+from pgsluice_writer.commit.transaction import Transactions
 from pgsluice_writer.commit.turn import Turn
 from pgsluice_writer.decode.runs import Run, runs_of, units_of
 from pgsluice_writer.errors import Cause, Failed, Failure, Interrupted, Setback, Stuck
@@ -77,10 +77,9 @@ async def fail_batch(session: Session, batch: Batch, ledger: Ledger, failure: Fa
 
 async def _open(session: Session, batch: Batch, ledger: Ledger, aside: Aside) -> Transactions:
     transactions = Transactions(session, batch, ledger, aside)
-    defined = await with_definitions(
-        batch.destinations, transactions.statements.values(), lambda asked: transactions.begin(*asked, COMMIT)
-    )
-    defined = await with_parses(defined, batch.parts, _server_of(transactions))
+    server = _server_of(transactions)
+    defined = await with_definitions(batch.destinations, transactions.statements.values(), server.ask)
+    defined = await with_parses(defined, batch.parts, server)
     if defined is batch.destinations:
         return transactions
     return Transactions(session, replace(batch, destinations=defined), ledger, aside)

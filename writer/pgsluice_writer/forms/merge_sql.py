@@ -92,8 +92,8 @@ class _Loop:
         return f"declare {self._variables(stored)} begin {noted} end;"
 
     def _groups(self) -> str:
-        """A key with NULL in it is equal to no other."""
-        arrays = ", ".join(f"pgsluice.pgsluice_keys{at}" for at in range(len(self._key)))
+        """A key with NULL in it is equal to no other. A subquery hides the count, so the planner looks keys up."""
+        arrays = ", ".join(f"(select pgsluice.pgsluice_keys{at})" for at in range(len(self._key)))
         keys = ", ".join(f"k{at}" for at in range(len(self._key)))
         return f"""(select {keys}, array_agg(at::int order by at) as writes
                     from unnest({arrays}) with ordinality keyed({keys}, at)
