@@ -1,5 +1,6 @@
 """Column rules give what the same SQL gives, one write at a time, in every statement form."""
 
+from datetime import date, datetime, timedelta
 from decimal import Decimal
 
 import pytest
@@ -35,6 +36,39 @@ def test_add_beside_a_plain_value(any_stack, method, keys):
     writes = [range(key, 600, keys) for key in range(keys)]
     expected = [(sum(each), Decimal(len(each)) / 10, str(each[-1])) for each in writes]
     assert any_stack.sql("select hits, cost, label from usage order by id") == expected
+
+
+@pytest.mark.parametrize("rows", [1, 3, 600], ids=["one hot row", "some hot rows", "no repeats"])
+@pytest.mark.parametrize(
+    ("kind", "amount", "step"),
+    [
+        ("timestamp", timedelta(hours=1), timedelta(hours=1)),
+        ("timestamp", "1 hour", timedelta(hours=1)),
+        ("date", 2, timedelta(days=2)),
+        ("date", timedelta(hours=36), timedelta(days=1)),
+    ],
+)
+def test_a_time_can_be_added_to(stack, kind, amount, step, rows):
+    stack.sql(f"""create table plan (id int primary key, until {kind});
+        insert into plan select g, '2030-01-01' from generate_series(0, {rows - 1}) g; insert into plan values (-1)""")
+    db = stack.producer()
+    db.update_many("plan", [{"id": n % rows, "until": Add(amount)} for n in range(600)])
+    db.increment("plan", {"until": amount}, where={"id": -1})
+    drain_here(stack)
+    expected = (date if kind == "date" else datetime)(2030, 1, 1) + 600 // rows * step
+    assert stack.sql("select distinct until from plan order by 1") == [(expected,), (None,)]
+
+
+@pytest.mark.parametrize("count", [1, 600], ids=["alone", "in a fast form"])
+def test_a_dict_for_an_hstore_column_is_an_hstore(stack, count):
+    stack.sql("create extension hstore; create table t (id int primary key, labels hstore)")
+    db, labels = stack.producer(), {'a "b"\\': "=>,", "NULL": "NULL", "none": None}
+    db.insert_many("t", [{"id": n, "labels": labels} for n in range(count)])
+    db.update("t", {"labels": Merge({})}, where={"id": 0})
+    db.insert("t", {"id": 999, "labels": {"nested": {}}})
+    drain_here(stack)
+    assert stack.sql("select hstore_to_jsonb(labels), count(*) from t group by 1") == [(labels, count)]
+    assert stack.sql("select sqlstate from pgsluice.failed") == [("42804",)]
 
 
 def test_a_rule_that_does_not_say_how_to_merge_runs_for_each_write(stack, monkeypatch):

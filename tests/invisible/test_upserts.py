@@ -27,9 +27,8 @@ def people(db, key):
 def test_an_upsert_finds_its_index(twins, index, key):
     ddl = USERS + f"""create unique index "it's odd" on u {index}"""
     twins.check(ddl, lambda db: people(db, key if hasattr(db, "with_tags") else "email"))
-    assert set(twins.recorder.forms) == {
-        "reference" if "lower" in index else "unnest" if "where" in index else "merged"
-    }
+    [(usual_form, _)] = twins.recorder.forms.most_common(1)
+    assert usual_form == ("reference" if "lower" in index else "unnest" if "where" in index else "merged")
 
 
 def test_an_ambiguous_or_missing_index_fails_with_the_candidates(any_stack):

@@ -50,7 +50,11 @@ COLUMNS = {
     "a slice of structs": (pa.array([{"a": "x"}, None, {"a": "y"}])[1:], [None, {"a": "y"}]),
     "a slice of bytes": (pa.array([b"ab", None, b"\0\1"], pa.binary(2))[1:], [None, b"\0\1"]),
 }
+MAP = pa.map_(pa.string(), pa.int8())
 NEED_OBJECTS = {
+    "maps": (pa.array([[("a", 1), ("b", None)], [], None], MAP), [{"a": 1, "b": None}, {}, None]),
+    "a map in a struct": (pa.array([{"m": [("a", 1)]}], pa.struct([("m", MAP)])), [{"m": {"a": 1}}]),
+    "pandas' Arrow map": (pd.arrays.ArrowExtensionArray(pa.array([[("a", 1)]], MAP)), [{"a": 1}]),
     "a large unsigned integer": (pa.array([2**64 - 1], pa.uint64()), [2**64 - 1]),
     "the last day": (pa.array([datetime(9999, 12, 31)]), [datetime(9999, 12, 31)]),
     "the last second": (
@@ -66,7 +70,8 @@ REFUSED = {
     "an object after many good ones": pd.Series([1] * 40_000 + [object()]),
     "Polars' object": pl.Series([object()]),
     "Polars' 128 bits": pl.Series([1], dtype=pl.Int128),
-    "map": pa.array([[("a", 1)]], pa.map_(pa.string(), pa.int8())),
+    "a map with a key twice": pa.array([[("a", 1), ("a", 2)]], MAP),
+    "a map of bytes": pa.array([[("a", b"x")]], pa.map_(pa.string(), pa.binary())),
     "a map through pandas": pd.Series([[("a", 1)]]),
     "times that have lost their zone": pa.array([[0]], pa.list_(OSLO)).to_pandas(),
     "JSON in a struct": pa.StructArray.from_arrays([pa.array(["{}"], pa.json_())], ["j"]),

@@ -37,7 +37,7 @@ def free_port():
 
 def new_database(postgres, template=None):
     """Create a database, and return its name."""
-    name = f"test_{secrets.token_hex(6)}"
+    name = f"db_{secrets.token_hex(6)}"
     _execute(postgres.url, f"create database {name} template {template or 'template1'}")
     return name
 

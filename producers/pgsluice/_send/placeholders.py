@@ -19,7 +19,15 @@ class Composable(Protocol):
     def as_string(self, context: None) -> str: ...
 
 
-Query = str | bytes | Composable
+class Compiled(NamedTuple):
+    """What an ORM built, and how its own connection would have run it."""
+
+    text: str
+    time_zone: str
+    has_literals: bool
+
+
+Query = str | bytes | Composable | Compiled
 Parameters = Sequence[Any] | Mapping[str, Any]
 
 _PLACEHOLDER = re.compile(r"%(?:\(([^)]+)\))?(.?)", re.DOTALL)
@@ -75,6 +83,8 @@ class ParameterSplitter(RowSplitter):
 
 def template_of(query: Query, kind: Kind, has_values: bool, guard: bool = False) -> Template:
     """As in psycopg, a statement that is given no values has no placeholders, and its `%` stands for itself."""
+    if type(query) is Compiled:
+        return _template(query.text, kind, has_values, guard, query.time_zone, query.has_literals)
     return _template(query if type(query) is str else _text_of(query), kind, has_values, guard)
 
 
@@ -89,7 +99,9 @@ def _text_of(query: object) -> str:
 
 
 @cached_by_text
-def _template(text: str, kind: Kind, has_values: bool, guard: bool) -> Template:
+def _template(
+    text: str, kind: Kind, has_values: bool, guard: bool, time_zone: str = "", has_literals: bool = False
+) -> Template:
     numbers, binary = dict[str | int, int](), set[int]()
 
     def numbered(match: re.Match[str]) -> str:
@@ -108,4 +120,5 @@ def _template(text: str, kind: Kind, has_values: bool, guard: bool) -> Template:
     names = tuple(each for each in numbers if isinstance(each, str))
     if 0 < len(names) < len(numbers):
         raise InvalidWrite("a statement cannot have both %s and %(name)s: use one kind")
-    return Template(Layout(kind, shape_of(query, len(numbers), kind == "row", guard)), names, tuple(binary))
+    shape = shape_of(query, len(numbers), kind == "row", guard, time_zone, has_literals)
+    return Template(Layout(kind, shape), names, tuple(binary))

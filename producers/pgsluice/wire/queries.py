@@ -38,7 +38,14 @@ def cached_by_text(function: Function) -> Function:
     return cast(Function, cached)
 
 
-def shape_of(query: str, parameters: int, asks_for_rows: bool = True, guard: bool = False) -> Shape:
+def shape_of(
+    query: str,
+    parameters: int,
+    asks_for_rows: bool = True,
+    guard: bool = False,
+    time_zone: str = "",
+    has_literals: bool = False,
+) -> Shape:
     """`query` has $1, $2 and so on for its values. Raises InvalidWrite."""
     check_query(query)
     try:
@@ -51,7 +58,15 @@ def shape_of(query: str, parameters: int, asks_for_rows: bool = True, guard: boo
     returns = asks_for_rows and index_of(main, ("returning",)) < len(main)
     mentions = tuple(sorted({*_tables_in(tokens, main, table), *_calls_in(tokens)}, key=str))
     shape = Shape(
-        "execute", table, guard=guard, returning=("*",) * returns, query=query, parameters=parameters, mentions=mentions
+        "execute",
+        table,
+        guard=guard,
+        returning=("*",) * returns,
+        query=query,
+        parameters=parameters,
+        mentions=mentions,
+        time_zone=time_zone,
+        has_literals=has_literals,
     )
     check_shape(shape)
     return shape

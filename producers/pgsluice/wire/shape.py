@@ -45,6 +45,10 @@ class Shape(msgspec.Struct, frozen=True, cache_hash=True, omit_defaults=True, fo
     parameters: int = 0
     mentions: tuple[Mention, ...] = ()
     """These three are a statement's: its SQL, how many of $1, $2 and so on that has, and what else it names."""
+    time_zone: str = ""
+    has_literals: bool = False
+    """These two make a statement run as on an ORM's own connection: in that session's time zone, and with values that
+    have the types of constants, since most drivers write them into the text."""
 
     @property
     def width(self) -> int:
@@ -72,7 +76,7 @@ def misplaced_fields(shape: Shape) -> list[str]:
         "index": operation == "upsert" and not shape.key,
         "guard": operation != "call",
         "returning": operation != "call",
-        **dict.fromkeys(("query", "parameters", "mentions"), operation == "execute"),
+        **dict.fromkeys(("query", "parameters", "mentions", "time_zone", "has_literals"), operation == "execute"),
     }
     return [name for name, used in is_used.items() if getattr(shape, name) and not used]
 
@@ -134,6 +138,8 @@ def _check_statement(shape: Shape) -> None:
         raise InvalidWrite(
             f"{shape.table}: a statement has a text, no columns, and {MAX_BOUND_VALUES:,} values at most"
         )
+    if not re.fullmatch(r"[\w/+\-:.,<>]{0,255}", shape.time_zone, re.ASCII):
+        raise InvalidWrite(f"{shape.table}: {shape.time_zone[:80]!r} is not the name of a time zone")
     if len(shape.mentions) > MAX_MENTIONS:
         raise InvalidWrite(f"{shape.table}: the statement names more than {MAX_MENTIONS} tables and functions")
     for mention in shape.mentions:

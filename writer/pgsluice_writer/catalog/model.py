@@ -61,6 +61,11 @@ class Column(msgspec.Struct, frozen=True):
     supplied_time: Literal["now", "utc"] | None = None
     """Set if its default is just the transaction's time, as an instant or in UTC, and the service may supply it."""
 
+    @property
+    def is_hstore(self) -> bool:
+        """An extension's type has no fixed OID."""
+        return self.type_sql.rpartition(".")[2] == "hstore"
+
 
 class ConflictTarget(msgspec.Struct, frozen=True):
     """A unique index, as an upsert sees it."""

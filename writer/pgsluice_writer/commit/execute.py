@@ -112,7 +112,7 @@ class Execution:
         commands = self._binder.commands(statement, step.block, writes, returned.columns if returned else ())
         if returned:
             commands = self._taking_rows(step, commands)
-        if statement.sees_settings:
+        if self._settings.matter_to(statement):
             changes = [
                 self._settings.change_to(run.settings, write) for run, write in zip(step.runs, writes, strict=False)
             ]
@@ -152,7 +152,9 @@ class Execution:
 
     def _add_settings(self, step: Step, write: int) -> None:
         """All of its writes have the same."""
-        if step.statement.sees_settings and (change := self._settings.change_to(step.runs[0].settings, write)):
+        if self._settings.matter_to(step.statement) and (
+            change := self._settings.change_to(step.runs[0].settings, write)
+        ):
             self.add_own([change])
 
     async def _add_round(

@@ -6,6 +6,7 @@
 3. The catalog describes what the tree reaches, as it does for any other code.
 """
 
+import re
 import secrets
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import replace
@@ -19,6 +20,8 @@ from pgsluice_writer.catalog.closure import Closure, Need, Packing, Remedy
 from pgsluice_writer.catalog.facts import SCHEMA_NOTE
 from pgsluice_writer.catalog.model import Column, Destinations, Key
 from pgsluice_writer.commit.session import Session
+from pgsluice_writer.commit.settings import set_local
+from pgsluice_writer.decode.runs import TIME_ZONE
 from pgsluice_writer.errors import NO_PRIVILEGE, Cause, Failed, Failure, Setback, setback_for
 from pgsluice_writer.forms.command import MANY_WRITES, Command, Reply
 from pgsluice_writer.query.outline import Outline, outline_of
@@ -32,6 +35,7 @@ MAX_ARGUMENTS = 100
 # The function's body is checked again when it runs, and then with its real values.
 _UNCHECKED = Command(b"set local check_function_bodies = off")
 _IMPATIENT = Command(b"set local lock_timeout = '1s'")
+_INDETERMINATE = "42P18"
 
 Describe = Callable[[Collection[Key]], Awaitable[Destinations]]
 
@@ -84,8 +88,13 @@ class Parsed(NamedTuple):
 
 async def parse(server: Server, query: Query, text: str, types: Signature) -> Parsed:
     """Raises Setback."""
-    if isinstance(described := await describe_types(server, query, text, types), Failure):
-        return Parsed(described, lasts=False)
+    given, cast_to_text = text, frozenset[int]()
+    while isinstance(described := await describe_types(server, query, text, types), Failure):
+        untyped = re.findall(r"\$(\d+)", described.message) if described.sqlstate == _INDETERMINATE else []
+        if not (query.shape.has_literals and untyped) or int(untyped[0]) - 1 in cast_to_text:
+            return Parsed(described, lasts=False)
+        cast_to_text |= {int(untyped[0]) - 1}
+        text = with_text_casts(given, cast_to_text, types)
     if isinstance(body := await _body_of(server, query, text, described), Failure):
         return Parsed(body, serves_relatives=True)
     if isinstance(outline := outline_of(body.tree), str):
@@ -97,7 +106,11 @@ async def parse(server: Server, query: Query, text: str, types: Signature) -> Pa
     if refusal := rest.refusal or _why_out_of_order(query, outline, rest.all_code):
         return Parsed(_refused(refusal), serves_relatives)
     result = Parse(text, described.parameters, described.returned, outline, rest.all_code, rest.fingerprint)
-    return Parsed(with_canonical(result, body.canonical, types), serves_relatives)
+    return Parsed(with_canonical(replace(result, cast_to_text=cast_to_text), body.canonical, types), serves_relatives)
+
+
+def with_text_casts(text: str, positions: Collection[int], types: Signature) -> str:
+    return with_own_parameters(text, lambda at: f"${at + 1}::text" if at in positions and not types[at] else None)
 
 
 async def describe_types(server: Server, query: Query, text: str, types: Signature) -> _Types | Failure:
@@ -153,8 +166,9 @@ async def _body_of(server: Server, query: Query, text: str, types: _Types) -> _B
     sql = f"{head} begin atomic\n{with_parameters(text, beyond_arguments)}\n;end"
     creating = Command(sql.encode(), write=MANY_WRITES, replan=True, table=query.shape.table)
     reading = Command(_sql("body.sql"), [name.rpartition(".")[2].encode(), SCHEMA_NOTE.encode()], wants_reply=True)
+    zone = [set_local({TIME_ZONE: query.shape.time_zone}, MANY_WRITES)] if query.shape.time_zone else []
     try:
-        [reply] = await server.ask([_UNCHECKED, creating, reading])
+        [reply] = await server.ask([_UNCHECKED, *zone, creating, reading])
     except Failed as failed:
         code = failed.failure.sqlstate
         if code in ("0A000", "42601"):  # The text alone was parsed, so it is some other kind of statement.

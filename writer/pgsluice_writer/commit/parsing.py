@@ -17,7 +17,7 @@ from pgsluice.wire.queries import cached_by_text
 from pgsluice.wire.shape import Shape
 from pgsluice_writer.batch import Part
 from pgsluice_writer.catalog.model import Destinations, Table, keys_of_shape
-from pgsluice_writer.commit.parser import Server, describe_types, parse, with_canonical
+from pgsluice_writer.commit.parser import Server, describe_types, parse, with_canonical, with_text_casts
 from pgsluice_writer.decode.runs import Run, StandIn, runs_of
 from pgsluice_writer.errors import NO_COLUMN, NO_TABLE, Failed, Failure
 from pgsluice_writer.forms.reference import Binder
@@ -119,14 +119,14 @@ def _runs_of(parts: Sequence[Part], destinations: Destinations) -> list[Run]:
 
 
 def _signatures(runs: Iterable[Run], known: dict[Shape, _Known]) -> dict[Shape, set[Signature]]:
-    found, types_of = defaultdict[Shape, set[Signature]](set), Binder().types_of
+    found, binder = defaultdict[Shape, set[Signature]](set), Binder()
     for run in (each for each in runs if isinstance(each.statement, Query)):
         shape = run.statement.sent_shape or run.statement.shape
         rows, free = _without_stand_ins(run) if run.awaits else run.block.rows, known[shape].free
         if free and len(free) == shape.parameters:
             found[shape].add((0,) * len(free))
             continue
-        for types in {types_of(row) for row in rows}:
+        for types in set(map(binder.suited_to(run.statement).types_of, rows)):
             if len(types) == shape.parameters:
                 found[shape].add(signature_of(types, free or ()))
     return found
@@ -179,6 +179,7 @@ async def _borrow(server: Server, query: Query, lender: Parse | Failure, types: 
     if isinstance(lender, Failure):
         return lender
     text = with_names(query.shape.query, lender.renamed) if lender.renamed else query.shape.query
+    text = with_text_casts(text, lender.cast_to_text, types)
     borrowed = replace(lender, text=text, canonical="")
     if lender.returned:  # Their types may depend on its constants.
         if isinstance(described := await describe_types(server, query, text, types), Failure):

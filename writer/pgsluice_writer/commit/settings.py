@@ -2,7 +2,8 @@
 
 They are set as by SET LOCAL. In a transaction of its own, that is all there is to it. In a shared one, the settings
 change between one write and the next, and what the next write does not name goes back to the session's own value.
-A statement whose code cannot read a setting is left out of all this, and keeps its fast forms.
+A statement whose code cannot read a setting is left out of all this, and keeps its fast forms. But any
+statement may depend on the time zone, which is one more setting for those that an ORM compiled.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -11,8 +12,10 @@ from functools import lru_cache
 from msgspec.structs import replace
 
 from pgsluice_writer.batch import Content, Part
+from pgsluice_writer.decode.runs import TIME_ZONE
 from pgsluice_writer.errors import Failure
 from pgsluice_writer.forms.command import Command, Reply
+from pgsluice_writer.statement.statement import Statement
 
 # An extension defines its settings only once its library is loaded, so the libraries' names count too.
 FIND_RESERVED_PREFIXES = Command(
@@ -31,6 +34,9 @@ class SettingsInForce:
         self._is_shared = is_shared
         self._settings: Mapping[str, str] = {}
         self._write: int | None = None
+
+    def matter_to(self, statement: Statement) -> bool:
+        return statement.sees_settings or bool(statement.shape.time_zone) or TIME_ZONE in self._settings
 
     def change_to(self, settings: Mapping[str, str], write: int | None) -> Command | None:
         if write != self._write and not self._is_shared:

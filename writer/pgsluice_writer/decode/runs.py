@@ -18,6 +18,9 @@ from pgsluice_writer.errors import NO_COLUMN, Failed, Failure
 from pgsluice_writer.statement.binding import failure_of_column, statement_for
 from pgsluice_writer.statement.statement import Statement
 
+TIME_ZONE = "timezone"
+"""The one setting of the server's own that a write may bring, in its shape."""
+
 
 class Returned:
     """What is wanted from a write, by its transaction's later writes or by its receipt. Running it fills this in."""
@@ -188,7 +191,9 @@ def _run(content: Content, shape: Shape, block: Block, destinations: Destination
     if content.failure:
         statement = Statement(shape, statement.table, statement.verb, failure=content.failure)
     is_atomic = content.options.atomic
-    return Run(statement, block, in_transaction=is_atomic, continues=is_atomic, settings=content.options.settings)
+    settings, zone = content.options.settings, statement.shape.time_zone
+    settings = settings | {TIME_ZONE: zone} if zone else settings
+    return Run(statement, block, in_transaction=is_atomic, continues=is_atomic, settings=settings)
 
 
 def _returning(part: Part, destinations: Destinations) -> list[Run]:

@@ -1,4 +1,4 @@
-"""A list is an array or JSON, and a dict is json or jsonb. Only its column can say which."""
+"""A list is an array or JSON, and a dict is json, jsonb or hstore. Only its column can say which."""
 
 from typing import Any
 
@@ -18,6 +18,8 @@ def with_json(statement: Statement, block: Block) -> Block:
     for at, column in enumerate(statement.columns):
         if isinstance(statement, Query):  # Its lists are arrays, as in psycopg.
             block = block.converting(at, _in_own_order) if column.type == oids.JSON and at in statement.free else block
+        elif column.is_hstore:
+            block = block.converting(at, _as_hstore)
         elif oids.JSON in (column.type, column.element_type):
             block = block.converting(at, _as_plain_json if column.type == oids.JSON else _as_plain_json_array)
         elif column.type == oids.JSONB and not {list, dict}.isdisjoint(map(type, block.column(at))):
@@ -36,6 +38,22 @@ def as_json(value: Any) -> Any:
 
 def holds_json(value: object) -> bool:
     return type(value) is list and any(type(item) is Typed and item.oid == oids.JSONB for item in value)
+
+
+def _as_hstore(value: Any) -> Any:
+    """Anything but a dict of strings is left for the server to refuse."""
+    value = as_json(value) if type(value) is dict else value
+    if type(value) is not Typed or value.oid != oids.JSONB or value.is_declared:
+        return value
+    try:
+        pairs = msgspec.json.decode(value.text, type=dict[str, str | None])
+    except msgspec.MsgspecError:
+        return value
+    return ",".join(f"{_in_quotes(key)}=>{'NULL' if item is None else _in_quotes(item)}" for key, item in pairs.items())
+
+
+def _in_quotes(text: str) -> str:
+    return '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'
 
 
 def _as_plain_json(value: Any) -> Any:

@@ -29,6 +29,7 @@ _COUNT_MISSED = Command(f"select current_setting('{SETTING}missed')".encode(), w
 
 def merge_commands(binder: Binder, statement: Statement, block: Block) -> list[Command] | None:
     """The last replies with how many writes found no row. None if the loop cannot be given these values."""
+    binder = binder.suited_to(statement)
     columns = list(without_nans(statement, block).columns())
     classes = [set(map(type, values)) for values in columns]
     if any(Binary in each for each in classes):

@@ -23,7 +23,10 @@ def query_sql(statement: Query, parse: Parse, returning: tuple[str, ...]) -> byt
     """It returns the columns in `returning`, which are for later writes, and then those that its receipt wants."""
     has_additions = statement.supplied or statement.guards_stamps or statement.condition or statement.afterwards
     text = with_additions(statement, parse, statement.guards_stamps) if has_additions else parse.text
-    return (_returning(statement, parse, text, returning) if parse.returned else text).encode()
+    text = _returning(statement, parse, text, returning) if parse.returned else text
+    # A prepared statement keeps its constants as it first read them, so each time zone needs one of its own.
+    zone = statement.shape.time_zone
+    return (f"/* {zone} */ {text}" if zone else text).encode()
 
 
 def with_additions(statement: Query, parse: Parse, guards_stamps: bool) -> str:

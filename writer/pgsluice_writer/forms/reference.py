@@ -1,13 +1,14 @@
 """The reference form: one statement for each write, with its values bound as psycopg would bind them."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import psycopg
 from psycopg.abc import AdaptContext, DumperKey
 from psycopg.adapt import Dumper, PyFormat, Transformer
 from psycopg.pq import Format
-from psycopg.types.numeric import Int8BinaryDumper
+from psycopg.types.numeric import Int4BinaryDumper, Int8BinaryDumper, IntBinaryDumper
 
 from pgsluice.wire.values import Typed
 from pgsluice_writer import oids
@@ -60,16 +61,33 @@ class _BinaryDumper(_OwnTypeDumper):
         return obj.data
 
 
+class _LiteralIntegerDumper(IntBinaryDumper):
+    """A constant in the text is never a smallint."""
+
+    def upgrade(self, obj: int, format: PyFormat) -> Dumper:
+        dumper = super().upgrade(obj, format)
+        return Int4BinaryDumper(self.cls) if dumper.oid == oids.INT2 else dumper
+
+
 _ADAPTERS = psycopg.adapt.AdaptersMap(psycopg.adapters)
 _ADAPTERS.register_dumper(_Int8, Int8BinaryDumper)
 _ADAPTERS.register_dumper(Typed, _TypedDumper)
 _ADAPTERS.register_dumper(Binary, _BinaryDumper)
+_AS_LITERALS = psycopg.adapt.AdaptersMap(_ADAPTERS)
+_AS_LITERALS.register_dumper(int, _LiteralIntegerDumper)
 
 
 class Binder:
-    def __init__(self, context: AdaptContext | None = None) -> None:
-        self.adapters, self.connection = _ADAPTERS, context.connection if context else None
+    def __init__(self, context: AdaptContext | None = None, adapters: psycopg.adapt.AdaptersMap = _ADAPTERS) -> None:
+        self.adapters, self.connection = adapters, context.connection if context else None
         self._transformer = Transformer(self)
+
+    def suited_to(self, statement: Statement) -> "Binder":
+        return self._of_literals if statement.shape.has_literals else self
+
+    @cached_property
+    def _of_literals(self) -> "Binder":
+        return Binder(self, _AS_LITERALS)
 
     def bind(self, text: bytes, values: Sequence[Any], write: int | None = None) -> Command:
         transformer = self._transformer
@@ -137,7 +155,7 @@ class Binder:
         asks = bool(returning or (statement.sent_shape or statement.shape).returning)
         wants_reply, table = asks or statement.shape.guard or not statement.inserts, statement.shape.table
         for row, write in zip(block.rows, writes, strict=False):
-            command = self.bind(b"", _with_wide_integers(row, integers), write)
+            command = self.suited_to(statement).bind(b"", _with_wide_integers(row, integers), write)
             if isinstance(parse := statement.parse_for(command.types), Failure):
                 raise Failed(parse, write)
             command.sql, command.table = query_sql(statement, parse, returning), table

@@ -25,7 +25,7 @@ def signature_of(types: Sequence[int], free: Collection[int]) -> Signature:
 @dataclass(frozen=True, eq=False)
 class Parse:
     text: str
-    """The producer's own, apart from any names that an alias has changed."""
+    """The producer's own, apart from `renamed` and `cast_to_text`."""
     parameters: tuple[Column, ...]
     """Each has the type that the server gave it."""
     returned: tuple[Column, ...]
@@ -37,6 +37,8 @@ class Parse:
     why_opaque: str = ""
     """If it has no canonical text, why not. It then has no row key, and its own text is all that can be run."""
     renamed: Mapping[str, str] = field(default_factory=dict)
+    cast_to_text: frozenset[int] = frozenset()
+    """The parameters that stand for constants whose type nothing around them decides, as in `concat('a', name)`."""
 
     @cached_property
     def clauses(self) -> Clauses | None:

@@ -173,7 +173,7 @@ class Applier:
                 execution.add_own(_of_write(index, [self._ledger.claim_keys([each.digest])]))
             await self._judge.add(execution, each, index, is_followed=each is not group[-1])
             if self._rehearses or len(group) > 1:
-                settings = each.message.content.options.settings
+                settings = [name for run in each.runs for name in run.settings]
                 reset = [set_local(dict.fromkeys(settings), index)] if settings else []
                 execution.add_own(_of_write(index, [*_AS_IF_COMMITTED, *reset]))
         execution.add_own(_of_write(first, [*self._framing.after_group, *self._resets_after(group)]))

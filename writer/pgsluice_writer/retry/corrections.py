@@ -64,7 +64,7 @@ class Corrections:
         if shape.query:
             renamed = {old: new for old, new in self.columns.items() if new}
             renamed |= {old.name: new.name for old, new in self.tables.items()}
-            return Write(_with_query(shape, with_names(shape.query, renamed)), row)
+            return Write(_with_query(shape, with_names(shape.query, renamed), shape.parameters), row)
         if self.columns:
             if any(self.columns.get(name) in shape.columns for name in shape.columns):
                 raise InvalidWrite(f"{shape.table}: the renaming would give it the same column twice")
@@ -104,8 +104,10 @@ def with_added_columns(message: Message, added: Mapping[str, str], tables: Desti
     return message if extended == writes else _encoded(message, extended)
 
 
-def _with_query(shape: Shape, query: str) -> Shape:
-    return shape if query == shape.query else shape_of(query, shape.parameters, bool(shape.returning), shape.guard)
+def _with_query(shape: Shape, query: str, parameters: int) -> Shape:
+    if (query, parameters) == (shape.query, shape.parameters):
+        return shape
+    return shape_of(query, parameters, bool(shape.returning), shape.guard, shape.time_zone, shape.has_literals)
 
 
 def _with_added(write: Write, added: Mapping[str, str], table: Table) -> Write:
@@ -211,7 +213,7 @@ def _edited_statement(write: Write, shown: dict[str, Any], edited: _Payload) -> 
     )
     values = {cell.column: cell.value for cell in cells}
     query = shape.query if edited.query in (None, shown["query"]) else edited.query or ""
-    return Write(shape_of(query, len(labels), bool(shape.returning), shape.guard), tuple(map(values.get, labels)))
+    return Write(_with_query(shape, query, len(labels)), tuple(map(values.get, labels)))
 
 
 class _Cell(NamedTuple):

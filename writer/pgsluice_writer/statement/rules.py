@@ -32,6 +32,8 @@ class Add(Rule):
     is_erased_by_null = counts = True
 
     def sql(self, old: str, new: str, column: Column) -> str:
+        if column.type in oids.POINTS_IN_TIME:  # They have no zero, so NULL stays NULL.
+            return f"{old} + {new}"
         zero = "'0'" if column.type in (oids.INTERVAL, oids.MONEY) else "0"
         return f"coalesce({old}, {zero}) + {new}"
 
@@ -50,7 +52,8 @@ class Merge(Rule):
     is_erased_by_null = True
 
     def sql(self, old: str, new: str, column: Column) -> str:
-        return f"coalesce({old}, '{{}}') || {new}"
+        empty = "" if column.is_hstore else "{}"
+        return f"coalesce({old}, '{empty}') || {new}"
 
 
 class OnInsert(Rule):

@@ -41,6 +41,10 @@ def check_type(kind: Any, depth: int = 0, in_record: bool = False) -> None:
     check_nesting(depth)
     if types.is_dictionary(kind) or _is_list(kind):
         check_type(kind.value_type, depth + 1, in_record)
+    elif types.is_map(kind):
+        if not (_is_text(kind.key_type) or _is_plain(kind.key_type)):
+            raise InvalidWrite(f"has a map whose keys are of the type {kind.key_type}, so it has no JSON form")
+        check_type(kind.item_type, depth + 1, in_record=True)
     elif types.is_struct(kind):
         names = [field.name for field in kind]
         if not names or len(set(names)) < len(names):
@@ -62,7 +66,14 @@ def pack_array(array: Any) -> Packed:
     except (_NeedsObjects, pa.ArrowInvalid):
         # The last hours of 9999 are beyond Python in a zone to the east.
         has_zone = types.is_timestamp(array.type) and array.type.tz
-        return pack((array.cast(pa.timestamp(array.type.unit, "UTC")) if has_zone else array).to_pylist())
+        return pack(_objects(array.cast(pa.timestamp(array.type.unit, "UTC")) if has_zone else array))
+
+
+def _objects(array: Any) -> Any:
+    try:
+        return array.to_pylist(maps_as_pydicts="strict")
+    except KeyError:
+        raise InvalidWrite("has a map with one key twice, so it has no JSON form") from None
 
 
 def _pack(array: Any, is_nested: bool) -> Packed:
@@ -73,6 +84,8 @@ def _pack(array: Any, is_nested: bool) -> Packed:
         # Arrow cannot take from an array of views.
         choices = array.dictionary.cast(_WITHOUT_VIEWS.get(kind.value_type, kind.value_type))
         return _pack(choices.take(array.indices), is_nested)
+    if types.is_map(kind):
+        raise _NeedsObjects
     nulls = _raw(pc.is_null(array).cast(pa.int8())) if array.null_count else b""
     if _is_list(kind):
         items = _pack(array.flatten(), is_nested=True)
