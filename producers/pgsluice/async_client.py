@@ -91,7 +91,7 @@ class AsyncProducer(AsyncWriter):
 
     def using(self, connection: "AsyncConnection[Any]") -> AsyncWriter:
         """As `Producer.using`."""
-        return AsyncWriter(Enlisted(self._sender, connection), self._context)
+        return AsyncWriter(Enlisted.on_psycopg(self._sender, connection), self._context)
 
     def background(self, *, when_full: WhenFull = "wait") -> "AsyncProducer":
         """As `Producer.background`. It is not awaited, but its calls are."""

@@ -91,7 +91,7 @@ class Producer(Writer):
 
     def using(self, connection: "Connection[Any]") -> Writer:
         """Append on the caller's connection, so that writes commit or vanish with its transaction."""
-        return Writer(Enlisted(self._sender, connection), self._context)
+        return Writer(Enlisted.on_psycopg(self._sender, connection), self._context)
 
     def background(self, *, when_full: WhenFull = "wait") -> "Producer":
         """A writer whose calls return at once. Its writes are held in memory, and sent in order within moments.

@@ -19,7 +19,7 @@ from pgsluice._send.encode import (
     names_of,
 )
 from pgsluice._send.frames import as_frame
-from pgsluice._send.orm.model import Purpose
+from pgsluice._send.orm.model import DELETE, INCREMENT, INSERT, UPDATE, UPSERT, WHERE, Purpose, Unchanged, Use
 from pgsluice._send.placeholders import Parameters, ParameterSplitter, Query, template_of
 from pgsluice._send.records import Row, Target, as_row
 from pgsluice.errors import InvalidWrite
@@ -44,9 +44,9 @@ class Methods(ABC, Generic[Returns]):
     @abstractmethod
     def _many(self, splitter: RowSplitter, rows: Rows, priority: Priority) -> Returns: ...
 
-    def _bulk(self, table: Target, layout_for: LayoutFor, rows: Any, purpose: Purpose, priority: Priority) -> Returns:
+    def _bulk(self, table: Target, layout_for: LayoutFor, rows: Any, use: Use, priority: Priority) -> Returns:
         rows = as_frame(table, rows) or rows
-        return self._many(RowSplitter(table, layout_for, rows, purpose), rows, priority)
+        return self._many(RowSplitter(table, layout_for, rows, use), rows, priority)
 
     def _choices(
         self,
@@ -78,7 +78,7 @@ class Methods(ABC, Generic[Returns]):
         """Insert a row. With `on_conflict="ignore"`, a duplicate is skipped and does not fail."""
         if type(row) is dict and type(table) is str and on_conflict is None and returning is None and not guard:
             return self._one(layout_of_plain_insert(table, tuple(row)), tuple(row.values()), priority, idempotency_key)
-        row, choices = as_row(table, row, "insert"), self._choices(guard, returning, on_conflict=on_conflict)
+        row, choices = as_row(table, row, INSERT), self._choices(guard, returning, on_conflict=on_conflict)
         layout = layout_of("row", "insert", table, tuple(row), None, (), None if choices == NO_CHOICES else choices)
         return self._one(layout, tuple(row.values()), priority, idempotency_key)
 
@@ -96,9 +96,15 @@ class Methods(ABC, Generic[Returns]):
         idempotency_key: str | None = None,
     ) -> Returns:
         """Set `values` on the rows that equal `where` in each column."""
-        values, where = as_row(table, values, "update"), as_row(table, where, "where")
         is_plain = if_newer is None and returning is None and not (skip_unchanged or guard)
         choices = None if is_plain else self._choices(guard, returning, None, if_newer, skip_unchanged)
+        try:
+            values = as_row(table, values, _use("update", choices, key=()) if choices else UPDATE)
+        except Unchanged:
+            if guard or returning:
+                raise
+            return self.delete_many(table, (), priority=priority)  # It sends nothing, and its receipt is good at once.
+        where = as_row(table, where, WHERE)
         rules, plain = split_rules(values.values())
         layout = layout_of("row", "update", table, tuple(values), tuple(where), rules, choices)
         return self._one(layout, (*plain, *where.values()), priority, idempotency_key)
@@ -117,9 +123,9 @@ class Methods(ABC, Generic[Returns]):
         idempotency_key: str | None = None,
     ) -> Returns:
         """Insert a row, or overwrite the one with the same `key`: by default, the primary key."""
-        row = as_row(table, row, "upsert")
         is_plain = key is None and if_newer is None and returning is None and not (skip_unchanged or guard)
         choices = None if is_plain else self._choices(guard, returning, key, if_newer, skip_unchanged)
+        row = as_row(table, row, _use("upsert", choices, choices.key) if choices else UPSERT)
         rules, plain = split_rules(row.values())
         layout = layout_of("row", "upsert", table, tuple(row), None, rules, choices)
         return self._one(layout, plain, priority, idempotency_key)
@@ -135,7 +141,7 @@ class Methods(ABC, Generic[Returns]):
         idempotency_key: str | None = None,
     ) -> Returns:
         """Delete the rows that equal `where` in each column."""
-        where = as_row(table, where, "where")
+        where = as_row(table, where, DELETE)
         choices = None if returning is None and not guard else self._choices(guard, returning)
         layout = layout_of("row", "delete", table, (), tuple(where), (), choices)
         return self._one(layout, tuple(where.values()), priority, idempotency_key)
@@ -153,7 +159,7 @@ class Methods(ABC, Generic[Returns]):
         idempotency_key: str | None = None,
     ) -> Returns:
         """Add `amounts` to columns, where NULL counts as 0. With `create`, a missing row is inserted."""
-        amounts, where = as_row(table, amounts, "increment"), as_row(table, where, "where")
+        amounts, where = as_row(table, amounts, INCREMENT), as_row(table, where, WHERE)
         choices = (
             None if returning is None and not (create or guard) else self._choices(guard, returning, create=create)
         )
@@ -190,7 +196,7 @@ class Methods(ABC, Generic[Returns]):
         def layout_for(columns: Columns, rules: Rules) -> Layout:
             return layout_of("bulk", "insert", table, columns, choices=Choices(on_conflict=on_conflict))
 
-        return self._bulk(table, layout_for, rows, "insert", priority)
+        return self._bulk(table, layout_for, rows, INSERT, priority)
 
     def update_many(
         self,
@@ -208,7 +214,7 @@ class Methods(ABC, Generic[Returns]):
         def layout_for(columns: Columns, rules: Rules) -> Layout:
             return layout_of("bulk", "update", table, columns, None, rules, choices)
 
-        return self._bulk(table, layout_for, rows, "update", priority)
+        return self._bulk(table, layout_for, rows, _use("update", choices, choices.key), priority)
 
     def upsert_many(
         self,
@@ -226,7 +232,7 @@ class Methods(ABC, Generic[Returns]):
         def layout_for(columns: Columns, rules: Rules) -> Layout:
             return layout_of("bulk", "upsert", table, columns, None, rules, choices)
 
-        return self._bulk(table, layout_for, rows, "upsert", priority)
+        return self._bulk(table, layout_for, rows, _use("upsert", choices, choices.key), priority)
 
     def delete_many(self, table: Target, keys: Rows | ArrowStream, *, priority: Priority = "normal") -> Returns:
         """Delete by each of `keys`, as by the `where` of `delete`, in the bulk lane."""
@@ -234,7 +240,7 @@ class Methods(ABC, Generic[Returns]):
         def layout_for(columns: Columns, rules: Rules) -> Layout:
             return layout_of("bulk", "delete", table, (), columns)
 
-        return self._bulk(table, layout_for, keys, "where", priority)
+        return self._bulk(table, layout_for, keys, DELETE, priority)
 
     def call(
         self,
@@ -252,3 +258,7 @@ class Methods(ABC, Generic[Returns]):
         else:
             raise InvalidWrite(f"{function}: arguments go in a list, or in a dict by name")
         return self._one(layout_of("call", "call", function, names), values, priority, idempotency_key)
+
+
+def _use(purpose: Purpose, choices: Choices, key: Columns | Index | None) -> Use:
+    return Use(purpose, key, choices.if_newer, choices.skip_unchanged)

@@ -13,6 +13,7 @@ from pgsluice._send.drafts import Parcel, accept, number
 from pgsluice._send.outcomes import error_for
 from pgsluice.async_client import AsyncProducer, AsyncWriter
 from pgsluice.client import Producer, Writer
+from pgsluice.errors import InvalidSetting
 from pgsluice.queues.runtime import Asyncio, Blocking, Runtime
 from pgsluice.wire.columns import Columns, holds_columns, unpack
 from pgsluice.wire.message import Body, Envelope, Priority, Result, Tag
@@ -57,8 +58,10 @@ class _Local:
         self._returned: dict[int, bytes] = {}
         self._applier = None
         if connection is not None:
-            from pgsluice_writer.immediate import Applier
-
+            try:
+                from pgsluice_writer.immediate import Applier
+            except ModuleNotFoundError:
+                raise InvalidSetting("applying writes needs the whole of pgsluice, and not only its producer") from None
             self._applier = Applier(connection, runtime)
 
     async def submit(self, parcel: Parcel) -> None:

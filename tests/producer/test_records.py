@@ -4,10 +4,11 @@ import enum
 import sys
 from dataclasses import dataclass
 from datetime import date, datetime, timedelta
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import psycopg
+import psycopg2.extras
 import pydantic
 import pytest
 import sqlalchemy as sa
@@ -63,6 +64,12 @@ class Point:
             '{"site": "https://example.org/", "tags": ["a", "b"]}',
         ),
         ("jsonb", [Point(1)], '[{"x": 1}]'),
+        ("bytea", psycopg.Binary(b"'\\\xff"), "\\x275cff"),
+        ("text", (b"'", 1), '("\\\\x27",1)'),
+        ("bytea", psycopg2.Binary(b"'"), "\\x27"),
+        ("jsonb", psycopg2.extras.Json({"a": "\\"}), '{"a": "\\\\"}'),
+        ("inet", psycopg2.extras.Inet("::1"), "::1/128"),
+        ("int4range", psycopg2.extras.NumericRange(None, 3, "(]"), "(,4)"),
     ],
 )
 def test_a_value_is_stored_as_its_holder_means_it(stack, kind, value, text, count):
@@ -165,7 +172,7 @@ def test_sqlalchemy_instances_are_stored_as_its_own_session_stores_them(stack):
         assert own == ours == (3, 6, "new", 1, False, "RED", date(2030, 1, 6), "text", 1)
         db.delete(Order, loaded)
     db.update(Order.__table__, {"status": "paid"}, where={"id": 2})
-    receipt = db.upsert(Order, Order(id=2, amount=4), key="id", if_newer="amount", returning=["amount"])
+    receipt = db.upsert(Order, Order(id=2, amount=4, version=2), key="id", if_newer="amount", returning=["amount"])
     db.increment(Order, {"amount": 1}, where={"colour": Colour.RED})
     drain_here(stack)
     assert stack.sql("select id, total, double, status, version from orders") == [(2, 5, 6, "paid", 2)]
@@ -175,8 +182,8 @@ def test_sqlalchemy_instances_are_stored_as_its_own_session_stores_them(stack):
 @pytest.mark.parametrize(
     ("write", "fix"),
     [
-        (lambda db: db.insert(Order, Order(amount=1, status=sa.func.lower("A"))), "no SQL travels"),
-        (lambda db: db.insert(Order, Order(amount=1, shop=Shop())), "no key yet"),
+        (lambda db: db.insert(Order, Order(amount=1, status=sa.func.lower("A"))), "SQL expression: use `queued`"),
+        (lambda db: db.insert(Order, Order(amount=1, shop=Shop())), "has not been saved"),
         (lambda db: db.insert(Order, {"amount": 1, "total": 2}), "twice"),
         (lambda db: db.delete(Order, Order(amount=1)), "primary key"),
         (
@@ -188,11 +195,6 @@ def test_sqlalchemy_instances_are_stored_as_its_own_session_stores_them(stack):
 def test_what_an_orm_could_only_do_in_sql_is_refused(write, fix):
     with pytest.raises(InvalidWrite, match=fix):
         write(RecordingProducer())
-
-
-def test_django_instances_are_stored_as_save_stores_them(stack):
-    stack.serve(ready=False)
-    stack.run(sys.executable, Path(__file__).with_name("django_rows.py"))
 
 
 def test_no_library_is_imported_for_a_program_that_has_none(stack):

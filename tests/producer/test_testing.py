@@ -91,7 +91,7 @@ def test_the_plugin_loads_nothing_until_used_and_reports_an_unnoticed_failure(st
 import sys, psycopg
 
 def test_nothing_is_loaded(request):
-    assert "pgsluice_ops.pytest_plugin" in sys.modules and "pgsluice" not in sys.modules
+    assert "pgsluice_pytest" in sys.modules and "pgsluice" not in sys.modules
 
 def test_recording(recording_producer):
     recording_producer.insert("t", {{}})

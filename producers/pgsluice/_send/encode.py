@@ -1,5 +1,6 @@
 """Checks a method's arguments once for each shape, and encodes the rows of that shape."""
 
+import re
 from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
@@ -12,7 +13,7 @@ from uuid import UUID
 import msgspec
 
 from pgsluice._send.orm import model_of
-from pgsluice._send.orm.model import Purpose
+from pgsluice._send.orm.model import Use
 from pgsluice._send.records import Row, Target, as_row
 from pgsluice.errors import InvalidWrite
 from pgsluice.wire.counting import MAX_VALUES, count_in_rows
@@ -38,6 +39,8 @@ Held = bytes | Sequence[Any]
 
 MAX_HELD_BYTES = 1 << 20
 _UNCHANGING = frozenset({NoneType, bool, int, float, str, bytes, Decimal, UUID, date, time, datetime, timedelta})
+# These are Django's, and hardly any column is named so.
+_LOOKUP = re.compile(r"__(in|[gl]te?|isnull|i?(exact|contains|startswith|endswith))$")
 _roughly_encoded = msgspec.msgpack.encode
 
 
@@ -104,17 +107,17 @@ LayoutFor = Callable[[Columns, Rules], Layout]
 class RowSplitter:
     """Parts each row of a `*_many` call into layout and values. The columns may change from row to row."""
 
-    def __init__(self, table: Target, layout_for: LayoutFor, rows: Rows, purpose: Purpose) -> None:
+    def __init__(self, table: Target, layout_for: LayoutFor, rows: Rows, use: Use) -> None:
         if isinstance(rows, Mapping | str | bytes) or not isinstance(rows, Iterable | AsyncIterable):
             raise InvalidWrite(f"{table}: pass an iterable of rows, not a {type(rows).__name__}")
-        self.table, self.layout_for, self._purpose = table, layout_for, purpose
-        self._takes_rules, self.takes_columns = purpose in ("update", "upsert"), model_of(table) is None
+        self.table, self.layout_for, self._use = table, layout_for, use
+        self._takes_rules, self.takes_columns = use.purpose in ("update", "upsert"), model_of(table) is None
         """An ORM's class has names and defaults of its own, which are applied to each row."""
         self._last: tuple[Columns, Rules, Layout] | None = None
 
     def split(self, row: Row) -> tuple[Layout, tuple[object, ...]]:
         if not (type(row) is dict and self.takes_columns):
-            row = as_row(self.table, row, self._purpose)
+            row = as_row(self.table, row, self._use)
         rules, values = split_rules(row.values()) if self._takes_rules else ((), tuple(row.values()))
         columns, last = tuple(row), self._last
         if last is None or last[0] != columns or last[1] != rules:
@@ -193,6 +196,8 @@ def _checked_layout(
         raise InvalidWrite(f'{name}: on_conflict is "ignore" or None; to overwrite, use upsert')
     if where == ():
         raise InvalidWrite(f"{name}: an empty `where` would {operation} every row: name at least one column")
+    if lookups := [each for each in where or () if isinstance(each, str) and _LOOKUP.search(each)]:
+        raise InvalidWrite(f"{name}: {lookups[0]!r} is a lookup, but `where` is equality: use `execute` or `queued`")
     if isinstance(key := choices.key, Index) and operation != "upsert":
         raise InvalidWrite(f"{name}: only an upsert can find its row by an Index: name the key's columns")
     if isinstance(key, Index):

@@ -12,22 +12,28 @@ from pgsluice._send.background.lingering import Gathering
 from pgsluice._send.drafts import Parcel, accept, number
 from pgsluice._send.sender import Sender
 from pgsluice._send.timeout import Timeout
-from pgsluice.errors import InvalidSetting, SluiceError
+from pgsluice.errors import InvalidSetting, QueueFull, SluiceError
 from pgsluice.queues import is_postgres, no_room_for
+from pgsluice.queues.postgres.enlisting import Caller
+from pgsluice.queues.postgres.room import Allowances
 from pgsluice.wire.message import Envelope
 from pgsluice.wire.sends import FIRST_ENLISTED, Progress, Span
 
 
 class Enlisted:
-    def __init__(self, sender: Sender, connection: Any) -> None:
+    def __init__(self, sender: Sender, caller: Caller, drops: bool = False) -> None:
+        """With `drops`, a parcel that finds no room at once is logged, and its caller goes on."""
+        self._sender, self._connection, self._drops = sender, caller, drops
+        sender.allowances = sender.allowances or Allowances()
+        self._allowances: Allowances = sender.allowances
+
+    @classmethod
+    def on_psycopg(cls, sender: Sender, connection: Any) -> "Enlisted":
         if not is_postgres(sender.url):
             raise InvalidSetting("only the PostgreSQL queue can join a transaction: use a postgresql:// queue URL")
         from pgsluice.queues.postgres.caller import CallersConnection
-        from pgsluice.queues.postgres.room import Allowances
 
-        self._sender, self._connection = sender, CallersConnection(connection, sender.name, sender.runtime)
-        sender.allowances = sender.allowances or Allowances()
-        self._allowances: Allowances = sender.allowances
+        return cls(sender, CallersConnection(connection, sender.name, sender.runtime))
 
     async def submit(self, parcel: Parcel) -> None:
         if parcel.accepted:
@@ -35,6 +41,9 @@ class Enlisted:
         try:
             await self._enlist(parcel)
         except BaseException as error:
+            if self._drops and isinstance(error, QueueFull):
+                self._sender.process.courier.turn_away(parcel, error)
+                return
             # The database's own error has ended the transaction, so there is no more to insist on.
             if not parcel.insistent or isinstance(error, SluiceError) or getattr(error, "sqlstate", None):
                 parcel.withdrawn = True
@@ -49,9 +58,10 @@ class Enlisted:
     async def _enlist(self, parcel: Parcel) -> None:
         if refusal := self._sender.refusal():
             raise refusal
-        process, allowed = self._sender.process, Timeout(self._sender.runtime, self._sender.timeout)
+        process = self._sender.process
+        allowed = Timeout(self._sender.runtime, 0 if self._drops else self._sender.timeout)
         if failure := await process.courier.make_way(allowed):
-            raise failure
+            raise QueueFull(str(failure)) if self._drops else failure
         # A parcel keeps its numbers, by which the database knows it again after an interruption.
         parcel.enlisted_as = parcel.enlisted_as or (process.outbox.producer, FIRST_ENLISTED + secrets.randbits(61))
         producer, first = parcel.enlisted_as

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from pgsluice._send.encode import Layout, Rows, RowSplitter
+from pgsluice._send.orm.model import WHERE
 from pgsluice._send.stand_in import StandIn
 from pgsluice.errors import InvalidWrite
 from pgsluice.wire.names import Kind, plain_str
@@ -30,7 +31,7 @@ class Compiled(NamedTuple):
 Query = str | bytes | Composable | Compiled
 Parameters = Sequence[Any] | Mapping[str, Any]
 
-_PLACEHOLDER = re.compile(r"%(?:\(([^)]+)\))?(.?)", re.DOTALL)
+PLACEHOLDER = re.compile(r"%(?:\(([^)]+)\))?(.?)", re.DOTALL)
 _AS_THEY_ARE = OWN_CLASSES | {StandIn}
 
 
@@ -74,7 +75,7 @@ class ParameterSplitter(RowSplitter):
     """For the rows of `execute_many`."""
 
     def __init__(self, template: Template, rows: Rows) -> None:
-        super().__init__(template.layout.shape.table, lambda *_: template.layout, rows, "where")
+        super().__init__(template.layout.shape.table, lambda *_: template.layout, rows, WHERE)
         self._template, self.takes_columns = template, False
 
     def split(self, row: Any) -> tuple[Layout, tuple[object, ...]]:
@@ -116,7 +117,7 @@ def _template(
         return f"${at + 1}"
 
     check_query(text)
-    query = _PLACEHOLDER.sub(numbered, text) if has_values else text
+    query = PLACEHOLDER.sub(numbered, text) if has_values else text
     names = tuple(each for each in numbers if isinstance(each, str))
     if 0 < len(names) < len(numbers):
         raise InvalidWrite("a statement cannot have both %s and %(name)s: use one kind")

@@ -78,6 +78,8 @@ def add_piece(pieces: list[Piece], piece: Piece) -> None:
 
 def _span(piece: Piece) -> Span:
     place, offset, count = piece
+    if failure := place.failure:
+        raise type(failure)(str(failure))
     if (origin := place.origin) is None:
         raise SluiceError(
             "this write has not been accepted: wait for it after its buffered() block, in the process that made it"

@@ -8,9 +8,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from pgsluice._send.orm import model_of
-from pgsluice._send.orm.model import Fields, Purpose
+from pgsluice._send.orm.model import FINDING, Fields, Model, Use
+from pgsluice._send.orm.pydantic import unset_fields
 from pgsluice.errors import InvalidWrite
 from pgsluice.wire.json_text import fields_of
+from pgsluice.wire.names import parse_target
 from pgsluice.wire.rules import OnInsert
 
 Target = Any
@@ -19,32 +21,35 @@ Row = Any
 """A mapping, dataclass, msgspec Struct, named tuple, Pydantic model, or a Django or SQLAlchemy instance."""
 
 
-def as_row(table: Target, record: Row, purpose: Purpose) -> Mapping[str, Any]:
+def as_row(table: Target, record: Row, use: Use) -> Mapping[str, Any]:
     if type(record) is dict and type(table) is str:
         return record
     if model := model_of(type(record)):
-        given, defaults = model.fields_of_instance(record, purpose)
+        given, defaults = model.fields_of_instance(record, use, _is_table_of(model, table))
     else:
-        given, defaults = fields = _fields(table, record, purpose)
+        given, defaults = fields = _fields(table, record, use)
         if model := model_of(table):
-            given, defaults = model.fields_of_mapping(fields, purpose)
-    if not defaults or purpose not in ("insert", "upsert"):
+            given, defaults = model.fields_of_mapping(fields, use)
+    if not defaults or use.purpose not in ("insert", "upsert"):
         return given
-    return {**given, **(defaults if purpose == "insert" else {name: OnInsert(defaults[name]) for name in defaults})}
+    return {**given, **(defaults if use.purpose == "insert" else {name: OnInsert(defaults[name]) for name in defaults})}
 
 
-def _fields(table: Target, record: Row, purpose: Purpose) -> Fields:
+def _is_table_of(model: Model, table: Target) -> bool:
+    return (other.table if (other := model_of(table)) else parse_target(table)).name == model.table.name
+
+
+def _fields(table: Target, record: Row, use: Use) -> Fields:
     if (values := fields_of(record)) is None:
         if hasattr(type(record), "__arrow_c_stream__"):
             raise InvalidWrite(f"{table}: a data frame is not one row: pass each frame to a *_many call of its own")
-        role = "`where`" if purpose == "where" else "a row"
+        role = "`where`" if use.purpose in FINDING else "a row"
         raise InvalidWrite(
             f"{table}: {role} must be a mapping, dataclass, Struct or model, not {type(record).__name__}"
         )
     # Leaving a column out of a `where` would widen it to rows that were not meant.
-    if purpose == "where" or not hasattr(type(record), "model_fields_set"):
+    if use.purpose in FINDING or not (unset := unset_fields(record)):
         return Fields(values, {})
-    unset = type(record).model_fields.keys() - record.model_fields_set
     return Fields(
         {name: value for name, value in values.items() if name not in unset},
         {name: value for name, value in values.items() if name in unset and value is not None},

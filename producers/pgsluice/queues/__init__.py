@@ -3,10 +3,11 @@
 from collections.abc import Awaitable, Callable
 from typing import Protocol
 
-from pgsluice.errors import QueueFull, QueueUnavailable
+from pgsluice.errors import InvalidSetting, QueueFull, QueueUnavailable
 from pgsluice.queues.deadline import Deadline
 from pgsluice.wire.names import StreamName
 from pgsluice.wire.sends import Answer, Progress, Refused, Send, Span
+from pgsluice.wire.text_forms import has_psycopg
 
 
 class Link(Protocol):
@@ -46,6 +47,8 @@ def no_room_for(channel: str) -> Refused:
 def link_factory(url: str, name: str) -> Callable[[], Link]:
     """Checks the URL, and opens nothing."""
     if is_postgres(url):
+        if not has_psycopg():
+            raise InvalidSetting("the PostgreSQL queue needs psycopg 3: install psycopg[binary], or use a Redis queue")
         from pgsluice.queues.postgres.link import PostgresLink
         from pgsluice.queues.postgres.options import connection_options
 

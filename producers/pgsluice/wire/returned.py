@@ -1,10 +1,14 @@
 """The values that `returning=` asks for, on their way from the service to a receipt."""
 
+from collections.abc import Callable
+from decimal import Decimal
 from typing import Any
+from uuid import UUID
 
 import msgspec
 
 from pgsluice.errors import ValuesUnavailable
+from pgsluice.wire.text_forms import has_psycopg
 
 # For one write or transaction. Values are for ids and small rows, and are kept in both the database and the queue.
 MAX_RETURNED_BYTES = 256 << 10
@@ -12,6 +16,14 @@ MAX_RETURNED_BYTES = 256 << 10
 MAX_RETURNED_ROWS = MAX_RETURNED_BYTES // 2
 # How long they are kept after the commit.
 RETURNED_SECONDS = 3600
+
+# By OID: the integers, the texts, numeric and uuid.
+_LOADERS_OF_KEYS: dict[int, Callable[[bytes], Any]] = {
+    **dict.fromkeys((20, 21, 23), int),
+    **dict.fromkeys((25, 1042, 1043), bytes.decode),
+    1700: lambda data: Decimal(data.decode()),
+    2950: lambda data: UUID(data.decode()),
+}
 
 
 class ReturnedColumn(msgspec.Struct, frozen=True, array_like=True):
@@ -53,19 +65,29 @@ def load_returned(data: bytes | None) -> list[dict[str, Any]]:
 
 
 def _loaded(statement: ReturnedRows) -> list[dict[str, Any]]:
-    import psycopg  # It is slow to import, and many programs never come here.
-    from psycopg.adapt import Transformer
-    from psycopg.pq import Format
+    names, loaders = [column.name for column in statement.columns], list(map(_loader_for, statement.columns))
+    return [
+        {name: None if data is None else load(data) for name, load, data in zip(names, loaders, row, strict=True)}
+        for row in statement.rows
+    ]
 
-    transformer, names = Transformer(), [column.name for column in statement.columns]
-    loaders = [transformer.get_loader(column.oid, Format(column.is_binary)) for column in statement.columns]
-    try:
-        return [
-            {
-                name: None if data is None else loader.load(data)
-                for name, loader, data in zip(names, loaders, row, strict=True)
-            }
-            for row in statement.rows
-        ]
-    except psycopg.DataError as error:
-        raise ValuesUnavailable(f"the write is committed, but Python cannot hold a value of it: {error}") from None
+
+def _loader_for(column: ReturnedColumn) -> Callable[[bytes], Any]:
+    if not has_psycopg():
+        if column.oid in _LOADERS_OF_KEYS:
+            return _LOADERS_OF_KEYS[column.oid]
+        raise ValuesUnavailable(
+            f"the write is committed, but without psycopg only integers, numerics, text and UUIDs are read: "
+            f"cast {column.name!r} to text"
+        )
+    import psycopg  # It is slow to import, and many programs never come here.
+
+    loader = psycopg.adapt.Transformer().get_loader(column.oid, psycopg.pq.Format(column.is_binary))
+
+    def load(data: bytes) -> Any:
+        try:
+            return loader.load(data)
+        except psycopg.DataError as error:
+            raise ValuesUnavailable(f"the write is committed, but Python cannot hold a value of it: {error}") from None
+
+    return load

@@ -14,8 +14,10 @@ from pgsluice.errors import InvalidWrite
 from pgsluice.wire.json_text import check_nesting, fields_of, to_json
 from pgsluice.wire.rules import ColumnRule
 from pgsluice.wire.scalars import built_in, items_of
+from pgsluice.wire.text_forms import JSONB_OID as JSONB_OID
+from pgsluice.wire.text_forms import text_form_of
 
-JSONB_OID, FLOAT4_OID, TEXT_OID = 3802, 700, 25
+FLOAT4_OID, TEXT_OID = 700, 25
 
 
 class Code:
@@ -70,7 +72,7 @@ def with_its_type(value: Any) -> Any:
     if isinstance(value, list):
         return value if OWN_CLASSES.issuperset(map(type, value)) else _with_their_types(value)
     is_integer = hasattr(type(value), "__index__") and not getattr(value, "ndim", 0)
-    return _through_psycopg(value, keeps_type=True) if is_integer and type(value) not in OWN_CLASSES else value
+    return _by_its_text(value, keeps_type=True) if is_integer and type(value) not in OWN_CLASSES else value
 
 
 def _with_their_types(items: list[Any]) -> list[Any]:
@@ -96,31 +98,23 @@ def _to_wire(value: Any, depth: int) -> object:
         return _to_wire(plain, depth)
     if getattr(type(value), "__array__", None) and getattr(value, "ndim", 0):
         return _to_wire(items_of(value), depth)
-    return _to_wire(_through_psycopg(value), depth)
+    return _to_wire(_by_its_text(value), depth)
 
 
-def _through_psycopg(value: Any, keeps_type: bool = False) -> object:
-    """What psycopg would send: enums, addresses, ranges, NumPy scalars, subclasses and its own wrappers."""
-    import psycopg  # Most programs never come here, and it is slow to import.
-    from psycopg.adapt import PyFormat, Transformer
-
-    try:
-        dumper = Transformer().get_dumper(value, PyFormat.TEXT)
-        data = dumper.dump(value)
-        text = None if data is None else bytes(data).decode()
-    except psycopg.ProgrammingError:
+def _by_its_text(value: Any, keeps_type: bool = False) -> object:
+    """For enums, addresses, ranges, NumPy scalars, subclasses and the drivers' own wrappers."""
+    if (form := text_form_of(value)) is None:
         if fields_of(value) is not None:
             return Typed(JSONB_OID, to_json(value))
         raise InvalidWrite(
             f"is a {type(value).__name__}, which cannot be stored: pass a built-in type, or its text form"
-        ) from None
-    except (psycopg.DataError, ValueError, TypeError, RecursionError) as error:
-        raise InvalidWrite(f"cannot be stored: {error}") from None
-    if text is None or not dumper.oid:
+        )
+    oid, text = form
+    if text is None or not oid:
         return text
-    if (dumper.oid in _PLAIN_TYPES and not keeps_type) or (dumper.oid, text.lower()) == (FLOAT4_OID, "nan"):
-        return _PLAIN_TYPES.get(dumper.oid, float)(text)
-    return Typed(dumper.oid, text, is_declared=dumper.oid == JSONB_OID)
+    if (oid in _PLAIN_TYPES and not keeps_type) or (oid, text.lower()) == (FLOAT4_OID, "nan"):
+        return _PLAIN_TYPES.get(oid, float)(text)
+    return Typed(oid, text, is_declared=oid == JSONB_OID)
 
 
 def _extension(code: int, value: object) -> Ext:

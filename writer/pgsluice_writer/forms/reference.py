@@ -8,7 +8,7 @@ import psycopg
 from psycopg.abc import AdaptContext, DumperKey
 from psycopg.adapt import Dumper, PyFormat, Transformer
 from psycopg.pq import Format
-from psycopg.types.numeric import Int4BinaryDumper, Int8BinaryDumper, IntBinaryDumper
+from psycopg.types.numeric import Int4, Int4BinaryDumper, Int8BinaryDumper, IntBinaryDumper
 
 from pgsluice.wire.values import Typed
 from pgsluice_writer import oids
@@ -66,7 +66,7 @@ class _LiteralIntegerDumper(IntBinaryDumper):
 
     def upgrade(self, obj: int, format: PyFormat) -> Dumper:
         dumper = super().upgrade(obj, format)
-        return Int4BinaryDumper(self.cls) if dumper.oid == oids.INT2 else dumper
+        return Int4BinaryDumper(Int4) if dumper.oid == oids.INT2 else dumper
 
 
 _ADAPTERS = psycopg.adapt.AdaptersMap(psycopg.adapters)

@@ -60,7 +60,9 @@ class Courier:
             tray = self._last_tray()
             if not self.has_room:
                 if may_be_dropped:
-                    self._turn_away(entry, rows)
+                    self.turn_away(
+                        entry, QueueFull("this producer holds as many as it may, and was told to drop the rest")
+                    )
                     return
                 if failure := await self._send_through(self._head, allowed):
                     raise _kept_waiting(failure)
@@ -95,6 +97,18 @@ class Courier:
             if failure:
                 self._give_up(last, failure)
         self.unsent.log()
+
+    def turn_away(self, entry: Entry, cause: QueueFull) -> None:
+        """Drop a write that was never held, and account for it."""
+        places = [draft.place for draft in entry.drafts] if isinstance(entry, Parcel) else [entry.place]
+        rows = sum(draft.rows for draft in entry.drafts) if isinstance(entry, Parcel) else 1
+        error = QueueFull(could_not_be_sent(rows, cause))
+        for place in places:
+            place.failure = error
+        self.unsent.note_turned_away(error)
+        self.unsent.count(rows, {place.channel for place in places}, cause)
+        if self.unsent.has_more_to_log and EXIT.expect(self):
+            self._helper.wake()
 
     def _has_work(self) -> bool:
         return not self.is_empty or self.unsent.has_more_to_log
@@ -150,15 +164,6 @@ class Courier:
         self.unsent.note_failure(number, error)
         if load.logged.setdefault(parcel, error) is error:
             self.unsent.count(rows, {draft.place.channel for draft in unsent}, cause)
-
-    def _turn_away(self, entry: Entry, rows: int) -> None:
-        places = [draft.place for draft in entry.drafts] if isinstance(entry, Parcel) else [entry.place]
-        cause = QueueFull("this producer holds as many as it may, and was told to drop the rest")
-        error = QueueFull(could_not_be_sent(rows, cause))
-        for place in places:
-            place.failure = error
-        self.unsent.note_turned_away(error)
-        self.unsent.count(rows, {place.channel for place in places}, cause)
 
     async def _send_on_thread(self) -> None:
         failure = await self._send_through(self._last_tray(), Timeout(BLOCKING, DEFAULT_TIMEOUT_SECONDS))

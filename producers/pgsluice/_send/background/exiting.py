@@ -2,11 +2,13 @@
 
 Many processes end with `os._exit`, which runs no exit handler: the children of RQ, Celery, `socketserver` and
 `multiprocessing` do. Python has no hook for that, and a child that imports pgsluice after the fork cannot even tell
-that it is one. So a process that writes in the background has `os._exit` wrapped.
+that it is one. So a process that writes in the background has `os._exit` wrapped. So is `signal.raise_signal`, with
+which uvicorn ends itself after a clean shutdown.
 """
 
 import atexit
 import os
+import signal
 import sys
 import threading
 from collections.abc import Callable
@@ -42,6 +44,7 @@ class _Exit:
         self._holders[holder] = None
         if not self._has_wrapped_exit:
             os._exit, self._has_wrapped_exit = self._wrapped(os._exit), True  # type: ignore[assignment]
+            signal.raise_signal = self._before_signal(signal.raise_signal)
         if self._prepared_pid != os.getpid():
             if (module := sys.modules.get("multiprocessing")) and module.parent_process() is not None:
                 before_termination(self._run)  # Other programs keep their signals.
@@ -73,6 +76,17 @@ class _Exit:
                 exit_at_once(status)
 
         return send_and_exit
+
+    def _before_signal(self, raise_signal: Callable[[int], None]) -> Callable[[int], None]:
+        @wraps(raise_signal)
+        def send_and_raise(number: int) -> None:
+            try:
+                if number in (signal.SIGTERM, signal.SIGINT) and signal.getsignal(number) == signal.SIG_DFL:
+                    self._run()
+            finally:
+                raise_signal(number)
+
+        return send_and_raise
 
     def _run(self) -> None:
         self._ended_pid = os.getpid()

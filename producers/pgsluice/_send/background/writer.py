@@ -88,9 +88,6 @@ class BaseBackgroundReceipt(BaseReceipt):
         is_held = not all(place.origin or place.failure for place, _, _ in self._pieces)
         if is_held and isinstance(self._port, HandOver):
             await self._port.sender.process.courier.finish(runtime, wait)
-        for place, _, _ in self._pieces:
-            if failure := place.failure:
-                raise type(failure)(str(failure))
         return is_held
 
 

@@ -1,6 +1,6 @@
 """Appends on the application's own psycopg connection, inside whatever transaction it has open."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import psycopg
 from psycopg.pq import TransactionStatus
@@ -8,23 +8,9 @@ from psycopg.rows import tuple_row
 
 from pgsluice.errors import InvalidSetting, OutcomeUnknown
 from pgsluice.queues.postgres.connection import first_line
-from pgsluice.queues.postgres.link import arrays_of, refusal_for
+from pgsluice.queues.postgres.enlisting import Enlistment, enlisting_sql, enlisting_values, refusal_for
 from pgsluice.queues.runtime import Runtime
 from pgsluice.wire.message import Envelope
-from pgsluice.wire.names import quote_identifier
-from pgsluice.wire.sends import new_send_token
-
-# PostgreSQL's lock_timeout is a 32-bit count of milliseconds.
-MAX_LOCK_SECONDS = 2_000_000
-
-
-class Enlistment(NamedTuple):
-    """With neither a full channel nor a transaction, the queue must first be weighed on another connection."""
-
-    full_channel: str | None
-    room: int | None
-    room_anywhere: int | None
-    transaction_id: int | None
 
 
 class CallersConnection:
@@ -41,13 +27,16 @@ class CallersConnection:
     def in_transaction(self) -> bool:
         return self._connection.info.transaction_status in (TransactionStatus.INTRANS, TransactionStatus.INERROR)
 
+    @property
+    def has_failed(self) -> bool:
+        """Its transaction can only roll back."""
+        return self._connection.info.transaction_status in (TransactionStatus.INERROR, TransactionStatus.UNKNOWN)
+
     async def enlist(self, producer: str, messages: list[Envelope], weigh: bool, lock_seconds: float) -> Enlistment:
         kind: Any = psycopg.Cursor if self._runtime.blocking else psycopg.AsyncCursor
         cursor, result = kind(self._connection, row_factory=tuple_row), self._runtime.result
-        sql = f"""select * from {quote_identifier(self._name)}.enlist(
-                  %s, %s, %s, %s, %b::text[], %b::bigint[], %b::int[], %b::int[], %b::bytea[])"""
-        milliseconds = max(1, int(min(lock_seconds, MAX_LOCK_SECONDS) * 1000))
-        values = [producer, new_send_token(), weigh, milliseconds, *arrays_of(messages)]
+        values = enlisting_values(producer, messages, weigh, lock_seconds)
+        sql = enlisting_sql(self._name, ["%b"] * len(values))
         try:
             await result(cursor.execute(sql, values, prepare=False))
             return Enlistment(*await result(cursor.fetchone()))

@@ -4,15 +4,14 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from pgsluice.errors import QueueUnavailable
-from pgsluice.queues import Unusable, no_room_for
+from pgsluice.queues import no_room_for
 from pgsluice.queues.deadline import Deadline
 from pgsluice.queues.postgres.connection import ErrorReply, NoReply, PostgresConnection
+from pgsluice.queues.postgres.enlisting import arrays_of, refusal_for
 from pgsluice.queues.postgres.room import Allowances, size_of
 from pgsluice.wire.message import Envelope, Result
 from pgsluice.wire.names import quote_identifier
 from pgsluice.wire.sends import ACCEPTED, Answer, Diverged, Progress, Refused, Send, Span, Unanswered, signing_key_in
-
-_NO_SCHEMA, _NO_FUNCTION, _NO_PRIVILEGE = "3F000", "42883", "42501"
 
 
 class EnlistedProgress(NamedTuple):
@@ -102,25 +101,6 @@ class PostgresLink:
             raise refusal_for(error.sqlstate, str(error), self._name) from None
         except NoReply as error:
             raise QueueUnavailable(f"PostgreSQL did not answer: {error}") from None
-
-
-def arrays_of(messages: list[Envelope]) -> list[list[Any]]:
-    """The last five arguments of the functions that append."""
-    return list(map(list, zip(*((m.channel, m.first, m.rows, m.width, m.body) for m in messages), strict=True)))
-
-
-def refusal_for(sqlstate: str | None, message: str, name: str) -> QueueUnavailable:
-    schema = quote_identifier(name)
-    if sqlstate == _NO_SCHEMA:
-        return Unusable(f"there is no queue in the schema {schema}: run `pgsluice serve` once to create it")
-    if sqlstate == _NO_FUNCTION:
-        return Unusable(f"the schema {schema} has no queue of this version: run `pgsluice serve` once to upgrade it")
-    if sqlstate == _NO_PRIVILEGE:
-        return Unusable(
-            f"this role may not use the queue: grant it USAGE on the schema {schema}, "
-            "and EXECUTE on its functions append and progress"
-        )
-    return QueueUnavailable(f"PostgreSQL refused the request: {message}")
 
 
 def _result(columns: list[Any]) -> Result | None:

@@ -122,7 +122,7 @@ select json_build_object(
                 where attrelid = conrelid and attnum > 0 and not attisdropped and (attnum = any(conkey) or 0 = any(conkey))))
         from pg_constraint k
         where conrelid = any(wanted.members) and contype = 'c' and (conrelid = c.oid or conislocal) and conkey is not null
-        order by k.oid),
+        order by k.oid::int8),  -- The cast keeps the planner from walking all constraints in the order of their index.
     'policy_columns', array(
         select distinct attname from pg_policy
         join pg_attribute on attrelid = polrelid and concat(polqual, polwithcheck) ~ (':varattno (0|' || attnum || ') ')
