@@ -1,4 +1,4 @@
--- The tables that the examples write.
+-- The tables that the examples write, apart from the Django site, which makes its own.
 create table readings (
     sensor text primary key,
     celsius double precision not null check (celsius >= -273.15),

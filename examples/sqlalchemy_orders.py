@@ -1,12 +1,11 @@
-"""SQLAlchemy on the PostgreSQL queue: a write is kept only if the session commits.
+"""SQLAlchemy: the session writes an order, and an event about it goes through the queue if the session commits."""
 
-The engine must use psycopg 3: its URL starts with postgresql+psycopg://.
-"""
-
+from sqlalchemy import Column, ForeignKey, Table, Text, insert
 from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
 
 from pgsluice import AsyncProducer, Producer
+from pgsluice.sqlalchemy import queued
 
 
 class Base(DeclarativeBase):
@@ -19,17 +18,16 @@ class Order(Base):
     customer: Mapped[str]
 
 
+events = Table("order_events", Base.metadata, Column("order_id", ForeignKey(Order.id)), Column("kind", Text))
+
+
 def place_order(session: Session, db: Producer, customer: str) -> None:
-    order = Order(customer=customer)
-    session.add(order)
+    session.add(order := Order(customer=customer))
     session.flush()  # Gives the order its id.
-    connection = session.connection().connection.driver_connection
-    db.using(connection).insert("order_events", {"order_id": order.id, "kind": "placed"})
+    queued(session, db).execute(insert(events).values(order_id=order.id, kind="placed"))
 
 
 async def place_order_async(session: AsyncSession, db: AsyncProducer, customer: str) -> None:
-    order = Order(customer=customer)
-    session.add(order)
+    session.add(order := Order(customer=customer))
     await session.flush()
-    pooled = await (await session.connection()).get_raw_connection()
-    await db.using(pooled.driver_connection).insert("order_events", {"order_id": order.id, "kind": "placed"})
+    await queued(session, db).execute(insert(events).values(order_id=order.id, kind="placed"))

@@ -8,6 +8,7 @@ from pgsluice_benchmarks.appending import append_ceiling
 from pgsluice_benchmarks.bench import Bench, Case
 from pgsluice_benchmarks.bulk import arrow_table, service_cpu
 from pgsluice_benchmarks.calls import producer_calls
+from pgsluice_benchmarks.django_call import django_update
 from pgsluice_benchmarks.figures import Baseline, Reading, Target
 from pgsluice_benchmarks.measure import direct_rate, drain_rate, end_to_end_rate
 from pgsluice_benchmarks.peers.race import race
@@ -251,5 +252,6 @@ CASES = [
     Case("service-cpu", service_cpu),
     Case("tenants", tenants),
     Case("producer-calls", producer_calls),
+    Case("django-update", django_update),
     Case("append-ceiling", append_ceiling),
 ]

@@ -6,7 +6,6 @@ from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlalchemy.orm import Session
 
 from pgsluice import AsyncProducer
-from support import Stack
 
 
 def place_orders(example, url, db):
@@ -25,15 +24,14 @@ async def place_orders_async(example, url):
         await session.commit()
 
 
-def test_a_write_commits_or_vanishes_with_the_session(postgres, prepare):
-    with Stack(postgres, queue="postgres") as stack:
-        prepare(stack)
-        example = import_module("sqlalchemy_orders")
-        url = stack.database_url.replace("postgresql://", "postgresql+psycopg://")
-        place_orders(example, url, stack.producer())
-        asyncio.run(place_orders_async(example, url))
-        stack.drain()
+def test_a_write_commits_or_vanishes_with_the_session(any_stack, prepare):
+    prepare(any_stack)
+    example = import_module("sqlalchemy_orders")
+    url = any_stack.database_url.replace("postgresql://", "postgresql+psycopg://")
+    place_orders(example, url, any_stack.producer())
+    asyncio.run(place_orders_async(example, url))
+    any_stack.drain()
 
-        events = stack.sql("select customer, kind from order_events full join orders on order_id = id order by id")
-        assert events == [("sync", "placed"), ("async", "placed")]
-        assert stack.sql("table pgsluice.failed") == []
+    events = any_stack.sql("select customer, kind from order_events full join orders on order_id = id order by id")
+    assert events == [("sync", "placed"), ("async", "placed")]
+    assert any_stack.sql("table pgsluice.failed") == []

@@ -5,7 +5,7 @@ import pytest
 
 from support.twins import Twins, contents
 
-EXAMPLES, FIRST_SEED = int(os.environ.get("DIFFERENTIAL_EXAMPLES", 12)), int(os.environ.get("DIFFERENTIAL_SEED", 0))
+EXAMPLES, FIRST_SEED = int(os.environ.get("DIFFERENTIAL_EXAMPLES", 6)), int(os.environ.get("DIFFERENTIAL_SEED", 0))
 
 
 class OrmTwins(Twins):

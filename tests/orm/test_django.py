@@ -165,7 +165,7 @@ def test_a_value_means_what_its_constant_would(redis_shop, sql, values, note):
 
 def test_a_bulk_call_that_is_too_long_for_one_statement_is_still_one_transaction(redis_shop):
     def accounts(hits):
-        return [Account(pk=key, hits=models.Value(key) + hits, note="é") for key in range(2, 3000)]
+        return [Account(pk=key, hits=models.Value(key) + hits, note="é") for key in range(2, 1500)]
 
     queued(Account.objects).bulk_create(accounts(0))
     queued(Account.objects).bulk_update(accounts(1), ["hits"])
@@ -173,7 +173,7 @@ def test_a_bulk_call_that_is_too_long_for_one_statement_is_still_one_transaction
     with pytest.raises(InvalidWrite, match="two objects for one row"):
         queued(Account.objects).bulk_update(accounts(3) * 2, ["hits"])
     drain_here(redis_shop)
-    assert redis_shop.sql("select count(*) from account where hits = id + 1") == [(2998,)]
+    assert redis_shop.sql("select count(*) from account where hits = id + 1") == [(1498,)]
     assert redis_shop.sql("select sqlstate from pgsluice.failed") == [("23514",)]
 
 

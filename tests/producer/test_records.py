@@ -202,3 +202,18 @@ def test_no_library_is_imported_for_a_program_that_has_none(stack):
 pgsluice.testing.RecordingProducer().insert(("a", "t"), dataclasses.make_dataclass("Row", ["n"])({1}))
 assert not {"django", "sqlalchemy", "pydantic", "pandas", "numpy", "psycopg"} & sys.modules.keys()"""
     stack.run(sys.executable, "-c", program)
+
+
+def test_a_program_with_no_psycopg_sends_common_values_and_reads_keys_back(stack):
+    stack.sql("create table t (id serial, size text, level int, address inet, at timestamptz default now())")
+    stack.serve(ready=False)
+    program = """import enum, ipaddress, sys, pytest
+sys.modules["psycopg"] = None
+import pgsluice
+db = pgsluice.Producer()
+row = {"size": enum.Enum("Size", "S").S, "level": enum.IntEnum("Level", "A").A, "address": ipaddress.ip_address("::1")}
+assert db.insert("t", row, returning=["id", "size"]).wait(30) == [{"id": 1, "size": "S"}]
+pytest.raises(pgsluice.ValuesUnavailable, db.insert("t", row, returning="at").wait, 30).match("cast 'at' to text")
+pytest.raises(pgsluice.InvalidSetting, pgsluice.Producer, "postgresql:///app").match("needs psycopg 3")"""
+    stack.run(sys.executable, "-c", program)
+    assert stack.sql("select distinct size, level, host(address) from t") == [("S", 1, "::1")]

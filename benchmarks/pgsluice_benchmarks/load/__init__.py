@@ -3,9 +3,10 @@
 from functools import partial
 
 from pgsluice_benchmarks.bench import DEFAULT_REPEATS, Case
-from pgsluice_benchmarks.load import cost, locked_rows, neighbour
+from pgsluice_benchmarks.load import cost, locked_rows, neighbour, requests
 
 CASES = [
+    *(Case(pace.name, partial(requests.compare, pace)) for pace in requests.PACES),
     *(Case(load.name, partial(cost.compare, load), DEFAULT_REPEATS if load.targets else 1) for load in cost.LOADS),
     *(Case(name, partial(cost.compare_backlog, name)) for name in cost.BACKLOGS),
     Case("latency", cost.latency, repeats=1),

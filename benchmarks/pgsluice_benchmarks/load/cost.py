@@ -52,7 +52,7 @@ LOADS = [
     _inserts(100, 1),
     _inserts(100, 40, {"redis": 0.8}),
     _inserts(500, 1),
-    _inserts(500, 40, {"redis": 0.33, "postgres": 2.5}),
+    _inserts(500, 40, {"redis": 0.25, "postgres": 2.5}),
     _inserts(2000, 1),
     _inserts(2000, 40),
     Load("metering", "500 metered requests a second on 100 hot rows", 500, Metering(0), {"redis": 0.2}),
