@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.msgpack import Ext, encode
+from msgspec.structs import astuple
 
 from formats.bodies import format_1, format_2
 from pgsluice.errors import InvalidWrite
@@ -17,6 +18,7 @@ from pgsluice_coordinator.queues.redis.entries import parts_of
 from pgsluice_writer import oids
 from pgsluice_writer.batch import Content, Message
 from pgsluice_writer.catalog.model import Column, Table, UniqueIndex
+from pgsluice_writer.decode.body import ContentReader, open_body, options_of
 from pgsluice_writer.decode.runs import units_of
 from pgsluice_writer.errors import Failed, Failure
 from pgsluice_writer.forms.json_values import with_json
@@ -25,6 +27,7 @@ from pgsluice_writer.ledger.failures import Describer, FailedWrite
 from pgsluice_writer.order.plan import plan
 from pgsluice_writer.retry.corrections import Corrections, Edits, corrected
 
+TAGS = st.dictionaries(st.sampled_from(["r", "tags"]), st.sampled_from(["", "x", "\0", "y" * 3000, 0, None]))
 TABLE = Table(
     Name("s", "t"),
     families=frozenset("t"),
@@ -117,3 +120,21 @@ def test_a_failed_write_that_cannot_be_encoded_again_does_not_stop_a_retry():
     message = Message("p", 1, 1, format_2("insert", "t", ["j"], [[{"a": b"bytes"}]]), Content(), "row:t")
     with pytest.raises(InvalidWrite):
         corrected(message, Corrections({"j": "k"}), None, Describer(utf8=True))
+
+
+@settings(derandomize=True, max_examples=300, deadline=None)
+@given(st.lists(st.tuples(st.sampled_from(["a", "b"]), TAGS | st.sampled_from([5, [], {"a": 1.5}]), st.booleans())))
+def test_a_body_is_read_the_same_whatever_came_before_it(cases):
+    reader = ContentReader("row:t")
+    for column, tags, is_last in cases:
+        options = {"application": "x", "tags": tags} if is_last else {"tags": tags, "application": "x"}
+        body = format_2("insert", "t", [column], [[1]], options=options)
+        shared, own = reader.content_of(body, 1), open_body(body, 1, "row:t")
+        assert astuple(shared) == astuple(own)
+        assert not own.shapes or options_of(Message("p", 1, 1, body, shared, "row:t")).tags == tags
+
+
+def test_writes_that_differ_only_in_their_tags_share_a_content():
+    reader = ContentReader("row:t")
+    bodies = [format_2("insert", "t", ["a"], [[n]], options={"tags": {"request": f"r-{n}"}}) for n in range(100)]
+    assert len({reader.content_of(body, 1) for body in bodies}) == 2  # One is for each length of tag.

@@ -434,3 +434,20 @@ def test_a_bulk_call_that_is_interrupted_sends_nothing_behind_later_writes(stack
         assert all(looked.acquire(timeout=30) for _ in range(3))
     drain_here(stack)
     assert logged(stack) == [1, 2]
+
+
+def test_requests_that_take_turns_among_tables_keep_their_own_tags_receipts_and_order(any_stack, no_thread):
+    any_stack.sql(LOG + "; create table other (n int)")
+    quick, receipts = any_stack.producer().background(), []
+    for n in range(30):
+        request = quick.with_tags({"request": f"r-{n}"})
+        receipts += [request.insert("log", {"n": n}, returning="n") for _ in range(1 + n % 2)]
+        request.insert("log", {"n": -n - 1})
+        request.insert("other", {"n": n})
+    with serve_here(any_stack):
+        quick.flush(30, check=False)
+        expected = [n for n in range(30) for _ in range(1 + n % 2)]
+        assert [receipt.wait(5) for receipt in receipts] == [[{"n": n}] for n in expected]
+    assert logged(any_stack) == expected
+    failed = any_stack.sql("select tags ->> 'request' from pgsluice.failed order by sequence")
+    assert failed == [(f"r-{n}",) for n in range(30)]

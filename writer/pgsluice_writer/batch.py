@@ -27,7 +27,7 @@ News = tuple[str, Result | ReturnedValues]
 
 
 class Content(msgspec.Struct, frozen=True, eq=False, gc=False):
-    """What a message's body says, apart from its values. Messages that differ only in their values share one."""
+    """What a message's body says, apart from its values and tags. Messages that differ only in those share one."""
 
     options: Options = Options()
     shapes: tuple[Shape, ...] = ()

@@ -11,7 +11,7 @@ from pgsluice_coordinator.report import BatchReport, DestinationReport, Observer
 from pgsluice_coordinator.schedule.channel import Stream
 from pgsluice_coordinator.schedule.flight import Flight
 from pgsluice_coordinator.schedule.scheduler import Scheduler
-from pgsluice_writer.api.messages import Aside, Entry
+from pgsluice_writer.api.messages import Aside, Entry, options_of
 from pgsluice_writer.api.tables import keys_of
 from pgsluice_writer.batch import Outcome, Recorded
 from pgsluice_writer.errors import Cause, Setback
@@ -62,7 +62,7 @@ def _tell_failures(failures: Sequence[Recorded]) -> None:
     for at, each in enumerate(failures):
         kinds.setdefault(at if at < MAX_FAILURE_LINES else (each.message.channel, each.sqlstate), []).append(each)
     for first, *others in kinds.values():
-        where, options = _channel_named(first.message.channel).destination, first.message.content.options
+        where, options = _channel_named(first.message.channel).destination, options_of(first.message)
         fields = {"destination": where, "sqlstate": first.sqlstate, "writes": 1 + len(others), "failed_id": first.id}
         log.warning(
             "%r: a write failed (SQLSTATE %s)%s: id %d, application %r, tags %r: see `pgsluice failed show %d`",

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Mapping
 from enum import Enum
 from pathlib import Path
+from typing import cast
 
 import msgspec
 
@@ -11,7 +12,14 @@ from pgsluice.errors import InvalidSetting, InvalidWrite
 from pgsluice.wire.json_text import to_json
 from pgsluice.wire.message import Tag
 from pgsluice.wire.names import plain_str
-from pgsluice.wire.options import MAX_APPLICATION_LENGTH, check_settings, check_tags, is_application, size_of
+from pgsluice.wire.options import (
+    MAX_APPLICATION_LENGTH,
+    MAX_TAGS_BYTES,
+    check_settings,
+    check_tags,
+    is_application,
+    size_of,
+)
 from pgsluice.wire.scalars import is_missing
 
 
@@ -41,8 +49,10 @@ class Context(msgspec.Struct, frozen=True):
 
     def with_tags(self, tags: Mapping[str, object]) -> "Context":
         added = {name: _tag(value) for name, value in _pairs(tags, "with_tags")}
-        check_tags(combined := self.tags | added)
-        return Context(self.application, self.settings, combined, self.size + size_of(added, "tag"))
+        combined, size = self.tags | added, self.size + size_of(added, "tag")
+        if size > MAX_TAGS_BYTES:
+            check_tags(combined)
+        return Context(self.application, self.settings, combined, size)
 
 
 NO_CONTEXT = Context()
@@ -57,6 +67,8 @@ def _program_name() -> str:
 
 
 def _pairs(given: object, method: str) -> list[tuple[str, object]]:
+    if type(given) is dict and set(map(type, given)) == {str}:
+        return list(given.items())
     if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
         raise InvalidWrite(f"{method} takes a dict whose keys are strings")
     return [(plain_str(name), value) for name, value in given.items()]
@@ -69,8 +81,8 @@ def _setting(name: str, value: object) -> str:
 
 
 def _tag(value: object) -> Tag:
-    if value is None or type(value) is bool or (type(value) is int and value.bit_length() < 64):
-        return value
+    if value is None or type(value) in (str, bool) or (type(value) is int and value.bit_length() < 64):
+        return cast(Tag, value)
     return _text(value)
 
 

@@ -2,6 +2,8 @@
 
 import math
 import time
+from collections.abc import Sequence
+from typing import ClassVar
 
 import msgspec
 
@@ -19,6 +21,7 @@ SEND_BYTES = 256 << 10
 SEND_ROWS = 8192
 SEND_MESSAGES = 512
 MAX_KEY_BYTES = 1024
+ARRAY_OF_ONE = b"\x91"
 # Fewer rows than this are quicker to send, and for the service to read, as rows.
 MIN_COLUMN_ROWS = 128
 # Rows that turn out far larger than those before them are not sent in one piece.
@@ -114,6 +117,24 @@ class Draft:
         return ordinary and is_alike and self.runs[0][0] is other.runs[0][0]
 
 
+class Single(msgspec.Struct, eq=False, gc=False):
+    """One background write. If no neighbour can share its message, it stands for a draft, at a fraction of the cost."""
+
+    layout: Layout
+    row: Held
+    size: int
+    priority: Priority
+    key: str | None
+    context: Context
+    place: Place
+    may_be_dropped: bool
+    dropped_for: SluiceError | None = None
+    rows: ClassVar[int] = 1
+
+
+AnyDraft = Draft | Single
+
+
 class Parcel:
     """One caller's drafts, which the queue accepts together. Its flags only ever go from false to true."""
 
@@ -132,7 +153,7 @@ class Parcel:
         "withdrawn",
     )
 
-    def __init__(self, drafts: list[Draft], insistent: bool = False) -> None:
+    def __init__(self, drafts: list[AnyDraft], insistent: bool = False) -> None:
         self.drafts = drafts
         self.insistent = insistent
         """It holds writes whose calls have returned, so it is submitted again after an interruption."""
@@ -174,7 +195,9 @@ class Parcel:
         return bool(fresh)
 
 
-def accept(parcels: list[Parcel], drafts: list[Draft], producer: str, first: int, transaction_id: int | None) -> None:
+def accept(
+    parcels: list[Parcel], drafts: Sequence[AnyDraft], producer: str, first: int, transaction_id: int | None
+) -> None:
     """`drafts` are the parcels', less any that were dropped. It does no harm to be interrupted, or to do it twice."""
     now, floor = time.time(), first
     for draft in drafts:
@@ -189,21 +212,28 @@ def rows_for_a_send(rows: int, size: int) -> int:
     return min(SEND_ROWS, rows * SEND_BYTES // size + 1)
 
 
-def number(drafts: list[Draft], first: int) -> list[Envelope]:
+def number(drafts: Sequence[AnyDraft], first: int) -> list[Envelope]:
     """Messages with consecutive numbers from `first`. Neighbours of one shape share a message."""
-    if len(drafts) == 1:
-        return [_message(drafts, first)]
-    groups: list[list[Draft]] = []
+    groups: list[list[Draft] | Single] = []
     for draft in drafts:
-        if groups and draft.can_join(groups[-1][0]):
-            groups[-1].append(draft)
+        if isinstance(draft, Single):
+            groups.append(draft)
+        elif groups and isinstance(last := groups[-1], list) and draft.can_join(last[0]):
+            last.append(draft)
         else:
             groups.append([draft])
     messages = []
     for group in groups:
-        messages.append(message := _message(group, first))
+        messages.append(message := _message(group, first) if isinstance(group, list) else _lone_message(group, first))
         first += message.rows
     return messages
+
+
+def _lone_message(write: Single, first: int) -> Envelope:
+    layout, row, context = write.layout, write.row, write.context
+    options = Options(write.priority, write.key, False, context.application, context.settings, context.tags)
+    run = EncodedRun(layout.encoded, msgspec.Raw(ARRAY_OF_ONE + (row if type(row) is bytes else encode_row(row))))
+    return Envelope(layout.channel, first, 1, layout.width, msgspec.msgpack.encode(Body(VERSION, options, [run])))
 
 
 def _message(group: list[Draft], first: int) -> Envelope:

@@ -36,7 +36,7 @@ from collections.abc import Callable
 import msgspec
 from msgspec.structs import replace
 
-from pgsluice._send.drafts import SEND_BYTES, SEND_MESSAGES, Draft, Parcel, accept, number
+from pgsluice._send.drafts import SEND_BYTES, SEND_MESSAGES, AnyDraft, Parcel, accept, number
 from pgsluice._send.outcomes import is_expired
 from pgsluice.wire.sends import Accepted, Answer, Diverged, Forgotten, Refused, Send, Span, new_send_token
 
@@ -44,7 +44,7 @@ from pgsluice.wire.sends import Accepted, Answer, Diverged, Forgotten, Refused, 
 class Sending(msgspec.Struct, frozen=True):
     send: Send
     parcels: list[Parcel]
-    drafts: list[Draft]
+    drafts: list[AnyDraft]
     unanswered: int = 1
     """How many attempts have begun, and are not known to have changed nothing."""
 

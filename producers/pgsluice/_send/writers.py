@@ -1,6 +1,5 @@
 """Turns method calls into accepted drafts, at once or through a buffer."""
 
-import copy
 from abc import abstractmethod
 from collections.abc import Coroutine, Mapping, Sequence
 from typing import Any, Generic, Self, TypeVar
@@ -36,7 +35,8 @@ class BaseWriter(Methods[Returns], Generic[Returns, ReceiptType]):
         return self._with(self._context.with_tags(tags))
 
     def _with(self, context: Context) -> Self:
-        view = copy.copy(self)
+        view = object.__new__(type(self))  # `copy.copy` would take as long as a write.
+        vars(view).update(vars(self))
         view._context = context
         return view
 

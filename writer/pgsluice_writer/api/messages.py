@@ -2,4 +2,4 @@
 
 from pgsluice_writer.aside.footprints import Footprints
 from pgsluice_writer.aside.writes import Aside, Entry
-from pgsluice_writer.decode.body import CALL_WORK, ContentReader, is_producer, open_body
+from pgsluice_writer.decode.body import CALL_WORK, ContentReader, is_producer, open_body, options_of

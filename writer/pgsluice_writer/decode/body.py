@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from pgsluice.wire.columns import holds_columns
 from pgsluice.wire.counting import MAX_VALUES, count_in_run
-from pgsluice.wire.message import VERSION, Body, EncodedRun, Options, join_rows
+from pgsluice.wire.message import VERSION, Body, EncodedRun, Options, Tag, join_rows
 from pgsluice.wire.names import PRODUCER_PATTERN, StreamName, parse_target
 from pgsluice.wire.options import check_settings, check_tags, is_application
 from pgsluice.wire.queries import cached_by_text
@@ -33,9 +33,12 @@ _TOO_MANY_VALUES = Failure(
     "54000", f"it has more than {MAX_VALUES:,} values: apply it with `pgsluice failed retry`, which needs the memory"
 )
 CALL_WORK = "call "
+# Tags that take no more than this are sure to be within their limit.
+SHORT_TAGS_BYTES = 256
 
 _decode_body = msgspec.msgpack.Decoder(Body).decode
 _decode_shape = msgspec.msgpack.Decoder(Shape).decode
+_decode_tags = msgspec.msgpack.Decoder(dict[str, Tag]).decode
 _decode_items = msgspec.msgpack.Decoder(list[msgspec.Raw]).decode
 
 
@@ -43,21 +46,47 @@ class ContentReader:
     """Opens the bodies of one channel, one after another.
 
     Single writes of one shape differ only in their rows, which come last and are checked when they are decoded. So
-    a body that starts like the one before shares its content, and costs one comparison.
+    a body that starts like the one before shares its content, and costs one comparison. A body that differs only in
+    its tags shares one too, since a content leaves those out.
     """
 
     def __init__(self, channel: str) -> None:
         self._channel, self._prefix, self._shared = channel, b"", Content()
+        self._before_tags = self._after_tags = b""
+        """The prefix, parted round its tags."""
+        self._by_offset: dict[int, Content] = {}
+        """The same content, for each place at which tags of some length make the rows start."""
 
     def content_of(self, body: bytes, rows: int) -> Content:
         if len(body) > MAX_MESSAGE_VALUES and _has_too_many_values(body):
             return Content(failure=_TOO_MANY_VALUES)
         if self._prefix and body.startswith(self._prefix):
             return self._shared
+        if self._before_tags and body.startswith(self._before_tags) and (content := self._with_other_tags(body)):
+            return content
         content = open_body(body, rows, self._channel)
         if isinstance(content.values, int) and content.options.idempotency_key is None:
-            self._prefix, self._shared = body[: content.values], content
+            self._prefix, self._shared, self._by_offset = body[: content.values], content, {content.values: content}
+            self._before_tags, self._after_tags = _round_tags(self._prefix) if b"tags" in self._prefix else (b"", b"")
         return content
+
+    def _with_other_tags(self, body: bytes) -> Content | None:
+        start = len(self._before_tags)
+        if (end := body.find(self._after_tags, start, start + SHORT_TAGS_BYTES + len(self._after_tags))) < 0:
+            return None
+        try:
+            tags = _decode_tags(encoded := body[start:end])
+            if 0 in encoded:
+                check_tags(tags)
+        except UNDECODABLE:
+            return None
+        offset = end + len(self._after_tags)
+        return self._by_offset.get(offset) or self._by_offset.setdefault(offset, replace(self._shared, values=offset))
+
+
+def options_of(message: Message) -> Options:
+    """With its tags, which its content leaves out."""
+    return _parts_of(message.body)[1] if message.content.shapes else message.content.options
 
 
 def open_body(body: bytes, rows: int, channel: str) -> Content:
@@ -124,26 +153,22 @@ def row_encoder(run: Encoded) -> Callable[[int], Encoded]:
     return lambda index: encode_row(block.slice(index, index + 1).rows[0])
 
 
-def body_of_row(content: Content, row: Encoded) -> bytes:
-    """A message with just one of another's rows."""
-    run = EncodedRun(msgspec.Raw(msgspec.msgpack.encode(content.shapes[0])), join_rows([bytes(row)]))
-    return msgspec.msgpack.encode(Body(VERSION, content.options, [run]))
-
-
 def alone(write: Part) -> Message:
     """One write or transaction, as a message of its own."""
     message = write.message
     if write.rows == message.rows:
         return message
-    body = body_of_row(message.content, _rows_of(message.body, message.content)(write.start))
+    options, row_at = _split(message)
+    shape, row = msgspec.msgpack.encode(message.content.shapes[0]), bytes(row_at(write.start))
+    body = msgspec.msgpack.encode(Body(VERSION, options, [EncodedRun(msgspec.Raw(shape), join_rows([row]))]))
     content = open_body(body, 1, message.channel)
     return replace(message, first=write.numbers[0], rows=1, body=body, content=content, size=len(body))
 
 
 @lru_cache(maxsize=1)
-def _rows_of(body: bytes, content: Content) -> Callable[[int], Encoded]:
+def _split(message: Message) -> tuple[Options, Callable[[int], Encoded]]:
     """A long message is split once, however many of its writes are taken out."""
-    return row_encoder(body[content.values :] if isinstance(content.values, int) else content.values[0])
+    return options_of(message), row_encoder(encoded_runs(message)[0])
 
 
 def count_rows(body: bytes) -> int:
@@ -171,6 +196,7 @@ def _has_too_many_values(body: bytes) -> bool:
 def _content(body: bytes, rows: int, channel: str) -> Content:
     version, options, runs = _parts_of(body)
     _check_options(options)
+    options = replace(options, tags={}) if options.tags else options
     if options.atomic and runs and channel.startswith("row:"):
         shapes = tuple([_checked_shape(bytes(run.shape), version, channel)[0] for run in runs])
         width = max(shape.width for shape in shapes)
@@ -184,6 +210,19 @@ def _content(body: bytes, rows: int, channel: str) -> Content:
         raise ValueError("a guard belongs in a transaction")
     values = len(body) - len(run.rows) if body.endswith(memoryview(run.rows)) else (run.rows,)
     return Content(options, (shape,), values, width, work, is_indivisible=False, returns=bool(shape.returning))
+
+
+def _round_tags(prefix: bytes) -> tuple[bytes, bytes]:
+    """What comes before the value of its tags, and after it. Both are empty unless it has them as the last option."""
+    try:
+        options = msgspec.msgpack.decode(prefix + b"\x90", type=tuple[int, msgspec.Raw, msgspec.Raw])[1]
+        name, tags = list(msgspec.msgpack.decode(options, type=dict[str, msgspec.Raw]).items())[-1]
+    except (*UNDECODABLE, IndexError):
+        return b"", b""
+    if name != "tags" or not prefix.startswith(options, 2) or not bytes(options).endswith(tags):
+        return b"", b""
+    end = 2 + len(options)
+    return prefix[: end - len(tags)], prefix[end:]
 
 
 def _check_options(options: Options) -> None:

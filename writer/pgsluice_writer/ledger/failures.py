@@ -14,7 +14,7 @@ from pgsluice.wire.names import StreamName
 from pgsluice.wire.shape import Shape
 from pgsluice.wire.values import UNDECODABLE, Reference, Typed
 from pgsluice_writer.batch import Part
-from pgsluice_writer.decode.body import alone, blocks_of
+from pgsluice_writer.decode.body import alone, blocks_of, options_of
 from pgsluice_writer.decode.runs import Run, Unit
 from pgsluice_writer.errors import NO_FUNCTION, NO_PRIVILEGE, Failed, Failure
 from pgsluice_writer.ledger.traits import traits_created, traits_sought
@@ -112,7 +112,7 @@ class Describer:
 
     def describe(self, write: Part) -> Description:
         message = write.message
-        (operation, payload, body), options = self._content(write), message.content.options
+        (operation, payload, body), options = self._content(write), options_of(message)
         return Description(
             datetime.fromtimestamp(message.accepted_at, UTC),
             self.clean(StreamName.parse(message.channel).destination),

@@ -32,6 +32,7 @@ from pgsluice.wire.names import StreamName, channel_of
 from pgsluice.wire.values import encode_row
 from pgsluice_writer.block import Row
 from pgsluice_writer.catalog.model import Table
+from pgsluice_writer.decode.body import options_of
 from pgsluice_writer.decode.runs import Run, StandIn, Unit
 from pgsluice_writer.ledger.traits import key_id, tells, traits_sought
 from pgsluice_writer.statement.finding import search_of
@@ -109,7 +110,7 @@ def _changed_indirectly(statement: Statement) -> frozenset[Hashable]:
 
 
 def _body_of(unit: Unit, run: Run, row: Row) -> str:
-    statement, sent = run.statement, unit.part.message.content.options
+    statement, sent = run.statement, options_of(unit.part.message)
     shape = statement.sent_shape if statement.sent_shape and statement.shape.query else statement.shape
     if statement.inserts or not statement.can_be_run_again or shape.guard or run.guard or StandIn in map(type, row):
         return ""

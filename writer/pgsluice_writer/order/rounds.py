@@ -19,8 +19,8 @@ from pgsluice_writer.statement.merging import why_unmerged
 from pgsluice_writer.statement.query import ParsedQuery
 from pgsluice_writer.statement.statement import Statement
 
-# A merge costs about as much as this many statements before it has done anything.
-MIN_MERGED_WRITES = 16
+# The server takes a millisecond to compile a merge, which is about what this many of a row's repeats cost.
+MIN_REPEATS = 32
 # A few chance repeats cost less as another small statement or two than as a merge.
 MAX_UNMERGED_ROUNDS, MAX_UNMERGED_SHARE = 3, 0.1
 # Walking a chain this long costs a write about what its share of a commit does.
@@ -30,12 +30,12 @@ MAX_CHAIN = 64
 def hot_writes(step: Step) -> list[int]:
     """The indexes of the writes that are to be merged. Their order among the others does not matter."""
     statement, count = step.statement, len(step.block)
-    if count < MIN_MERGED_WRITES or why_unmerged(statement):
+    if count <= MIN_REPEATS or why_unmerged(statement):
         return []
     keys = step.keys or _inputs_of_keys(statement, step.block)
     counts = Counter(keys)
     is_hot = max(counts.values(), default=0) > MAX_UNMERGED_ROUNDS or len(counts) < count * (1 - MAX_UNMERGED_SHARE)
-    if not (counts and is_hot) or count - len(counts) < MIN_MERGED_WRITES // 2:
+    if not (counts and is_hot) or count - len(counts) < MIN_REPEATS:
         return []
     if not statement.commutes:
         return list(range(count))

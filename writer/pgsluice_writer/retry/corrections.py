@@ -18,7 +18,7 @@ from pgsluice.wire.values import UNDECODABLE, Reference, encode_row
 from pgsluice_writer.batch import Message
 from pgsluice_writer.block import Row
 from pgsluice_writer.catalog.model import Destinations, Table, key_of
-from pgsluice_writer.decode.body import blocks_of, count_rows, open_body
+from pgsluice_writer.decode.body import blocks_of, count_rows, open_body, options_of
 from pgsluice_writer.errors import Failed
 from pgsluice_writer.ledger.failures import Describer
 from pgsluice_writer.query.text import with_names
@@ -142,7 +142,7 @@ def _encoded(message: Message, writes: list[Write]) -> Message:
             runs.append((shape, []))
         runs[-1][1].append(encode_row(row))
     encoded = [EncodedRun(msgspec.Raw(msgspec.msgpack.encode(shape)), join_rows(rows)) for shape, rows in runs]
-    body = msgspec.msgpack.encode(Body(VERSION, message.content.options, encoded))
+    body = msgspec.msgpack.encode(Body(VERSION, options_of(message), encoded))
     mentions = {each for shape, _ in runs for each in shape.mentions}
     channel = channel_of(StreamName.parse(message.channel).kind, {shape.table for shape, _ in runs}, mentions)
     message = _opened(replace(message, body=body, channel=channel))

@@ -30,6 +30,8 @@ MAX_HELD_WRITES = 100_000
 MAX_HELD_BYTES = 32 << 20
 # Each send takes the interpreter from the application for a moment, so a few writes are let gather first.
 GATHER_SECONDS = 0.005
+# A send costs the application and the queue as much as fifty writes do, so steady traffic is sent this often.
+SEND_PERIOD_SECONDS = 0.05
 # Trying again cannot help until someone changes a setting, so it is not tried often.
 UNUSABLE_PAUSE_SECONDS = 1.0
 
@@ -40,7 +42,7 @@ class Courier:
         self._head = self.tail = Tray()
         """The first tray that is not settled, and the open one. Each may also be an earlier tray, that leads to it."""
         self.unsent = Unsent()
-        self._helper = Helper(self._has_work, self._send_on_thread, GATHER_SECONDS)
+        self._helper = Helper(self._has_work, self._send_on_thread, GATHER_SECONDS, SEND_PERIOD_SECONDS)
         self._has_warned = False
 
     @property

@@ -12,9 +12,16 @@ BLOCKING = Blocking()
 
 
 class Helper:
-    def __init__(self, has_work: Callable[[], bool], work: Callable[[], Awaitable[None]], pause_seconds: float) -> None:
-        """It pauses before each round of work."""
-        self._has_work, self._work, self._pause_seconds = has_work, work, pause_seconds
+    def __init__(
+        self,
+        has_work: Callable[[], bool],
+        work: Callable[[], Awaitable[None]],
+        pause_seconds: float,
+        period_seconds: float = 0,
+    ) -> None:
+        """It pauses before each round of work, and starts no more than one in a period."""
+        self._has_work, self._work = has_work, work
+        self._pause_seconds, self._period_seconds = pause_seconds, period_seconds
         self._pid, self._bell = getpid(), BLOCKING.bell()
         self._running: dict[None, object] = {}
         """The thread claims this itself, so a caller that is interrupted cannot leave it claimed by nobody."""
@@ -38,13 +45,14 @@ class Helper:
                 return
 
     async def _work_until_idle(self) -> None:
-        worked_at = time.monotonic()
+        worked_at, due_at = time.monotonic(), 0.0
         while (seconds_left := worked_at + IDLE_SECONDS - time.monotonic()) > 0:
             self._bell = bell = BLOCKING.bell()
             if not self._is_needed():
                 await bell.wait(seconds_left)
                 continue
-            time.sleep(self._pause_seconds)
+            time.sleep(max(self._pause_seconds, due_at - time.monotonic()))
+            due_at = time.monotonic() + self._period_seconds
             if self._is_needed():
                 with between_forks():
                     await self._work()

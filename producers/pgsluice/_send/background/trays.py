@@ -11,26 +11,10 @@ count to be recorded stands for everyone, and a caller whose entry it leaves out
 
 import msgspec
 
-from pgsluice._send.context import Context
-from pgsluice._send.drafts import SEND_BYTES, SEND_MESSAGES, SEND_ROWS, Draft, Origin, Parcel, Place
-from pgsluice._send.encode import Held, Layout
+from pgsluice._send.drafts import SEND_BYTES, SEND_MESSAGES, SEND_ROWS, AnyDraft, Draft, Origin, Parcel, Place, Single
 from pgsluice.errors import SluiceError
-from pgsluice.wire.message import Priority
 
-
-class Write(msgspec.Struct, eq=False, gc=False):
-    layout: Layout
-    row: Held
-    size: int
-    priority: Priority
-    key: str | None
-    context: Context
-    place: Place
-    """Its receipt needs one before it is known which draft the write will be in."""
-    may_be_dropped: bool
-
-
-Entry = Write | Parcel
+Entry = Single | Parcel
 """A parcel comes from a transaction or a bulk call."""
 
 
@@ -38,23 +22,21 @@ class Load(msgspec.Struct, eq=False):
     """A tray's entries, ready to be sent."""
 
     parcels: list[Parcel] = []
-    places: dict[Draft, list[Place]] = {}
-    """For each draft that was made of single writes, the place of each."""
+    places: dict[AnyDraft, list[Place]] = {}
+    """For each draft that was made of several single writes, the place of each."""
     logged: dict[Parcel, SluiceError] = {}
     """The parcels whose failures someone has logged."""
 
     def tell(self, parcel: Parcel, failure: SluiceError | None) -> None:
         """`failure` is for the drafts that were not accepted. It does no harm to be interrupted, or to do it twice."""
         for draft in parcel.drafts:
-            places, origin, returns = self.places.get(draft, ()), draft.place.origin, draft.place.returns
+            places, origin = self.places.get(draft, ()), draft.place.origin
             if origin is None:
                 for place in (draft.place, *places):
                     place.failure = failure
                 continue
-            producer, accepted_at, floor = origin.producer, origin.accepted_at, origin.floor
             for number, place in enumerate(places, origin.first):
-                place.returns = returns
-                place.origin = Origin(producer, number, accepted_at, None, floor)
+                place.origin = Origin(origin.producer, number, origin.accepted_at, None, origin.floor)
 
 
 class Tray:
@@ -93,28 +75,36 @@ class Tray:
         return self._count.setdefault(None, len(self.entries))
 
     def _loaded(self) -> Load:
-        load, drafts, last = Load(), dict[Draft, None](), None
+        load, drafts = Load(), list[AnyDraft]()
+        seen, last = set[Parcel](), None
         for entry in self.entries[: self._counted()]:
             if isinstance(entry, Parcel):
                 # A parcel is handed over again after an interruption, and belongs to the first tray that has it.
                 entry.tray = self.number if entry.tray is None else entry.tray
-                drafts.update(dict.fromkeys(entry.drafts if entry.tray == self.number else ()))
+                drafts += entry.drafts if entry.tray == self.number and entry not in seen else ()
+                seen.add(entry)
                 last = None
-                continue
-            if not (last and _can_share_a_draft(last, entry)):
-                draft = Draft(entry.layout.channel, entry.priority, entry.key, entry.context)
-                draft.may_be_dropped = entry.may_be_dropped
-                drafts[draft], places = None, load.places.setdefault(draft, [])
-            draft.add(entry.layout, entry.row, entry.size)
-            places.append(entry.place)
-            last = entry
-        in_order = list(drafts)
-        load.parcels += [Parcel(in_order[at : at + SEND_MESSAGES]) for at in range(0, len(in_order), SEND_MESSAGES)]
+            elif last and entry.layout is last.layout and _can_share_a_draft(last, entry):
+                if isinstance(draft := drafts[-1], Single):
+                    drafts[-1] = draft = _draft_of(last)
+                    load.places[draft] = places = [last.place]
+                draft.add(entry.layout, entry.row, entry.size)
+                places.append(entry.place)
+            else:
+                drafts.append(last := entry)
+        load.parcels += [Parcel(drafts[at : at + SEND_MESSAGES]) for at in range(0, len(drafts), SEND_MESSAGES)]
         return load
 
 
-def _can_share_a_draft(last: Write, write: Write) -> bool:
-    if write.layout is not last.layout or write.key is not None or last.key is not None:
+def _draft_of(write: Single) -> Draft:
+    draft = Draft(write.layout.channel, write.priority, write.key, write.context)
+    draft.may_be_dropped = write.may_be_dropped
+    draft.add(write.layout, write.row, write.size)
+    return draft
+
+
+def _can_share_a_draft(last: Single, write: Single) -> bool:
+    if write.key is not None or last.key is not None:
         return False
     if write.priority != last.priority or write.may_be_dropped != last.may_be_dropped:
         return False

@@ -5,9 +5,9 @@ from typing import Any, Literal
 
 from pgsluice._send.background.helper import BLOCKING
 from pgsluice._send.background.lingering import Gathering
-from pgsluice._send.background.trays import Entry, Write
+from pgsluice._send.background.trays import Entry
 from pgsluice._send.context import Context
-from pgsluice._send.drafts import Draft, Parcel, Place
+from pgsluice._send.drafts import Draft, Parcel, Place, Single
 from pgsluice._send.encode import Layout
 from pgsluice._send.receipts import BaseReceipt, Values
 from pgsluice._send.sender import Backend, Sender
@@ -99,17 +99,18 @@ class BaseBackground(BaseWriter[Returns, ReceiptType]):
         self._sender = self._backend = sender
         self._port, self._context = HandOver(sender, drops_when_full(when_full)), context
 
-    def _write(self, layout: Layout, values: Sequence[Any], priority: Priority, key: str | None) -> Write:
+    def _write(self, layout: Layout, values: Sequence[Any], priority: Priority, key: str | None) -> Single:
         row, size = layout.hold(values)
         if priority != "normal" or key is not None:
             key = Draft(layout.channel, priority, key).key  # It checks both.
-        return Write(layout, row, size, priority, key, self._context, Place(layout.channel), self._port.drops)
+        place = Place(layout.channel, None, bool(layout.shape.returning))
+        return Single(layout, row, size, priority, key, self._context, place, self._port.drops)
 
-    def _add_at_once(self, write: Write) -> bool:
+    def _add_at_once(self, write: Single) -> bool:
         tray = self._port.sender.process.courier.tail
         return tray.is_announced and tray.add(write, 1, write.size + write.context.size)
 
-    async def _add(self, write: Write) -> ReceiptType:
+    async def _add(self, write: Single) -> ReceiptType:
         if not self._add_at_once(write):
             await self._port.add(write, 1, write.size + write.context.size, self._port.sender.runtime)
         return self._receipt(self._port, ((write.place, 0, 1),))
