@@ -1,4 +1,5 @@
 # From the repository's root: docker build --file ops/Dockerfile --tag pgsluice:0.3.0 .
+# Then: docker run --env PGSLUICE_DATABASE_URL --env PGSLUICE_QUEUE_URL --stop-timeout 30 pgsluice:0.3.0
 FROM python:3.13-slim AS build
 COPY . /source
 RUN python -m venv /opt/pgsluice && /opt/pgsluice/bin/pip install --no-cache-dir /source

@@ -1,6 +1,6 @@
 # PostgreSQL, a durable Redis and the service, on one host. Ports are published on its loopback only.
-# Set POSTGRES_PASSWORD, SERVICE_PASSWORD and REDIS_PASSWORD. They go into URLs, and `openssl rand -hex 16` makes safe
-# ones. The service may write the tables that the role `app` creates in the schema `public`. Then run:
+# Set POSTGRES_PASSWORD, SERVICE_PASSWORD and REDIS_PASSWORD in ops/.env. They go into URLs, and `openssl rand -hex 16`
+# makes safe ones. The service may write the tables that the role `app` creates in the schema `public`. Then run:
 #   docker compose --file ops/compose.yaml up --build
 name: pgsluice
 

@@ -1,5 +1,7 @@
 # A leader and a standby. They elect the leader through the database, so the pods are alike.
-# First create the Secret `pgsluice`, with PGSLUICE_DATABASE_URL and PGSLUICE_QUEUE_URL.
+# Name your own image below. Then, with PGSLUICE_DATABASE_URL and PGSLUICE_QUEUE_URL in the file pgsluice.env:
+#   kubectl create secret generic pgsluice --from-env-file=pgsluice.env
+#   kubectl apply --filename ops/kubernetes.yaml
 apiVersion: apps/v1
 kind: Deployment
 metadata:

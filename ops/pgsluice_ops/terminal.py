@@ -1,9 +1,12 @@
 """All that the operator's commands print or ask. Every line is made printable here, and none is markup."""
 
 import json
+import re
 import signal
+import textwrap
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any
 
 import typer
 
@@ -75,7 +78,7 @@ def console() -> "Console":
 def show(content: "RenderableType") -> None:
     screen = console()
     with screen.capture() as captured:
-        screen.print(content)
+        screen.print(content, crop=False)
     # Rich pads each line of a table to its width.
     typer.echo("\n".join(line.rstrip() for line in captured.get().splitlines()), color=True)
 
@@ -84,6 +87,15 @@ def styled(text: str, style: str = "") -> "Text":
     from rich.text import Text
 
     return Text(printable(text), style)
+
+
+def lines_of(text: "Text", width: int) -> list["Text"]:
+    """It is wrapped between words, but never inside `a command`, which must be fit to paste."""
+    masked = re.sub(r"`[^`]*`", lambda command: "x" * len(command[0]), text.plain)
+    options: dict[str, Any] = {"break_long_words": False, "break_on_hyphens": False, "drop_whitespace": False}
+    lengths = map(len, textwrap.wrap(masked, max(width, 1), **options)[:-1])
+    lines = [line[1:] if line.plain.startswith(" ") else line for line in text.divide(accumulate(lengths))]
+    return [line for line in lines if line.plain]
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence["str | Text"]]) -> "Table":

@@ -11,7 +11,9 @@ from support import Stack, eventually
 from support.pages import read_page
 
 ROOT = Path(__file__).parents[2]
-PAGES = [read_page(path) for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]]
+MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+OTHERS = [ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/internals/*.md")), *sorted(ROOT.glob("examples/*.md"))]
+PAGES = list(map(read_page, MANUAL + OTHERS))
 PROGRAMS = [page for page in PAGES if any(step.runs and step.language == "python" for step in page.steps)]
 
 
@@ -44,10 +46,24 @@ def test_excerpts_match_their_files():
         assert any(code in source for code in indented), f"{page.path}:{step.line} is out of date"
 
 
-def test_links_lead_to_files():
-    links = [(page.path, link) for page in PAGES for link in re.findall(r"\]\(([\w./-]+)[#)]", page.path.read_text())]
-    assert links
-    assert [(path.name, link) for path, link in links if not (path.parent / link).exists()] == []
+def anchors_in(path):
+    headings = re.findall("^#+ (.*)", path.read_text(), re.MULTILINE)
+    return {"", *(re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings)}
+
+
+def test_links_lead_to_files_and_their_headings():
+    links = [
+        (page.path, *link)
+        for page in PAGES
+        for link in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.path.read_text())
+    ]
+    targets = [(path.name, path.parent / name if name else path, anchor) for path, name, anchor in links]
+    assert targets
+    assert [each for each in targets if not each[1].exists() or (each[2] and each[2] not in anchors_in(each[1]))] == []
+
+
+def test_the_manual_is_short():
+    assert sum(len(path.read_text().split()) for path in MANUAL) <= 18_000
 
 
 def test_a_broken_block_fails_with_its_line_on_the_page(stack):

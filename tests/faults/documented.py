@@ -1,4 +1,4 @@
-"""An installation as docs/security.md sets it up, with a producer that keeps writing."""
+"""An installation as docs/deployment.md sets it up, with a producer that keeps writing."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -20,12 +20,12 @@ class Documented:
     def __init__(self, stack):
         self.stack, self.service = stack, None
         stack.sql(
-            manual.block("security.md", "create role pgsluice_service") + "grant insert on log to pgsluice_service"
+            manual.block("deployment.md", "create role pgsluice_service") + "grant insert on log to pgsluice_service"
         )
-        stack.sql(manual.block("security.md", "create role pgsluice_backup"))
+        stack.sql(manual.block("deployment.md", "create role pgsluice_backup"))
         self.use_database(stack.database)
         if stack.redis:
-            (users := stack.folder / "users.acl").write_text(manual.block("security.md", "user default off"))
+            (users := stack.folder / "users.acl").write_text(manual.block("deployment.md", "user default off"))
             stack.redis.options += ("--aclfile", str(users))
             self.restart_redis()
             stack.env |= {
@@ -35,8 +35,8 @@ class Documented:
                 "ADMIN_REDIS_PASSWORD": "PASSWORD",
                 "REDIS_FOLDER": str(stack.redis.home),
             }
-        manual.run_block(stack, "security.md", "pgsluice schema")
-        stack.sql(manual.block("security.md", "create role pgsluice_producer"))
+        manual.run_block(stack, "deployment.md", "pgsluice schema")
+        stack.sql(manual.block("deployment.md", "create role pgsluice_producer"))
 
     def use_database(self, name):
         stack = self.stack

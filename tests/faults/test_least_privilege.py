@@ -1,4 +1,4 @@
-"""The roles and the Redis users of docs/security.md are enough, and allow no more than it says."""
+"""The roles and the Redis users of docs/deployment.md are enough, and allow no more than it says."""
 
 import psycopg
 import pytest
@@ -18,6 +18,7 @@ def write_in_every_way(stack, producer):
     producer.delete("orders", where={"id": 2})
     with producer.transaction() as tx:
         tx.update("orders", {"total": 4}, where={"id": tx.insert("orders", {"total": 0})["id"]})
+    producer.execute("update orders set total = total + %s where id = %s", [0, 1])
     refusals = {
         "23514": producer.insert("orders", {"total": -1}),
         "42501": producer.insert("payroll", {"n": 1}),
@@ -61,3 +62,12 @@ def test_the_redis_users():
             client = redis.Redis.from_url(site.redis_url(f"pgsluice_{user}"))
             with client, pytest.raises(redis.exceptions.NoPermissionError):
                 client.execute_command(*command.split())
+
+
+@pytest.mark.long
+def test_the_benchmarks_own_user_can_run_fit():
+    with topologies.own_postgres() as server, documented(server) as site:
+        servers = "--database-url", site.stack.database_url, "--queue-url", site.redis_url("pgsluice_bench")
+        site.stack.cli("fit", *servers, "--writes-per-second", "50", "--seconds", "1")
+        assert {denial["object"] for denial in site.stack.redis.client.acl_log()} <= {"config|get"}
+        assert site.stack.redis.client.keys("*bench*") == []

@@ -1,4 +1,4 @@
-"""Message bodies built from plain lists and maps, as docs/wire-format.md describes them. It imports no pgsluice."""
+"""Message bodies built from plain lists and maps, as docs/internals/wire-format.md describes them."""
 
 from msgspec.msgpack import encode
 

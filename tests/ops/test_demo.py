@@ -17,8 +17,9 @@ def test_the_demo_checks_and_times_each_scene_on_servers_of_its_own(stack):
 
     output = stack.cli("demo", "--scale", "0.01").stdout
 
-    assert output.count("the tables match what was sent") == 4
-    assert len(re.findall(r"[\d,]+ +[\d,]+ +\d+\.\dx", output)) == 4
+    assert output.count("the tables match what was sent") == 5
+    assert len(re.findall(r"[\d,]+ +[\d,]+ +\d+\.\dx", output)) == 5
+    assert "Only the like of post 0 waited" in output
     assert "products_stock_check" in output
     assert list(temporary.iterdir()) == []
     # The environment names this stack's servers, as a user's would name real ones.

@@ -25,7 +25,7 @@ def commands(group, prefix=""):
 
 
 def test_the_reference_has_every_command_flag_and_variable():
-    pages = [REFERENCE.with_name(name) for name in (REFERENCE.name, "recovery.md", "schema-changes.md")]
+    pages = [REFERENCE.with_name(name) for name in (REFERENCE.name, "recovery.md")]
     text, wanted = "".join(page.read_text() for page in pages), set()
     for name, command in commands(get_command(app)):
         wanted.add(f"pgsluice {name}")

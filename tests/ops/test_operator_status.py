@@ -9,7 +9,7 @@ from pgsluice_coordinator.queues import Overview
 from pgsluice_coordinator.report import ChannelReport, LaneReport, Report
 from pgsluice_coordinator.schedule.backlog import StreamState
 from pgsluice_coordinator.settings import Settings
-from pgsluice_ops import target
+from pgsluice_ops import target, terminal
 from pgsluice_ops.status.model import Facts, status_of
 from pgsluice_ops.status.screen import screen
 from pgsluice_ops.terminal import console
@@ -141,3 +141,16 @@ def test_the_screen_keeps_its_numbers_whole_at_80_columns_and_obeys_no_name():
     assert "and 1 more" in text
     assert r"\x1b[2J[bold]x" in text
     assert text.replace("\n", "").isprintable()
+
+
+@pytest.mark.parametrize("width", [40, 80])
+def test_a_command_to_paste_is_never_broken(width, capsys, monkeypatch):
+    command = f"`pgsluice alias orders --column {'total' * 6}={'amount' * 5}`"
+    status = status_of(busy_facts(["orders"]), "pgsluice", "redis")
+    status.queues[0].held = f"a column was used before, and is now missing: if it was renamed, run {command} and wait"
+    status.problems.append(f"something could not be read: run {command}")
+    monkeypatch.setattr(terminal, "PIPE_COLUMNS", width)
+    terminal.show(screen(status, None, width))
+    lines = capsys.readouterr().out.splitlines()
+    assert [line.strip() for line in lines if len(line) > width + 1] == [command, command]
+    assert "if it was renamed, run" in " ".join(lines)

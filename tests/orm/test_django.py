@@ -7,13 +7,15 @@ import pytest
 
 from support.django_project import Registry, create_tables, new_model, project  # isort: skip
 
+from django.contrib.postgres.search import SearchQuery, SearchVector
 from django.core import checks
-from django.db import connection, connections, models, router, transaction
+from django.db import DataError, connection, connections, models, router, transaction
 from django.db.models import F, signals
 from django.db.models.expressions import RawSQL
 from django.test import override_settings, utils
 
 from pgsluice import InvalidSetting, InvalidWrite, QueueFull, QueueUnavailable, SluiceError, WriteFailed
+from pgsluice._queued import session_settings
 from pgsluice.django import flush, producer_for, queued
 from support import free_port
 from support.twins import configure, drain_here, serve_here
@@ -81,6 +83,39 @@ def test_the_applications_own_hooks_come_after_the_send_and_cannot_stop_it(redis
         transaction.on_commit(lambda: 1 / 0)
         hit(background=True), hit(), hit()
     assert depths == [3]
+
+
+def test_nothing_is_sent_if_a_swallowed_error_turns_the_commit_into_a_rollback(shop):
+    with transaction.atomic():
+        hit()
+        with suppress(DataError):
+            connection.cursor().execute("select 1 / 0")
+    with transaction.atomic():
+        hit(10)
+    assert hits_after_draining(shop) == 10
+
+
+def test_a_connections_own_settings_go_with_its_writes_or_are_refused(shop, monkeypatch):
+    monkeypatch.setattr(session_settings, "_seen", {})
+    note = RawSQL("concat(current_setting('app.user'), current_setting('app.role'), timestamptz '2030-01-01Z')", [])
+    with transaction.atomic(), connection.cursor() as cursor:
+        cursor.execute("set local app.user = 'ann '; SET LOCAL timezone = 'Asia/Tokyo'")
+        cursor.execute("select set_config(%s, %s, true)", ["app.role", "admin "])
+        queued(Account.objects).update(note=note)
+        cursor.execute("set local search_path = tenant, public")
+        with pytest.raises(InvalidWrite, match="search_path"):
+            hit()
+    hit()
+    assert hits_after_draining(shop) == 1
+    assert Account.objects.get().note == "ann admin 2030-01-01 09:00:00+09"
+
+
+def test_text_search_and_trigram_lookups(redis_shop):
+    redis_shop.sql("create extension pg_trgm; update account set note = 'batching writes'")
+    found = Account.objects.annotate(words=SearchVector("note", config="english"))
+    queued(found.filter(words=SearchQuery("batch", config="english"))).update(hits=F("hits") + 1)
+    queued(Account.objects.filter(note__trigram_similar="batching write")).update(hits=F("hits") + 10)
+    assert hits_after_draining(redis_shop) == 11, redis_shop.sql("select message from pgsluice.failed")
 
 
 def test_an_outage_after_the_commit_raises_nothing_and_loses_nothing(stack, caplog):
@@ -193,11 +228,20 @@ def inherited():
     return new_model("child", new_model("parent", registry=registry), registry=registry).objects
 
 
+def owner_of_numbered():
+    owner = new_model("owner", registry=(registry := Registry()))
+    manager = type("Numbering", (models.Manager,), {"create": lambda self: None})()
+    key = models.ForeignKey(owner, models.CASCADE, related_name="numbered")
+    new_model("numbered", registry=registry, owner=key, objects=manager)
+    return owner(pk=1)
+
+
 REFUSED = {
     "post_save signal": lambda: queued(heard(signals.post_save)).create(),
     "pre_delete signal": lambda: queued(heard(signals.pre_delete).all()).delete(),
     r"save\(\) of its own": lambda: queued(new_model("own", save=lambda self: None).objects).create(),
     r"delete\(\) of its own": lambda: queued(new_model("own", objects=Softly.as_manager()).objects.all()).delete(),
+    r"create\(\) of its own": lambda: queued(owner_of_numbered().numbered).create(),
     "on_delete to Event": lambda: queued(Account.objects.all()).delete(),
     "inherits": lambda: queued(inherited()).update(),
     "a manager or a queryset": lambda: queued(Account(pk=1)),
@@ -223,7 +267,7 @@ def test_a_default_may_read_other_tables_but_not_its_own(redis_shop):
 
     create_tables(ticket := numbered_by(Account.objects.count))
     queued(ticket.objects).create()
-    with pytest.raises(InvalidWrite, match="reads its own table"):
+    with pytest.raises(InvalidWrite, match="on its own table"):
         queued(numbered_by(ticket.objects.count).objects).create()
     with pytest.raises(InvalidWrite, match="writes another table"):
         queued(numbered_by(lambda: Account.objects.create().pk).objects).create()

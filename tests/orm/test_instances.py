@@ -62,6 +62,7 @@ SHOP = Registry()
 Stock = new_model("stock", registry=SHOP, count=models.IntegerField(default=0), note=models.TextField(null=True))
 Move = new_model("move", registry=SHOP, stock=models.ForeignKey(Stock, models.CASCADE))
 Vault, Saving = new_model("vault", secret=Encrypted()), new_model("saving", save=lambda self: None)
+Slugged = new_model("slugged", slug=type("Slug", (models.TextField,), {"pre_save": lambda *_: "slug"})())
 DjangoCat = new_model("pet", kind=models.TextField(), objects=Cats())
 Member = new_model("member", id=models.UUIDField(primary_key=True), email=models.TextField(), name=models.TextField())
 
@@ -78,6 +79,7 @@ def mapped(table, base=None, arguments=None, **columns):
 Base = orm.declarative_base()
 Line = mapped("line", Base, cart_id=sa.Column(sa.ForeignKey("cart.id")))
 Cart = mapped("cart", Base, lines=orm.relationship(Line))
+FULL_CART = Cart(id=1, lines=[Line(id=5)])
 Pet = mapped("pet", arguments={"polymorphic_on": "kind", "polymorphic_identity": "pet"}, kind=sa.Column(sa.Text))
 Cat = type("Cat", (Pet,), {"__mapper_args__": {"polymorphic_identity": "cat"}})
 Doc = mapped("doc", arguments={"version_id_col": (REVISION := sa.Column(sa.Integer))}, revision=REVISION)
@@ -110,6 +112,8 @@ REFUSED = {
     "'stock__count' is a lookup": lambda db: db.delete(Move, {"stock__count": 1}),
     "'id__in' is a lookup": lambda db: db.update("stock", {"count": 1}, where={"id__in": [1, 2]}),
     "write what is in 'lines'": lambda db: db.insert(Cart, Cart(id=1, lines=[Line(id=5)])),
+    "another object's collection": lambda db: db.insert(Line, FULL_CART.lines[0]),
+    r"pre_save\(\) of its own": lambda db: db.insert(Slugged, {"id": 1}),
     "change what is in 'lines'": lambda db: db.delete(Cart, Cart(id=1)),
     "shares its table": lambda db: db.delete(Cat, {"id": 1}),
     "polymorphic identity": lambda db: db.insert(Pet, {"id": 1}),

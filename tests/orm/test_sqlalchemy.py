@@ -2,13 +2,16 @@
 
 import asyncio
 from contextlib import suppress
+from datetime import date
 
 import pytest
 import sqlalchemy as sa
 from sqlalchemy import orm
+from sqlalchemy.dialects import postgresql
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 
 from pgsluice import AsyncProducer, InvalidSetting, InvalidWrite, SluiceError
+from pgsluice._queued import session_settings
 from pgsluice.sqlalchemy import queued
 from pgsluice.testing import RecordingProducer
 from support.twins import drain_here, serve_here
@@ -145,12 +148,21 @@ def test_what_needs_rows_back_is_refused_and_leaves_the_session_usable(stack):
     class Versioned(orm.declarative_base()):
         __table__, __mapper_args__ = table, {"version_id_col": table.c.rev}
 
+    class Parent(orm.declarative_base()):
+        __tablename__, id = "account", sa.Column(sa.Integer, primary_key=True)
+        hits = sa.Column(sa.Integer, default=lambda it: it.connection.scalar(sa.text("select count(*) from account")))
+
+    class Child(Parent):
+        __tablename__, id = "child", sa.Column(sa.ForeignKey(Parent.id), primary_key=True)
+
     with orm.Session(engine_of(stack)) as session:
         later = queued(session, stack.producer())
         for reason, call in {
             "not a Select": lambda: later.execute(sa.select(Account)),
             "rows back": lambda: later.execute(sa.insert(Account).returning(Account.id), [{"hits": 1}, {"hits": 2}]),
             "version": lambda: later.execute(sa.update(Versioned), [{"id": 1, "rev": 1}]),
+            "several tables": lambda: later.execute(sa.insert(Child).returning(Child.id), [{"id": 7}]),
+            "reads its own table": lambda: later.execute(sa.insert(Parent.__table__)),
             "INSERT, UPDATE": lambda: later.execute(sa.text("truncate event")),
         }.items():
             with pytest.raises(InvalidWrite, match=reason):
@@ -160,3 +172,68 @@ def test_what_needs_rows_back_is_refused_and_leaves_the_session_usable(stack):
         later.execute(sa.update(Account), [{"id": 1, "hits": 3}])
         session.commit()
     assert (hits_after_draining(stack), stack.value("select count(*) from account")) == (3, 1)
+
+
+def run_async(stack, driver, work):
+    async def run():
+        engine = create_async_engine(url_of(stack, driver), poolclass=sa.NullPool)
+        async with AsyncProducer(stack.queue_url) as db, AsyncSession(engine) as session:
+            await work(session, queued(session, db))
+            await session.commit()
+
+    stack.sql(TABLES)
+    asyncio.run(run())
+
+
+@pytest.mark.parametrize("driver", ["psycopg", "asyncpg"])
+def test_nothing_is_sent_if_a_swallowed_error_turns_the_commit_into_a_rollback(stack, driver):
+    async def work(session, later):
+        await later.execute(hit())
+        with suppress(sa.exc.DBAPIError):
+            await session.execute(sa.text("select 1 / 0"))
+        await session.commit()
+        await session.execute(sa.text("select 1"))
+        await later.execute(hit(10))
+
+    run_async(stack, driver, work)
+    assert hits_after_draining(stack) == 10
+
+
+@pytest.mark.parametrize("driver", ["psycopg", "asyncpg"])
+def test_a_connections_own_settings_go_with_its_writes_or_are_refused(stack, driver, monkeypatch):
+    async def work(session, later):
+        await session.execute(sa.select(sa.func.set_config("app.step", "5", True)))
+        await later.execute(hit(sa.cast(sa.func.current_setting("app.step"), sa.Integer)))
+        await session.execute(sa.text("set local role pg_monitor"))
+        with pytest.raises(InvalidWrite, match="its role"):
+            await later.execute(hit())
+
+    monkeypatch.setattr(session_settings, "_seen", {})
+    run_async(stack, driver, work)
+    assert hits_after_draining(stack) == 5
+
+
+def test_values_are_converted_as_asyncpg_converts_them(stack):
+    stack.sql("create table odd (amount numeric(9, 2), at timestamptz, spans int4multirange, word text)")
+    spans = sa.bindparam("spans", [postgresql.Range(1, 3), postgresql.Range(7, 9)], postgresql.INT4MULTIRANGE)
+    insert = sa.text("insert into odd select :amount, :at, :spans, :word where :word > '' or :word is null")
+
+    async def work(session, later):
+        for each in (session, later):
+            await each.execute(insert.bindparams(spans), {"amount": 2.675, "at": date(2030, 1, 1), "word": "a"})
+
+    run_async(stack, "asyncpg", work)
+    hits_after_draining(stack)
+    assert stack.sql("select count(*) from odd group by odd") == [(2,)]
+
+
+def test_a_flush_listener_may_queue_and_rows_may_refer_to_later_ones(stack):
+    stack.sql("create table tree (id int primary key, up int references tree)")
+    columns = sa.Column("id", sa.Integer, primary_key=True), sa.Column("up", sa.ForeignKey("tree.id"))
+    with orm.Session(engine_of(stack, "psycopg2")) as session:
+        later = queued(session, stack.producer())
+        sa.event.listen(session, "after_flush", lambda *_: later.execute(hit()))
+        session.add(Account(id=2))
+        later.execute(sa.insert(sa.Table("tree", sa.MetaData(), *columns)), [{"id": 1, "up": 2}, {"id": 2, "up": None}])
+        session.commit()
+    assert (hits_after_draining(stack), stack.value("select count(*) from tree")) == (1, 2)

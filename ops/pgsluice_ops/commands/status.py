@@ -55,9 +55,8 @@ async def _watch_in_place(target: "Target") -> None:
 
     with Live(console=console(), auto_refresh=False) as live:
         while True:
-            live.update(
-                screen(await look(target), _rows_that_fit(live.console.height), live.console.width), refresh=True
-            )
+            width, height = live.console.size
+            live.update(screen(await look(target), _rows_that_fit(height), width, is_live=True), refresh=True)
             await anyio.sleep(WATCH_SECONDS)
 
 

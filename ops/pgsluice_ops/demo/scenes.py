@@ -12,6 +12,8 @@ from pgsluice import Producer
 
 PRODUCTS = 100
 FULL_STOCK = 1_000_000
+POSTS, LOCKED_POST = 20, 0
+LIKE = "update posts set likes = greatest(likes + %s, 0), seen = now() where id = %s"
 
 Row = tuple[Any, ...]
 Statement = tuple[str, Sequence[object]]
@@ -33,8 +35,24 @@ class Scene:
 
 def scenes(scale: float) -> list[Scene]:
     random = Random(0)
-    sizes = ((checkouts, 10_000), (page_views, 50_000), (carts, 50_000), (events, 200_000))
+    sizes = ((likes, 50_000), (checkouts, 10_000), (page_views, 50_000), (carts, 50_000), (events, 200_000))
     return [scene(random, max(1, round(size * scale))) for scene, size in sizes]
+
+
+def likes(random: Random, count: int) -> Scene:
+    """An application's own SQL, unchanged, on a few hot rows."""
+    votes = [(random.choice((1, 1, -1)), random.randrange(LOCKED_POST + 1, POSTS)) for _ in range(count)]
+    totals = dict.fromkeys(range(POSTS), 0)
+    for vote, post in votes:
+        totals[post] = max(totals[post] + vote, 0)
+
+    def send(db: Producer, votes: Iterable[tuple[int, int]]) -> None:
+        quick = db.background()
+        for vote in votes:
+            quick.execute(LIKE, vote)
+
+    expected: dict[str, list[Row]] = {"select id, likes from posts": list(totals.items())}
+    return Scene("Likes", "execute", votes, send, lambda vote: [(LIKE, vote)], expected)
 
 
 def checkouts(random: Random, count: int) -> Scene:

@@ -6,7 +6,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from pgsluice_ops.status.model import AliasStatus, LaneStatus, ProcessStatus, QueueStatus, Status
-from pgsluice_ops.terminal import styled, table
+from pgsluice_ops.terminal import lines_of, styled, table
 from pgsluice_ops.text import byte_size, counted, duration, moment
 
 # Producers are refused before the queue is quite full: a destination may take only a share of it.
@@ -20,15 +20,21 @@ SILENT_SECONDS = 2.0
 _QUEUE_HEADINGS = ["~Destination", "Lane", ">Depth", ">Oldest", ">Width", ">Batch", ">In/s", ">Rows/s", ">Drains in"]
 # On a narrow screen whole columns go, in this order, since a number that is cut short reads as another number.
 _DISPENSABLE = [">Width", ">Batch", "Lane", ">Oldest", ">In/s", ">Rows/s", ">Drains in"]
-MIN_DESTINATION_COLUMNS = 16
+MIN_DESTINATION_COLUMNS, LABEL_COLUMNS = 16, 9
 
 
-def screen(status: Status, most_rows: int | None, width: int) -> Group:
-    parts: list[RenderableType] = [table(["", "~"], [(styled(k, "bold"), v) for k, v in _summary(status)])]
+def screen(status: Status, most_rows: int | None, width: int, is_live: bool = False) -> Group:
+    """A command that is wider than the screen is left for the terminal to wrap, unless the screen is redrawn."""
+    parts: list[RenderableType] = []
+    for label, text in _summary(status):
+        for at, line in enumerate(lines_of(text, width - LABEL_COLUMNS)):
+            parts.append(Text.assemble(styled(("" if at else label).ljust(LABEL_COLUMNS), "bold"), line))
     if status.preset:
         lanes = [_lane_row(name, lane) for name, lane in status.lanes.items()]
         parts += ["", table(["Lane", ">Workers", ">Busy", ">Bounds", "~Last change"], lanes)]
     parts += ["", *_destinations(status, most_rows, width)]
+    for part in (each for each in parts if isinstance(each, Text)):
+        part.overflow, part.no_wrap = ("fold", False) if is_live else ("ignore", True)
     return Group(*parts)
 
 
@@ -117,10 +123,10 @@ def _destinations(status: Status, most_rows: int | None, width: int) -> Iterator
     yield table(*_fitted(list(map(_queue_row, shown)), width))
     if rest := everything[len(shown) :]:
         depth = counted(sum(queue.depth for queue in rest), "row")
-        yield styled(f"and {len(rest):,} more, with {depth}: --json lists them all")
+        yield from lines_of(styled(f"and {len(rest):,} more, with {depth}: --json lists them all"), width)
     if held := [queue for queue in shown if queue.held]:
         yield ""
-        yield from (styled(held_line(queue), "yellow") for queue in held)
+        yield from (line for queue in held for line in lines_of(styled(held_line(queue), "yellow"), width))
     if endings := sorted({each.end_sql for queue in held for each in queue.holders if each.end_sql}):
         yield "To end a holder's session, and roll back its transaction:"
         yield from (styled(f"  {sql}") for sql in endings)

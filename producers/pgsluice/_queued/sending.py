@@ -31,6 +31,8 @@ from pgsluice.wire.message import Priority
 
 # A request waits this long for the queue after its commit. It is well within a web server's patience with its workers.
 AFTER_COMMIT_SECONDS = 2.0
+# This is libpq's status for a transaction that can only roll back.
+IN_ERROR = 3
 
 
 class QueuedCall:

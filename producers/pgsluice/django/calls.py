@@ -1,6 +1,7 @@
 """The calls that `queued` wraps."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from asgiref.sync import sync_to_async
@@ -8,6 +9,7 @@ from django.db import connections, router
 from django.db.models import Manager, QuerySet
 
 from pgsluice._queued.sending import QueuedCall
+from pgsluice._queued.session_settings import settings_in_force
 from pgsluice._send.context import NO_CONTEXT
 from pgsluice._send.drafts import Draft
 from pgsluice._send.orm import django_code
@@ -17,6 +19,7 @@ from pgsluice.client import Receipt
 from pgsluice.django.committing import check_transaction, submit
 from pgsluice.django.producers import producer_for
 from pgsluice.django.recording import Statement, bound, recorded
+from pgsluice.django.watching import row_of
 from pgsluice.errors import InvalidWrite
 from pgsluice.queues.runtime import run_blocking
 from pgsluice.wire.message import Priority
@@ -136,6 +139,8 @@ class Queued:
             statements = recorded(lambda: call(target, smaller), connection, target.model)
         db = db.with_tags(self._tags) if self._tags else db
         db = db.with_settings(self._settings) if self._settings else db
+        if own := settings_in_force(partial(row_of, connection), db._context.settings):
+            db = db.with_settings(own)
         ready = [bound(statement, connection) for statement in statements]
         receipt: Receipt = submit(QueuedCall(db, ready, self._background, self._priority), connection)
         return receipt

@@ -1,9 +1,10 @@
 """Ties a queued call to Django's transaction, if one is open."""
 
 from bisect import bisect_left
+from functools import partial
 from typing import Any
 
-from pgsluice._queued.sending import QueuedCall
+from pgsluice._queued.sending import IN_ERROR, QueuedCall
 from pgsluice.errors import InvalidWrite
 from pgsluice.queues.runtime import run_blocking
 
@@ -56,11 +57,20 @@ class _Send:
         run_blocking(self._call.send_handed_over())
 
 
+def _commit_if_sound(connection: Any) -> None:
+    """After an error that was swallowed, PostgreSQL takes COMMIT for ROLLBACK, and Django still runs its hooks."""
+    if connection.connection is not None and connection.connection.info.transaction_status == IN_ERROR:
+        connection.run_on_commit = [hook for hook in connection.run_on_commit if not isinstance(hook[1], _HandOver)]
+    type(connection)._commit(connection)
+
+
 def _hand_over_on_commit(call: QueuedCall, connection: Any) -> None:
     """Ours go before the application's own hooks, since one of those that raises ends all that come after it.
 
     Django drops a hook when a savepoint that it was added under is rolled back.
     """
+    if "_commit" not in vars(connection):
+        connection._commit = partial(_commit_if_sound, connection)
     hooks = connection.run_on_commit
     after_ours = bisect_left(hooks, True, key=lambda hook: not isinstance(hook[1], _HandOver))
     is_send_planned = any(isinstance(hook[1], _Send) for hook in hooks[after_ours : after_ours + 1])

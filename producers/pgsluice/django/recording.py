@@ -17,7 +17,7 @@ from django.db.backends.utils import CursorWrapper
 from pgsluice._queued.binding import Bound, with_adapters, with_constants
 from pgsluice.errors import InvalidWrite
 
-_WRITE = re.compile(r"(?:\s|/\*.*?\*/)*(?:INSERT INTO|UPDATE|DELETE FROM) ", re.DOTALL | re.IGNORECASE)
+_WRITE = re.compile(r"(?:\s|/\*.*?\*/|--[^\n]*\n)*(?:INSERT INTO|UPDATE|DELETE FROM) ", re.DOTALL | re.IGNORECASE)
 
 
 class Statement(NamedTuple):
@@ -44,9 +44,11 @@ def bound(statement: Statement, connection: Any) -> Bound:
         connection.ensure_connection()
         return connection.connection
 
+    is_open = connection.connection is not None and not connection.connection.closed
+    zone = connection.connection.info.parameter_status("TimeZone") if is_open else connection.timezone_name
     if connection.features.uses_server_side_binding:
-        return with_adapters(*statement, connection.timezone_name, connect)
-    return with_constants(*statement, connection.timezone_name, lambda value: connection.ops.compose_sql("%s", [value]))
+        return with_adapters(*statement, zone, connect)
+    return with_constants(*statement, zone, lambda value: connection.ops.compose_sql("%s", [value]))
 
 
 @contextmanager
@@ -102,7 +104,7 @@ class _Recorder:
             self.statements.append(Statement(sql, params))
             self._reading = _NO_ROWS
         elif write or self._table in sql:
-            what = "writes another table" if write else "reads its own table, where it would miss queued writes"
+            what = "writes another table" if write else "runs another statement on its own table"
             raise InvalidWrite(f"{self._model.__name__}: on its way, this call {what}: make it without `queued`")
         else:
             with _in_use(self._connection):

@@ -7,6 +7,7 @@ from sqlalchemy.orm import Session, scoped_session
 from sqlalchemy.util.concurrency import await_only
 
 from pgsluice._queued.sending import QueuedCall
+from pgsluice._queued.session_settings import settings_in_force
 from pgsluice.async_client import AsyncProducer, AsyncReceipt
 from pgsluice.client import Producer, Receipt
 from pgsluice.errors import InvalidSetting, InvalidWrite
@@ -59,8 +60,12 @@ class _Base:
         statements = recorded(session, statement, params, options or {}, binds)
         if len(connections := {each.connection for each in statements}) > 1:
             raise InvalidWrite("this statement goes to several databases, and a queue serves one: queue it for each")
-        call = QueuedCall(self._db, list(map(bound, statements)), self._background, self._priority)
-        return submit(call, session, next(iter(connections), None), finish)
+        db, ready, connection = self._db, list(map(bound, statements)), next(iter(connections), None)
+        if connection and (
+            own := settings_in_force(lambda sql: connection.exec_driver_sql(sql).one(), db._context.settings)
+        ):
+            db = db.with_settings(own)
+        return submit(QueuedCall(db, ready, self._background, self._priority), session, connection, finish)
 
 
 class Queued(_Base):

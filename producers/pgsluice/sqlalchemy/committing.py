@@ -4,7 +4,7 @@ All of this runs as the session's own code does: for an AsyncSession, in a green
 """
 
 from collections.abc import Callable, Coroutine
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from sqlalchemy import Connection, NestedTransaction, event, exc, text
@@ -14,13 +14,21 @@ from sqlalchemy.util.concurrency import greenlet_spawn
 from pgsluice._queued.sending import QueuedCall
 from pgsluice.errors import InvalidWrite, OutcomeUnknown
 from pgsluice.queues.postgres.enlisting import Enlistment, enlisting_sql, enlisting_values, refusal_for
+from pgsluice.sqlalchemy.drivers import has_failed
 from pgsluice.wire.message import Envelope
 
 Finish = Callable[[Coroutine[Any, Any, Any]], Any]
 """Runs a producer's coroutine to its end."""
 
+
+class _Waiting(NamedTuple):
+    call: QueuedCall
+    finish: Finish
+    connection: Connection
+
+
 # A transaction that rolls back is forgotten, and its calls with it.
-_awaiting_commit: WeakKeyDictionary[SessionTransaction, list[tuple[QueuedCall, Finish]]] = WeakKeyDictionary()
+_awaiting_commit: WeakKeyDictionary[SessionTransaction, list[_Waiting]] = WeakKeyDictionary()
 
 
 def submit(call: QueuedCall, session: Session, connection: Connection | None, finish: Finish) -> Any:
@@ -35,7 +43,7 @@ def submit(call: QueuedCall, session: Session, connection: Connection | None, fi
             "this session does not decide whether its connection commits, so a write on Redis cannot follow it: "
             "begin transactions and savepoints through the session, or in a test use pgsluice.testing"
         )
-    _awaiting_commit.setdefault(transaction, []).append((call, finish))
+    _awaiting_commit.setdefault(transaction, []).append(_Waiting(call, finish, connection))
     return call.await_commit()
 
 
@@ -63,6 +71,17 @@ def _is_in_charge(transaction: SessionTransaction, connection: Connection) -> bo
     return commits and not isinstance(outermost, NestedTransaction)
 
 
+def _before_commit(session: Session) -> None:
+    """Releasing a savepoint after an error raises, so only the outermost transaction needs a look."""
+    if (
+        _awaiting_commit
+        and not session.in_nested_transaction()
+        and (calls := _awaiting_commit.get(_innermost(session)))
+    ):
+        failed = set(filter(has_failed, {each.connection for each in calls if each.call.sender}))
+        calls[:] = [each for each in calls if each.connection not in failed]
+
+
 def _after_commit(session: Session) -> None:
     """SQLAlchemy also calls this when it releases a savepoint."""
     if not _awaiting_commit or not (calls := _awaiting_commit.pop(transaction := _innermost(session), None)):
@@ -70,12 +89,13 @@ def _after_commit(session: Session) -> None:
     if transaction.nested:
         _awaiting_commit.setdefault(_enclosing(transaction), []).extend(calls)
         return
-    for call, finish in calls:
+    for call, finish, _ in calls:
         finish(call.hand_over())
-    for call, finish in {each[0].sender: each for each in calls if not each[0].is_background}.values():
+    for call, finish, _ in {each.call.sender: each for each in calls if not each.call.is_background}.values():
         finish(call.send_handed_over())
 
 
+event.listen(Session, "before_commit", _before_commit)
 # It goes first, since a listener that raises ends those that come after it.
 event.listen(Session, "after_commit", _after_commit, insert=True)
 

@@ -1,19 +1,15 @@
 """What psycopg, psycopg2 and asyncpg each make of a statement and its values."""
 
-import re
-from datetime import datetime
-from decimal import Decimal
 from typing import Any
 
-from pgsluice._queued.binding import Bound, with_adapters, with_constants
-from pgsluice._send.placeholders import Compiled, template_of
-from pgsluice.errors import InvalidWrite
-from pgsluice.sqlalchemy.recording import Statement
-from pgsluice.wire.queries import cached_by_text
-from pgsluice.wire.sql.tokens import Unreadable, placed_tokens_of
-from pgsluice.wire.text_forms import range_text
+from sqlalchemy import Connection, exc
 
-_NUMBER = re.compile(r"\$(\d+)")
+from pgsluice._queued.binding import Bound, with_adapters, with_constants
+from pgsluice._queued.sending import IN_ERROR
+from pgsluice._send.placeholders import template_of
+from pgsluice.errors import InvalidWrite
+from pgsluice.sqlalchemy.asyncpg_values import with_asyncpg_values
+from pgsluice.sqlalchemy.recording import Statement
 
 
 def bound(statement: Statement) -> Bound:
@@ -43,36 +39,15 @@ def _for_psycopg2(sql: str, params: Any, driver: Any) -> Bound:
     return with_constants(sql, params, driver.get_parameter_status("TimeZone"), quote)
 
 
-def _for_asyncpg(sql: str, params: Any, driver: Any) -> Bound:
-    text, uses = _with_placeholders(sql)
-    values = [_as_asyncpg_sends(params[at], cast) for at, cast in uses]
-    return Bound(Compiled(text, driver.get_settings().TimeZone, False), values)
-
-
-@cached_by_text
-def _with_placeholders(sql: str) -> tuple[str, list[tuple[int, str]]]:
-    """The text with %s for each $1, $2 and so on. For each, which value it takes, and the text that follows it."""
+def has_failed(connection: Connection) -> bool:
+    """Whether its transaction has met an error. PostgreSQL then takes a COMMIT for a ROLLBACK, and says nothing."""
+    driver: Any = connection.connection.driver_connection
+    if connection.dialect.driver != "asyncpg":
+        return bool(driver.info.transaction_status == IN_ERROR)
     try:
-        marks = [_NUMBER.match(sql, each.start) for each in placed_tokens_of(sql) if each.token.keyword == "$"]
-    except Unreadable:
-        raise InvalidWrite("the statement has a quote or a comment that does not end") from None
-    gaps, uses, start = [], [], 0
-    for mark in filter(None, marks):
-        gaps.append(sql[start : mark.start()])
-        start = mark.end()
-        uses.append((int(mark[1]) - 1, sql[start : start + 32].upper()))
-    return "%s".join(gap.replace("%", "%%") for gap in [*gaps, sql[start:]]), uses
+        return bool(driver.is_in_transaction() and not connection.exec_driver_sql("select true").scalar())
+    except exc.DBAPIError:
+        return True
 
 
-def _as_asyncpg_sends(value: Any, cast: str) -> Any:
-    """It converts a value to the parameter's type in Python, where psycopg leaves that to the server."""
-    if isinstance(value, list | tuple):
-        return [_as_asyncpg_sends(each, cast) for each in value]
-    if isinstance(value, datetime) and re.match(r"::TIMESTAMP(\(\d\))? WITH TIME", cast):
-        return value.astimezone()
-    if isinstance(value, float) and cast.startswith(("::NUMERIC", "::DECIMAL")):
-        return Decimal(value)
-    return range_text(value) if hasattr(type(value), "isempty") else value
-
-
-_BINDERS = {"psycopg": _for_psycopg, "psycopg2": _for_psycopg2, "asyncpg": _for_asyncpg}
+_BINDERS = {"psycopg": _for_psycopg, "psycopg2": _for_psycopg2, "asyncpg": with_asyncpg_values}

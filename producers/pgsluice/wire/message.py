@@ -1,4 +1,4 @@
-"""The wire format, version 2. docs/wire-format.md describes it for other languages.
+"""The wire format, version 2. docs/internals/wire-format.md describes it for other languages.
 
 The format grows by new fields in `Options` and `Shape`, which are maps with their defaults left out. A write that
 does not use a new field is therefore the same bytes as before. A service that meets a field which it does not know

@@ -128,7 +128,7 @@ def check_query(query: str) -> None:
     if len(query.encode()) > MAX_QUERY_BYTES:
         raise InvalidWrite(
             f"the statement is over the limit of {MAX_QUERY_BYTES >> 10} KiB: "
-            "pass its values as parameters, and many rows to execute_many"
+            "split it, or pass its values as parameters and many rows to execute_many"
         )
 
 

@@ -4,6 +4,7 @@ psycopg is asked, since it is what the service imitates. An application on psyco
 made to: Django switches to it as soon as it is installed. So the few values that it has are known here.
 """
 
+from collections.abc import Callable
 from decimal import Decimal
 from enum import Enum
 from functools import cache
@@ -37,11 +38,11 @@ def text_form_of(value: Any, connection: Any = None) -> TextForm | None:
         raise InvalidWrite(f"cannot be stored: {error}") from None
 
 
-def range_text(bounds: Any) -> str:
-    """For psycopg2's ranges and SQLAlchemy's, which have the same attributes."""
+def range_text(bounds: Any, convert: Callable[[Any], Any] = str) -> str:
+    """For the drivers' ranges and SQLAlchemy's, which all have the same attributes."""
     if bounds.isempty:
         return "empty"
-    lower, upper = ("" if each is None else f'"{each}"' for each in (bounds.lower, bounds.upper))
+    lower, upper = ("" if each is None else f'"{convert(each)}"' for each in (bounds.lower, bounds.upper))
     return f"{'[' if bounds.lower_inc else '('}{lower},{upper}{']' if bounds.upper_inc else ')'}"
 
 

@@ -40,7 +40,9 @@ _HARMLESS = re.compile(
     | suppress_redundant_updates_trigger|tsvector_update_trigger(_column)?""",
     re.VERBOSE,
 )
-_HARMLESS_IN_EXTENSIONS = re.compile(r"gen_random_(uuid|bytes)|gen_salt|uuid_generate_v[345]|unaccent")
+_HARMLESS_IN_EXTENSIONS = re.compile(
+    r"gen_random_(uuid|bytes)|gen_salt|uuid_generate_v[345]|unaccent|\w*similarity\w*_op"
+)
 _UUIDS_THAT_RISE = re.compile(r"uuid_generate_v(1|1mc|6|7)")
 _BY_NAME = dict.fromkeys(CLOCK_FUNCTIONS, Behaviour.CLOCK) | {
     "statement_timestamp": Behaviour.STATEMENT_CLOCK,

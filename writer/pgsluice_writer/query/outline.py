@@ -45,8 +45,9 @@ EQUALITIES: dict[int, set[str]] = {
     oids.ANY_ENUM: {"3516"},
 }
 """For each type of column, the operators that find a row as its unique index would."""
-# These are regclass and its relatives, with their arrays. A cast to one looks a name up in the catalog.
-_NAMING_TYPES = {str(oid) for oid in (24, 1008, *range(2202, 2212), 3734, 3735, 3769, 3770, 4089, 4090, 4096, 4097)}
+# These are regclass and its relatives, with their arrays. A cast to one looks a name up in the catalog. Those of text
+# search are left out, since they name only languages.
+_NAMING_TYPES = {str(oid) for oid in (24, 1008, *range(2202, 2212), 4089, 4090, 4096, 4097)}
 _PRIVILEGES = {"insert": (1, ":insertedCols"), "select": (2, ":selectedCols"), "update": (4, ":updatedCols")}
 # A set of columns holds each one's number plus this, which leaves room for the system's own.
 _COLUMN_OFFSET = 7

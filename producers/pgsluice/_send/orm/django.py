@@ -15,6 +15,7 @@ from pgsluice._send.orm import django_code
 from pgsluice._send.orm.model import FINDING, Fields, Model, Purpose
 from pgsluice.errors import InvalidWrite
 from pgsluice.wire.names import parse_target
+from pgsluice.wire.text_forms import range_text
 
 # Django's own placeholders there add no more than a cast.
 _PLAIN_FIELDS = ("django.db.models.", "django.contrib.postgres.fields.")
@@ -29,6 +30,7 @@ class DjangoModel(Model):
         self.table = parse_target(re.split(r'"\."', meta.db_table.strip('"')))
         self._fields = {each.column: each for each in meta.concrete_fields if not getattr(each, "generated", False)}
         self._wrapped = {column for column, field in self._fields.items() if _wraps_values_in_sql(field)}
+        self._computed = [each.name for each in self._fields.values() if not django_code.is_djangos(each.pre_save)]
         self.primary_key = [field.column for field in getattr(meta, "pk_fields", [meta.pk])]
         self.columns = {name: each.column for each in meta.concrete_fields for name in (each.name, each.attname)}
         if len(self.primary_key) == 1:
@@ -40,6 +42,8 @@ class DjangoModel(Model):
             self.refuse(reason, "name the table with its schema")
         if instance is None and purpose != "insert" and model._default_manager.get_queryset().query.where:
             self.refuse(f"the manager of {model.__name__} has a filter, which would be left out")
+        if instance is None and purpose in ("insert", "upsert") and self._computed:
+            self.refuse(f"{self._computed[0]!r} has a pre_save() of its own, which needs an instance", "pass one")
         if purpose == "delete":
             overridden = django_code.why_overridden([model] if instance else [], "delete")
             reason = overridden or django_code.why_deleting_needs_python(model)
@@ -114,6 +118,8 @@ def _as_django_sends(value: Any) -> Any:
         return int(value)  # Django wraps an int to give it a width, which the service does anyway.
     if isinstance(value, datetime) and value.tzinfo is None:
         return f"{value} {settings.TIME_ZONE}"  # Django's connection is in that zone, and the service's may not be.
+    if hasattr(type(value), "isempty"):
+        return range_text(value, _as_django_sends)
     return list(map(_as_django_sends, value)) if type(value) is list else value
 
 

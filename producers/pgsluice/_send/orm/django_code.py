@@ -12,9 +12,10 @@ from django.db.models.deletion import Collector, get_candidate_relations_to_dele
 
 
 def why_overridden(kinds: Iterable[type], *methods: str) -> str:
-    for kind in kinds:
+    """A related manager is Django's own subclass of the model's manager."""
+    for kind in (base for each in kinds for base in each.__mro__):
         for method in methods:
-            if not is_djangos(getattr(kind, method, None)):
+            if not is_djangos(vars(kind).get(method)):
                 return f"{kind.__name__} has a {method}() of its own"
     return ""
 

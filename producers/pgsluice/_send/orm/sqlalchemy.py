@@ -5,11 +5,11 @@ from collections.abc import Collection, Mapping
 from contextlib import nullcontext
 from datetime import UTC, datetime
 from functools import cache
-from typing import Any
+from typing import Any, NoReturn
 
 import sqlalchemy
 from sqlalchemy.dialects.postgresql.base import PGDialect
-from sqlalchemy.dialects.postgresql.ranges import MultiRange, Range
+from sqlalchemy.dialects.postgresql.ranges import AbstractMultiRange, Range
 from sqlalchemy.sql import functions
 
 from pgsluice._send.orm import sqlalchemy_code
@@ -87,8 +87,10 @@ class SqlAlchemyModel(Model):
         if kind.bind_expression(sqlalchemy.null()) is not None:
             raise ValueError("its type wraps each value in SQL of its own: use `queued`")
         value = processor(value) if (processor := self._processors[column]) else value
-        if isinstance(value, Range | MultiRange):
-            return range_text(value) if isinstance(value, Range) else f"{{{','.join(map(range_text, value))}}}"
+        if isinstance(value, Range):
+            return range_text(value)
+        if isinstance(kind, AbstractMultiRange) and isinstance(value, list):
+            return f"{{{','.join(map(range_text, value))}}}"
         is_json = isinstance(getattr(kind, "impl_instance", kind), sqlalchemy.JSON) and type(value) is str
         return Typed(JSONB_OID, value) if is_json else value
 
@@ -161,6 +163,10 @@ class _Execution:
 
     def __init__(self, parameters: dict[str, Any]) -> None:
         self.current_parameters = parameters
+
+    @property
+    def connection(self) -> NoReturn:
+        raise InvalidWrite("a default of this table runs a query: use `queued`, or pass its value")
 
     def get_current_parameters(self, isolate_multiinsert_groups: bool = True) -> dict[str, Any]:
         return self.current_parameters

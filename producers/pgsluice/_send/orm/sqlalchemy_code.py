@@ -37,7 +37,17 @@ def why_relatives_change(state: Any, purpose: Purpose) -> str:
                 return f"the session would also change what is in {name!r}"
         elif not is_to_parent and state.attrs[name].history.has_changes():
             return f"the session would also write what is in {name!r}"
-    return ""
+    return _why_session_changes(state) if purpose in ("insert", "update", "upsert") else ""
+
+
+def _why_session_changes(state: Any) -> str:
+    """A collection with no relationship in the other direction leaves its mark only in `parents`."""
+    to_parents = [each for each in state.mapper.relationships if each.direction.name == "MANYTOONE"]
+    moves = [parent for parent in state.parents.values() if parent is False or parent.modified]
+    if len(moves) > sum(state.attrs[each.key].history.has_changes() for each in to_parents):
+        return "it is in another object's collection, from which only the session sets its foreign key"
+    is_heard = state.session is not None and state.session.dispatch.before_flush
+    return "its session has a listener for before_flush" if is_heard else ""
 
 
 def why_schema_is_unknown(state: Any) -> str:
