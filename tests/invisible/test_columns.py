@@ -19,6 +19,7 @@ from pgsluice._send import bulk, drafts
 from pgsluice._send.frames import sources
 from pgsluice_writer.commit import execute
 from pgsluice_writer.forms import framing
+from pgsluice_writer.order import rounds
 from support import QUEUES_BY_LENGTH
 from support.alone import Alone
 from support.twins import Twins, start_at_full_size
@@ -149,6 +150,7 @@ def test_every_way_of_sending_gives_the_same_tables_and_failures(postgres, queue
             random = Random(f"{queue} {number}")
             ddl, targets, operation, rows, schema = generated_case(random)
             monkeypatch.setattr(execute, "MIN_COPY_ROWS", random.choice([2, 1000]))
+            monkeypatch.setattr(rounds, "MIN_REPEATS", 8)
             twins.create(ddl, twins.alone)
             getattr(reference := Alone(twins.alone), operation)("t", for_psycopg(rows, targets))
             for way, convert in WAYS.items():

@@ -97,9 +97,9 @@ def test_nothing_is_sent_if_a_swallowed_error_turns_the_commit_into_a_rollback(s
 
 def test_a_connections_own_settings_go_with_its_writes_or_are_refused(shop, monkeypatch):
     monkeypatch.setattr(session_settings, "_seen", {})
-    note = RawSQL("concat(current_setting('app.user'), current_setting('app.role'), timestamptz '2030-01-01Z')", [])
+    note = RawSQL("concat(current_setting('app.who'), current_setting('app.role'), timestamptz '2030-01-01Z')", [])
     with transaction.atomic(), connection.cursor() as cursor:
-        cursor.execute("set local app.user = 'ann '; SET LOCAL timezone = 'Asia/Tokyo'")
+        cursor.execute("set local app.who = 'ann '; SET LOCAL timezone = 'Asia/Tokyo'")
         cursor.execute("select set_config(%s, %s, true)", ["app.role", "admin "])
         queued(Account.objects).update(note=note)
         cursor.execute("set local search_path = tenant, public")

@@ -353,3 +353,35 @@ def test_the_testing_producers_take_statements(stack, autocommit):
             db.execute("update posts set code = pg_read_file('a')").wait()
         assert connection.execute("select sum(likes) from posts").fetchone() == (2,)
     assert db.writes[0] == Write("execute", "posts", {0: 2, 1: 1})
+
+
+@pytest.mark.parametrize("is_together", [False, True], ids=["after it", "with it"])
+def test_statements_that_read_the_time_pass_one_that_is_aside_and_keep_their_times_in_order(site, is_together):
+    stamp = "update posts set likes = greatest(likes + %s, 0), at = now() where id = %s"
+    db = site.producer()
+    with site.connect() as app:
+        app.execute("select from posts where id = 1 for update")
+        stuck = db.execute(stamp, [1, 1]) if is_together else None
+        with serve_here(site):
+            stuck = stuck or db.execute(stamp, [1, 1])
+            if not is_together:
+                eventually(lambda: site.value("select count(*) from pgsluice.aside"), "it is aside")
+            passing = [db.background().execute(stamp, [1, 2 + n % 5]) for n in range(500)]
+            for receipt in passing[-5:]:
+                receipt.wait(20)
+            app.rollback()
+            stuck.wait(20)
+    assert site.sql("select id, likes from posts where id in (1, 2) order by at") == [(1, 1), (2, 100)]
+
+
+def test_a_statement_that_waits_for_its_lock_is_parsed_again_when_its_table_is_described_anew(site):
+    db, waiting = site.producer(), "select count(*) from pg_stat_activity where wait_event = 'transactionid'"
+    with site.connect() as app, serve_here(site):
+        app.execute("select from posts where id = 1 for update")
+        stuck = db.execute(LIKE, [1, 1])
+        eventually(lambda: site.value(f"{waiting} and query_start < now() - interval '0.3 s'"), "it waits its turn")
+        site.sql("grant select on posts to public")
+        for _ in range(3):
+            db.execute(LIKE, [1, 2]).wait(15)
+        app.rollback()
+        stuck.wait(20)

@@ -6,7 +6,8 @@ They go in *errands*: batches that come from no stream. There are two kinds.
 - Polling never wins a row that is always wanted. So a *wait* takes the writes for one row, and stands in PostgreSQL's
   own queue for its lock, holding nothing else.
 
-Either kind takes a write only with all the earlier ones that it must follow.
+Either kind takes a write only with all the earlier ones that it must follow. A query counts as touching any row until
+an errand that parsed it has ended, and a wait can last long. So only sweeps serve a channel that has such a query.
 """
 
 from collections.abc import Callable, Collection, Iterator
@@ -34,7 +35,7 @@ def to_sweep(aside: Aside, paused: Collection[str], round_began: float, now: flo
 
 def to_wait_for(aside: Aside, paused: Collection[str], now: float) -> list[Entry]:
     """The first of them waits for its lock. When there are more rows than connections, the rows take turns."""
-    before, heads = Footprints(), list[Entry]()
+    before, heads, paused = Footprints(), list[Entry](), {*paused, *awaiting_parse(aside)}
     for entry in aside:
         if now - entry.since < WAIT_AFTER_SECONDS:
             break
@@ -49,6 +50,11 @@ def to_wait_for(aside: Aside, paused: Collection[str], now: float) -> list[Entry
     wanted = head.footprint.wanted
     alike = _in_order(aside, lambda each: each is head or (_is_free(each, paused) and each.footprint.wanted == wanted))
     return list(islice(alike, MAX_ERRAND))
+
+
+def awaiting_parse(aside: Aside) -> set[str]:
+    """The channels that have such a query within a sweep's reach."""
+    return {each.write.message.channel for each in islice(aside, MAX_ERRAND) if each.awaits_parse and not each.held}
 
 
 def needs_operator(aside: Aside, paused: Collection[str]) -> bool:

@@ -103,9 +103,11 @@ class Errands:
             yield outcome
 
     def recall(self) -> None:
-        """Have the errands stop waiting for locks, if the service is stopping or their writes are paused."""
+        """Have errands stop waiting for locks, if the service is stopping, or their writes are paused or unparsed."""
         for errand in self.running:
+            is_unparsed = errand.batch.is_patient and errand.entries[0].awaits_parse
             is_unwanted = self._shared.stopping or not errand.channels.isdisjoint(self._backlog.paused_aside)
+            is_unwanted = is_unwanted or is_unparsed
             if is_unwanted and errand.worker and errand.worker.session:
                 errand.worker.session.cancel_after_lock_seconds = 0
 

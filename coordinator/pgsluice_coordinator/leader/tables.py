@@ -74,8 +74,8 @@ class Tables:
     def suspect(self, tables: Destinations) -> None:
         """A batch has found that one of these has changed."""
         for key, table in tables.items():
-            if key in self._known and self._known[key].table is table:
-                self._suspects[key] = table
+            if key in self._known and self._known[key].table.edition is table.edition:
+                self._suspects[key] = self._known[key].table
         self.reconsider(set(self._suspects))
 
     def reconsider(self, keys: set[Key] | None = None) -> None:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, Engine, Insert, TextClause, UpdateBase, event
+from sqlalchemy import Connection, Engine, Insert, TextClause, UpdateBase, event, exc
 from sqlalchemy.orm import Session
 
 from pgsluice._queued.session_settings import note_statement
@@ -56,6 +56,10 @@ def recorded(
     try:
         with session.no_autoflush, suppress(_WantsRows):
             session.execute(statement, params, execution_options=options, bind_arguments=bind_arguments)
+    except exc.StatementError as error:
+        if isinstance(error.orig, InvalidWrite):  # It was raised inside a default.
+            raise error.orig from None
+        raise
     finally:
         _recording.reset(token)
     return recording.statements

@@ -10,7 +10,7 @@ from pgsluice.wire.names import StreamName
 from pgsluice_writer.aside.drawn import with_drawn
 from pgsluice_writer.aside.footprints import Footprint, Footprints, footprint_of
 from pgsluice_writer.batch import AsideWrite, Message, Number, Part
-from pgsluice_writer.catalog.model import Destinations, Key, Table, keys_of
+from pgsluice_writer.catalog.model import Destinations, Key, keys_of
 from pgsluice_writer.decode.runs import units_of
 from pgsluice_writer.errors import Cause, Setback
 from pgsluice_writer.statement.effects import Effects, code_writes_what_is_used, must_follow
@@ -33,6 +33,8 @@ class Entry:
     """What keeps it, if that is more than a lock or an earlier write."""
     held: str | None = None
     """Set if it uses a table, a column or a grant that has gone."""
+    awaits_parse: bool = False
+    """It has a query that no batch has parsed since its tables were described, so all must follow it."""
 
     @property
     def is_broken(self) -> bool:
@@ -47,8 +49,8 @@ class Aside:
         self.tables: Destinations = {}
         self.is_described = True
         """Nothing may be cut unless `tables` has each table's present description, which the footprints rest on."""
-        self._described_by: dict[str, list[Table] | None] = {}
-        """By channel. None if its footprints do not all rest on the same."""
+        self._described_by: dict[str, list[object] | None] = {}
+        """By channel, the tables' editions. None if its footprints do not all rest on the same."""
         self._untold: list[Entry] = []
         self._oldest: dict[tuple[str, Effects], Message] | None = None
 
@@ -77,7 +79,7 @@ class Aside:
             self.by_channel[channel] += 1
             self._bytes[channel] += len(write.message.body)
             self._untold.append(entry)
-        own = None if tables is None else [tables[key] for key in _keys_of(channel)]
+        own = None if tables is None else [tables[key].edition for key in _keys_of(channel)]
         if self._described_by.setdefault(channel, own) != own or own is None:
             self._described_by[channel] = None
         if tables is not None:
@@ -108,7 +110,7 @@ class Aside:
         self.is_described, self.tables = tables is not None, tables or {}
         if tables is None:
             return
-        current = {channel: [tables[key] for key in _keys_of(channel)] for channel in self.by_channel}
+        current = {channel: [tables[key].edition for key in _keys_of(channel)] for channel in self.by_channel}
         if outdated := {channel for channel, own in current.items() if self._described_by[channel] != own}:
             for entry in (each for each in self if each.write.message.channel in outdated):
                 self._find_footprint(entry, tables)
@@ -132,6 +134,7 @@ class Aside:
         [unit] = units_of([Part(message, 0, message.rows)], tables)
         self.footprints.remove(entry.footprint)
         entry.held = next(filter(None, (why_held(run.statement) for run in unit.runs)), None)
+        entry.awaits_parse = any(shape.query and shape not in tables for shape in message.content.shapes)
         # A held write keeps its place, though it cannot be bound as its table now is.
         entry.footprint = footprint_of(with_drawn(unit, entry.write.drawn), even_if_failing=bool(entry.held))
         self.footprints.add(entry.footprint)

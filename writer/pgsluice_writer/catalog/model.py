@@ -214,6 +214,8 @@ class Table:
     """A failed write would have created a row in it. `ledger.followers` says what that means."""
     definitions: Mapping[int, str] = field(default_factory=dict)
     """By OID, the SQL of its checks, and of the conflict targets that need it. `commit.definitions` fetches them."""
+    edition: object = field(default_factory=object)
+    """It is new each time that the table is looked up. A batch's copy, with `definitions`, has the same."""
     similar: str | None = None
     """For a missing table, one that may have been meant."""
     basis: Basis = field(default_factory=Basis)

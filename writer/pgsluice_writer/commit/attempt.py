@@ -89,8 +89,10 @@ def _server_of(transactions: Transactions) -> Server:
     connection, schema = transactions.session.connection, transactions.ledger.name
 
     async def ask(commands: list[Command]) -> list[Reply]:
+        # It holds no row, so it may wait long enough for the leader to see who has the table locked.
+        patience = [] if transactions.batch.is_shared else [transactions.settings(transactions.lock_seconds)]
         try:
-            return await transactions.begin(*commands, Command(b"rollback"))
+            return await transactions.begin(*patience, *commands, Command(b"rollback"))
         except Stuck as stuck:
             raise stuck.setback from None
         except Failed:
