@@ -60,6 +60,8 @@ def with_constants(text: str, given: Parameters | None, time_zone: str, quote: Q
     values = [given[name] for name in names] if isinstance(given, Mapping) else given
     if len(values) != len(names):
         raise InvalidWrite(f"the statement has {len(names)} placeholders, but {len(values)} values were given")
+    if values is given and _SAME_AS_CONSTANTS.issuperset(map(type, values)) and _takes_parameters(text):
+        return Bound(Compiled(text, time_zone, True), values)
     parameters: list[Any] = []
     lifted = _joined(gaps, [_lifted(value, quote, parameters) for value in values])
     if _takes_parameters(lifted):

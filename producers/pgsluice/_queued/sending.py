@@ -11,6 +11,7 @@ write is a background write: it stays in memory until the queue takes it, and is
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 from pgsluice._queued.binding import Bound
@@ -22,7 +23,7 @@ from pgsluice._send.placeholders import template_of
 from pgsluice._send.sender import Port, Sender
 from pgsluice._send.timeout import Timeout
 from pgsluice.async_client import AsyncProducer
-from pgsluice.client import Producer
+from pgsluice.client import Producer, Receipt
 from pgsluice.errors import SluiceError
 from pgsluice.queues import is_postgres
 from pgsluice.queues.postgres.enlisting import Caller
@@ -36,14 +37,14 @@ IN_ERROR = 3
 
 
 class QueuedCall:
-    """Making one raises InvalidWrite. Its several statements commit together, as the ORM's would."""
+    """Its several statements commit together, as the ORM's would. Each way of sending it may raise InvalidWrite."""
 
     def __init__(
         self, db: Producer | AsyncProducer, statements: Sequence[Bound], background: bool, priority: Priority
     ) -> None:
         self._db = db.background(when_full="drop") if background else db
         self.is_background = isinstance(self._db._port, HandOver)
-        self._draft = _draft_of(statements, db, priority)
+        self._statements, self._priority = statements, priority
         self.sender = db._backend if isinstance(db._backend, Sender) else None
         """A producer from `pgsluice.testing` has none."""
 
@@ -53,7 +54,10 @@ class QueuedCall:
 
     async def send(self) -> Any:
         """This and the next two return its receipt."""
-        return await self._submit(self._db._port)
+        if len(self._statements) != 1:
+            return await self._submit(self._db._port)
+        sent = self._db.execute(*self._statements[0], priority=self._priority)
+        return sent if isinstance(sent, Receipt) else await sent
 
     async def enlist(self, caller: Caller) -> Any:
         assert self.sender
@@ -81,6 +85,10 @@ class QueuedCall:
             allowed = Timeout(sender.runtime, min(sender.timeout, AFTER_COMMIT_SECONDS))
             if failure := await sender.process.courier.make_way(allowed):
                 log("warning", "a committed transaction's writes are held in memory: %s", failure)
+
+    @cached_property
+    def _draft(self) -> Draft:
+        return _draft_of(self._statements, self._db, self._priority)
 
     @property
     def _drops(self) -> bool:

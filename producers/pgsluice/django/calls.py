@@ -114,7 +114,8 @@ class Queued:
 
     def _overridden(self, method: str) -> str:
         target = self._target
-        kinds = (type(target), type(target.get_queryset())) if isinstance(target, Manager) else (type(target),)
+        kinds: tuple[type, ...] = (type(target),)
+        kinds += (type(target.get_queryset()),) if isinstance(target, Manager) else ()
         return django_code.why_overridden(kinds, method)
 
     def _refuse_for(self, reason: str) -> None:

@@ -14,8 +14,9 @@ def submit(call: QueuedCall, connection: Any) -> Any:
         return run_blocking(call.send())
     if call.can_enlist:
         return _enlist(call, connection)
+    receipt = call.await_commit()
     _hand_over_on_commit(call, connection)
-    return call.await_commit()
+    return receipt
 
 
 def check_transaction(connection: Any) -> None:

@@ -15,11 +15,15 @@ from pgsluice.client import Producer
 from pgsluice.errors import InvalidSetting
 
 _producers: dict[str, Producer | None] = {}
+_databases: dict[str, Mapping[str, Any]] = {}
+"""Django changes these in place for its tests. Reading a setting is slow."""
 
 
 def producer_for(alias: str = "default") -> Producer | None:
     """The producer that `queued` uses for a database. None if it has no queue, or is a test database."""
-    if _is_for_tests(alias):
+    if alias not in _databases:
+        _databases[alias] = settings.DATABASES.get(alias, {})
+    if _is_for_tests(_databases[alias]):
         return None
     if alias not in _producers:
         _producers.setdefault(alias, _new_producer(alias))
@@ -32,12 +36,11 @@ def flush(timeout: float | None = None, *, check: bool = True) -> None:
         producer.flush(timeout, check=check)
 
 
-def _is_for_tests(alias: str) -> bool:
+def _is_for_tests(database: Mapping[str, Any]) -> bool:
     """The service writes the real database, so a test's writes must never reach its queue."""
     utilities = sys.modules.get("django.test.utils")
-    if hasattr(getattr(utilities, "_TestState", None), "saved_data"):
+    if utilities and "saved_data" in vars(utilities._TestState):
         return True
-    database = settings.DATABASES.get(alias, {})
     name = str(database.get("NAME", ""))
     return name.startswith("test_") or name == database.get("TEST", {}).get("NAME")
 
@@ -81,7 +84,8 @@ def _check_setting(**_: object) -> list[Any]:
 
 
 def _forget_producers(setting: str, **_: object) -> None:
-    if setting == "PGSLUICE":
+    if setting in ("PGSLUICE", "DATABASES"):
+        _databases.clear()
         _producers.clear()
 
 

@@ -34,8 +34,11 @@ def recorded(call: Callable[[], object], connection: Any, model: Any) -> list[St
     stand_in.savepoint_ids, stand_in.atomic_blocks = [], []
     stand_in.features = _Features(connection)
     stand_in.recorder = recorder = _Recorder(connection, model)
-    with _in_use(stand_in):
+    connections[connection.alias] = stand_in
+    try:
         call()
+    finally:
+        connections[connection.alias] = connection
     return recorder.statements
 
 
@@ -53,6 +56,7 @@ def bound(statement: Statement, connection: Any) -> Bound:
 
 @contextmanager
 def _in_use(connection: Any) -> Iterator[None]:
+    """Puts the real connection back for a moment."""
     before = connections[connection.alias]
     connections[connection.alias] = connection
     try:

@@ -43,8 +43,9 @@ def submit(call: QueuedCall, session: Session, connection: Connection | None, fi
             "this session does not decide whether its connection commits, so a write on Redis cannot follow it: "
             "begin transactions and savepoints through the session, or in a test use pgsluice.testing"
         )
+    receipt = call.await_commit()
     _awaiting_commit.setdefault(transaction, []).append(_Waiting(call, finish, connection))
-    return call.await_commit()
+    return receipt
 
 
 def _innermost(session: Session) -> SessionTransaction:

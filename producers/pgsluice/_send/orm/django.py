@@ -45,7 +45,7 @@ class DjangoModel(Model):
         if instance is None and purpose in ("insert", "upsert") and self._computed:
             self.refuse(f"{self._computed[0]!r} has a pre_save() of its own, which needs an instance", "pass one")
         if purpose == "delete":
-            overridden = django_code.why_overridden([model] if instance else [], "delete")
+            overridden = django_code.why_overridden((model,) if instance else (), "delete")
             reason = overridden or django_code.why_deleting_needs_python(model)
         elif instance and purpose != "where":
             reason = django_code.why_saving_needs_python(model)

@@ -3,7 +3,7 @@
 Each function gives the reason, or an empty string if there is nothing.
 """
 
-from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any
 
 from django.db.backends.base.base import BaseDatabaseWrapper
@@ -11,7 +11,8 @@ from django.db.models import DO_NOTHING, signals
 from django.db.models.deletion import Collector, get_candidate_relations_to_delete
 
 
-def why_overridden(kinds: Iterable[type], *methods: str) -> str:
+@lru_cache(maxsize=4096)
+def why_overridden(kinds: tuple[type, ...], *methods: str) -> str:
     """A related manager is Django's own subclass of the model's manager."""
     for kind in (base for each in kinds for base in each.__mro__):
         for method in methods:
@@ -33,7 +34,7 @@ def why_inserting_reads(model: Any) -> str:
 
 
 def why_saving_needs_python(model: Any) -> str:
-    overridden = why_overridden([model], "save", "save_base")
+    overridden = why_overridden((model,), "save", "save_base")
     return overridden or _why_heard(model, "pre_save", "post_save") or why_inserting_reads(model)
 
 
