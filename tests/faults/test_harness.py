@@ -12,7 +12,7 @@ from faults.harness.history import Kind, Server
 from faults.harness.proxy import MARKER, Moment
 from faults.harness.run import run
 from faults.harness.world import World
-from support import QUEUES, QUEUES_BY_LENGTH
+from support import QUEUES
 
 # A signal can land between the creation of one of the library's coroutines and its first step.
 pytestmark = pytest.mark.filterwarnings("ignore:coroutine .* was never awaited:RuntimeWarning")
@@ -35,7 +35,8 @@ DUPLICATES = "select number from log group by producer, number having count(*) >
 MOST_LOST_REPLIES = 20
 
 
-@pytest.mark.parametrize("queue", QUEUES_BY_LENGTH)
+@pytest.mark.long
+@pytest.mark.parametrize("queue", QUEUES)
 def test_every_fault_loses_and_repeats_nothing(queue):
     with World(queue, SEED, WRITES_PER_SECOND, sys.stderr) as world:
         report = run(world, schedule.every_fault_once(queue, Random(SEED), schedule.LONG_MODE_ONLY))
@@ -66,6 +67,7 @@ def test_a_planned_failover_of_redis_loses_nothing():
     assert report.verdict.violations == [] and not report.reports
 
 
+@pytest.mark.long
 def test_the_harness_fails_with_the_marks_switched_off():
     @contextmanager
     def lost_reply_to_inserts(world):

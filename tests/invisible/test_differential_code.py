@@ -172,10 +172,8 @@ def first_difference(code_twins, drawn, patch):
     return program, sequence
 
 
-@pytest.mark.parametrize(
-    "breakage",
-    [pytest.param(name, marks=[pytest.mark.long] if name == "ignores cascades" else []) for name in BREAKAGES],
-)
+@pytest.mark.long
+@pytest.mark.parametrize("breakage", BREAKAGES)
 def test_the_search_catches_a_service_that(breakage, one_worker, cases):
     patch, pattern = BREAKAGES[breakage]
     case = first_difference(one_worker, cases(breakage, count(), [1000], pattern), patch)

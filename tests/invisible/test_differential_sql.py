@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 
 from pgsluice import Producer, WriteFailed
+from support import QUEUES_BY_LENGTH
 from support.alone import Alone
 from support.generated_sql import Case
 from support.twins import Twins, start_at_full_size
@@ -52,7 +53,7 @@ def check(twins, case):
 
 
 @pytest.mark.parametrize("is_hot", [False, True], ids=["mixed", "hot rows"])
-@pytest.mark.parametrize("queue", ["redis", "postgres"])
+@pytest.mark.parametrize("queue", QUEUES_BY_LENGTH)
 def test_statements_give_what_psycopg_does(postgres, queue, is_hot, monkeypatch, caplog):
     start_at_full_size(monkeypatch)
     forms, first = Counter(), FIRST_SEED + (1_000_000 if queue == "postgres" else 0)

@@ -25,20 +25,21 @@ Account = new_model("account", registry=SHOP, hits=models.PositiveIntegerField(d
 Event = new_model("event", registry=SHOP, account=models.ForeignKey(Account, models.CASCADE, related_name="events"))
 
 
-@pytest.fixture
-def shop(any_stack):
-    with project(any_stack):
-        create_tables(Account, Event)
-        Account.objects.create(pk=1)
-        yield any_stack
-
-
-@pytest.fixture
-def redis_shop(stack):
+def opened(stack):
     with project(stack):
         create_tables(Account, Event)
         Account.objects.create(pk=1)
         yield stack
+
+
+@pytest.fixture
+def shop(any_stack):
+    yield from opened(any_stack)
+
+
+@pytest.fixture
+def redis_shop(stack):
+    yield from opened(stack)
 
 
 def hit(amount=1, **options):

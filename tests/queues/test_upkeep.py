@@ -55,6 +55,7 @@ def reads_under_a_snapshot(stack, tables, work):
         return stack.value(query) - before
 
 
+@pytest.mark.long
 def test_a_write_costs_no_more_after_thousands_that_an_open_snapshot_keeps(stack, analyze):
     def insert(db, writes):
         for n in range(writes):
@@ -69,6 +70,7 @@ def test_a_write_costs_no_more_after_thousands_that_an_open_snapshot_keeps(stack
     assert many < 1.5 * few
 
 
+@pytest.mark.long
 def test_a_receipt_costs_no_more_after_many_writes_in_the_applications_transactions(stack, analyze):
     def insert(db, rounds):
         with stack.connect(autocommit=True) as connection:
