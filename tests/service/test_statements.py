@@ -385,3 +385,14 @@ def test_a_statement_that_waits_for_its_lock_is_parsed_again_when_its_table_is_d
             db.execute(LIKE, [1, 2]).wait(15)
         app.rollback()
         stuck.wait(20)
+
+
+def test_a_statements_value_is_put_right_by_its_number_and_never_ignored_by_its_name(stack):
+    stack.sql(SITE)
+    stack.producer().execute("insert into posts (id, likes) values (%s, %s)", [50, -1])
+    drain_here(stack)
+    for option in (("--set", "likes=3"), ("--drop", "likes")):
+        done = stack.cli("failed", "retry", "--all", "--yes", *option, check=False)
+        assert done.returncode == 1 and "--set '$1=VALUE'" in done.stdout + done.stderr
+    stack.cli("failed", "retry", "--all", "--yes", "--set", "$2=3")
+    assert stack.value("select likes from posts where id = 50") == 3

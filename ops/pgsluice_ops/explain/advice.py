@@ -32,8 +32,10 @@ _HOW_TO_GET_IT = (
     "run `CREATE EXTENSION pg_stat_statements` in this database, and let the application run for a while"
 )
 _HIDDEN = "<insufficient privilege>"
-# The service's own statements name their table in just this way.
-_OF_THE_SERVICE = re.compile(r'(insert into|update|delete from) "[^"]+"\."[^"]+" as t |\bpgsluice_(own|source)\b')
+# The service's own statements name their table in just this way, and an ORM's that it runs begin with their time zone.
+_OF_THE_SERVICE = re.compile(
+    r'(insert into|update|delete from) "[^"]+"\."[^"]+" as t |\bpgsluice_(own|source)\b|^/\* (UTC|\w+/[\w/+-]+) \*/ '
+)
 # The extension turns `interval '1 day'` into `interval $1`, which is no longer SQL.
 _TYPED_CONSTANT = re.compile(r"\b(interval|date|time|timestamp|timestamptz|uuid|jsonb?) (\$\d+)", re.IGNORECASE)
 _EXTRACTED_FIELD = re.compile(r"\bextract\s*\((\$\d+) from ", re.IGNORECASE)

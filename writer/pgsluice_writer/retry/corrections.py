@@ -14,6 +14,7 @@ from pgsluice.wire.message import VERSION, Body, EncodedRun, join_rows
 from pgsluice.wire.names import Name, StreamName, channel_of, parse_destination
 from pgsluice.wire.queries import shape_of
 from pgsluice.wire.shape import Shape, check_shape
+from pgsluice.wire.sql.tokens import tokens_of
 from pgsluice.wire.values import UNDECODABLE, Reference, encode_row
 from pgsluice_writer.batch import Message
 from pgsluice_writer.block import Row
@@ -62,9 +63,7 @@ class Corrections:
     def applied_to(self, write: Write) -> Write:
         shape, row = write
         if shape.query:
-            renamed = {old: new for old, new in self.columns.items() if new}
-            renamed |= {old.name: new.name for old, new in self.tables.items()}
-            return Write(_with_query(shape, with_names(shape.query, renamed), shape.parameters), row)
+            return self._applied_to_statement(write)
         if self.columns:
             if any(self.columns.get(name) in shape.columns for name in shape.columns):
                 raise InvalidWrite(f"{shape.table}: the renaming would give it the same column twice")
@@ -75,6 +74,20 @@ class Corrections:
         return Write(
             replace(shape, table=Name(table.schema or shape.table.schema, table.name)) if table else shape, row
         )
+
+    def _applied_to_statement(self, write: Write) -> Write:
+        """Its values have numbers, and only its SQL knows which column each is for."""
+        (shape, row), values = write, {**self.values, **self.added}
+        renamed = {old: new for old, new in self.columns.items() if new}
+        renamed |= {old.name: new.name for old, new in self.tables.items()}
+        query, dropped = with_names(shape.query, renamed), self.columns.keys() - renamed.keys()
+        if named := (dropped | values.keys()) & {token.name for token in tokens_of(query)}:
+            raise InvalidWrite(
+                f"it is a statement, so {min(named)!r} cannot be set or dropped by name: "
+                "use --set '$1=VALUE' with the number that `failed show` gives, or edit the query in its payload"
+            )
+        row = tuple(values.get(f"${number}", value) for number, value in enumerate(row, 1))
+        return Write(_with_query(shape, query, shape.parameters), row)
 
     def _renamed(self, value: object) -> object:
         return (
