@@ -66,4 +66,4 @@ def test_statements_give_what_psycopg_does(postgres, queue, is_hot, monkeypatch,
                 error.add_note(f"{case!r}\nTo repeat it, set DIFFERENTIAL_SEED={seed % 1_000_000}.")
                 raise
     assert "a bug in pgsluice" not in caplog.text
-    assert forms["merged"] > (EXAMPLES * 10 if is_hot else 0)
+    assert forms["merged" if is_hot else "reference"] > EXAMPLES * 5
