@@ -20,7 +20,7 @@ class Receipts:
     """Passes the writes on, and keeps their receipts by their numbers."""
 
     def __init__(self, db):
-        self._db, self.kept, self._count = db, {}, 0
+        self._db, self.kept, self.atomic, self._count = db, {}, set(), 0
 
     def send(self, case):
         for write in case.writes:
@@ -29,6 +29,7 @@ class Receipts:
                 with self._db.transaction() as tx:
                     for method, arguments, options in write:
                         getattr(tx, method)(*arguments, **options)
+                self.atomic.add(first)
                 self.kept[first], self._count = tx.receipt, self._count + len(write)
             else:
                 self.kept[first], self._count = getattr(self._db, write[0])(*write[1], **write[2]), first
@@ -42,8 +43,11 @@ def check(twins, case):
         with producer.buffered() as buffer:
             (receipts := Receipts(buffer)).send(case)
         producer.flush(timeout=60, check=False)
-        # Where two of a write's values have the wrong types, either may be named.
-        twins.assert_same({at: None if (e.sqlstate or "")[:2] == "42" else e for at, e in alone.failures.items()})
+        # A write or transaction with two faults may be refused for one in its SQL, which is found before anything runs.
+        misparsed = twins.batched.execute("select sequence from pgsluice.failed where sqlstate ^@ '42'")
+        either = receipts.atomic.intersection(at for (at,) in misparsed)
+        either |= {at for at, error in alone.failures.items() if (error.sqlstate or "").startswith("42")}
+        twins.assert_same({at: None if at in either else error for at, error in alone.failures.items()})
         for number in sorted(alone.returned)[:8]:
             assert sorted(map(repr, receipts.kept[number].wait(10))) == sorted(map(repr, alone.returned[number]))
         for number in sorted(alone.failures)[:1]:
