@@ -164,4 +164,5 @@ def test_every_way_of_sending_gives_the_same_tables_and_failures(postgres, queue
                     error.add_note(f"case {number} as {way}: {ddl} {operation} {rows}")
                     raise
                 reached |= {*twins.recorder.forms, *(["failures"] if failed else [])}
-    assert reached == {"copy", "unnest", "merged", "reference", "failures", "framed"}
+    # Whether these few rows are merged depends on how they fall into batches. `test_hot_rows.py` requires merging.
+    assert reached - {"merged"} == {"copy", "unnest", "reference", "failures", "framed"}
