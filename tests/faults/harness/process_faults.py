@@ -4,7 +4,6 @@ import signal
 from contextlib import ExitStack, contextmanager
 
 from faults.harness.proxy import KEY_MARKER, Moment
-from faults.harness.world import Service
 from support import eventually
 
 
@@ -49,12 +48,13 @@ def frozen_leader(world):
 @contextmanager
 def second_service(world):
     """One more service starts, and takes the place of one of the two."""
-    world.services.append(Service(world, world.cleanup))
-    world.services[-1].start()
+    world.services.append(world.spare_service)
+    world.spare_service.start()
     yield
     oldest = next(service for service in world.services if service.process.poll() is None)
     world.services.remove(oldest)
     oldest.process.terminate()
+    world.spare_service = oldest
 
 
 @contextmanager

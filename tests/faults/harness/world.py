@@ -57,8 +57,8 @@ class World:
         with ExitStack() as self.cleanup:
             self.postgres = self.cleanup.enter_context(own_postgres(deadlock_timeout="100ms"))
             self._install(queue)
-            self.services = [Service(self, self.cleanup) for _ in range(2)]
-            for service in self.services:
+            *self.services, self.spare_service = (Service(self, self.cleanup) for _ in range(3))
+            for service in self._all_services:
                 # The queue thereby knows this address, as it would if all services had one URL.
                 self.stack.cli("serve", "--until-empty", "--database-url", self.url_through(service.database_link))
             for service in self.services:
@@ -82,6 +82,10 @@ class World:
     @property
     def sends(self):
         return list(itertools.chain.from_iterable(client.sends for client in self.clients))
+
+    @property
+    def _all_services(self):
+        return [*self.services, self.spare_service]
 
     def connect(self):
         """As the superuser, past the proxies, and able to write while others cannot."""
@@ -111,7 +115,7 @@ class World:
         self.postgres = self.stack.postgres = server
         self.stack.database_url = server.url_for(self.stack.database)
         self._set_direct_urls()
-        links = [self.application_link, *(service.database_link for service in self.services)]
+        links = [self.application_link, *(service.database_link for service in self._all_services)]
         for link in links if self.redis else [*links, self.producer_link]:
             link.target_port = server.port
         self.await_fresh_commits()
@@ -119,7 +123,7 @@ class World:
     def replace_redis(self, server):
         server.options = self.redis.options  # Or it would be a replica again after a restart.
         self.redis = server
-        for link in (self.producer_link, *(service.queue_link for service in self.services)):
+        for link in (self.producer_link, *(service.queue_link for service in self._all_services)):
             link.target_port = server.port
 
     def restart_services(self, queue_url=None):
