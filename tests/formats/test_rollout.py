@@ -86,3 +86,14 @@ def test_the_last_releases_failed_writes_and_followers_open_whole(postgres, rele
         stack.cli(*retry, "--overwrite")
         assert stack.sql("select * from total order by id") == [(1, 5), (2, 7), (9, 2)]
         assert stack.sql("select n from log") == [(1,)] and stack.sql("table pgsluice.followers") == []
+
+
+def test_the_last_release_holds_a_bundle_until_it_is_upgraded(postgres, release):
+    with unmigrated(postgres, "redis", DDL) as stack:
+        with stack.producer().buffered() as buffer:
+            for n in range(3):
+                buffer.insert("log", {"n": n})
+                buffer.increment("total", {"n": 1}, where={"id": 1}, create=True)
+        assert "upgrade the service" in release.cli(stack, "serve", "--until-empty", check=False).stderr
+        stack.drain()
+        assert stack.sql("select n from log order by id") == [(0,), (1,), (2,)] and stack.sql("table total") == [(1, 3)]

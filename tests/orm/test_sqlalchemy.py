@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import suppress
 from datetime import date
+from unittest import mock
 
 import pytest
 import sqlalchemy as sa
@@ -10,8 +11,9 @@ from sqlalchemy import orm
 from sqlalchemy.dialects import postgresql
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 
-from pgsluice import AsyncProducer, InvalidSetting, InvalidWrite, SluiceError
+from pgsluice import AsyncProducer, InvalidSetting, InvalidWrite, QueueFull, SluiceError
 from pgsluice._queued import session_settings
+from pgsluice._send.background import courier
 from pgsluice.sqlalchemy import queued
 from pgsluice.testing import RecordingProducer
 from support.twins import drain_here, serve_here
@@ -237,3 +239,17 @@ def test_a_flush_listener_may_queue_and_rows_may_refer_to_later_ones(stack):
         later.execute(sa.insert(sa.Table("tree", sa.MetaData(), *columns)), [{"id": 1, "up": 2}, {"id": 2, "up": None}])
         session.commit()
     assert (hits_after_draining(stack), stack.value("select count(*) from tree")) == (1, 2)
+
+
+def test_a_write_that_is_lost_after_the_commit_is_logged_and_raises_from_the_next_flush(stack, monkeypatch, caplog):
+    monkeypatch.setattr(courier, "MAX_HELD_WRITES", 0)
+    monkeypatch.setattr(courier.Courier, "_send_through", mock.AsyncMock(return_value=QueueFull("no room")))
+    db = stack.producer(timeout=0)
+    with orm.Session(engine_of(stack)) as session:
+        receipt = queued(session, db).execute(hit())
+        session.commit()
+    monkeypatch.undo()
+    assert "1 background writes could not be sent" in caplog.text
+    for ask in (receipt.wait, db.flush):
+        with pytest.raises(QueueFull):
+            ask(0)

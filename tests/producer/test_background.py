@@ -451,3 +451,28 @@ def test_requests_that_take_turns_among_tables_keep_their_own_tags_receipts_and_
     assert logged(any_stack) == expected
     failed = any_stack.sql("select tags ->> 'request' from pgsluice.failed order by sequence")
     assert failed == [(f"r-{n}",) for n in range(30)]
+
+
+@pytest.mark.parametrize("ending", ["drain", "evict"])
+def test_writes_that_take_turns_keep_their_order_tags_settings_and_keys(any_stack, no_thread, ending):
+    any_stack.sql("""
+        create table parent (id int primary key, tenant text default current_setting('app.tenant'));
+        create table child (parent int references parent on delete cascade, n int check (n <> 7))""")
+    db = any_stack.producer()
+    for n in range(30):
+        quick = db.background().with_tags({"request": n}).with_settings({"app.tenant": n})
+        quick.delete("parent", where={"id": n % 20})
+        quick.insert("parent", {"id": n % 20})
+        for _ in range(2):
+            last = quick.insert("child", {"parent": n % 20, "n": n + 7 * (n == 0)}, idempotency_key=str(n))
+    assert last.token
+    if ending == "evict":
+        any_stack.cli("evict", "parent", "--yes")
+        found = any_stack.sql("select (tags->>'request')::int from pgsluice.failed order by sequence")
+        assert found == [(n // 4,) for n in range(120)]
+    else:
+        drain_here(any_stack)
+        assert any_stack.sql("select * from parent order by tenant::int") == [(n % 20, str(n)) for n in range(10, 30)]
+        assert any_stack.sql("select * from child order by n") == [(n % 20, n) for n in range(10, 30)]
+        assert any_stack.sql("select tags->>'request' from pgsluice.failed order by id") == [(n,) for n in "0077"]
+    assert not any(each["depth"] for each in any_stack.status()["queues"])

@@ -60,8 +60,10 @@ class Message(msgspec.Struct, frozen=True, gc=False):
     accepted_at: float = 0.0
     size: int = 0
     """How many bytes the queue counts for it."""
-    id: bytes = b""
-    """Its id in a Redis stream."""
+    entry: tuple[bytes, int] = (b"", 0)
+    """In a Redis stream, the id and the first number of the entry that holds it."""
+    next_in_entry: int = 0
+    """The position of that entry's next message, if it has one."""
 
 
 Number = tuple[str, int]

@@ -22,14 +22,11 @@ from pgsluice.errors import InvalidWrite
 from pgsluice.wire.names import plain_str
 from pgsluice.wire.queries import cached_by_text
 from pgsluice.wire.sql.tokens import Token, Unreadable, index_of, tokens_of
-from pgsluice.wire.text_forms import text_form_of
+from pgsluice.wire.text_forms import FIRST_USER_OID, text_form_of
 from pgsluice.wire.values import JSONB_OID, OWN_CLASSES, Typed
 
 Quote = Callable[[Any], str]
 """Gives the constant that the driver would write for a value."""
-
-# The first OID of the types that extensions and applications make, which differ from one database to the next.
-FIRST_USERS_OID = 16_384
 
 _SAME_AS_CONSTANTS = frozenset({NoneType, bool, int, str, bytes, UUID, date, time, datetime, timedelta})
 # These say what they are by themselves, so they need no connection to be opened.
@@ -77,7 +74,7 @@ def with_adapters(text: str, given: Parameters | None, time_zone: str, connect: 
         items = value if type(value) is list else [value]
         if OWN_CLASSES.issuperset(map(type, items)) or (form := text_form_of(value, connect())) is None:
             return value
-        if form.text is None or not 0 < form.oid < FIRST_USERS_OID:
+        if form.text is None or not 0 < form.oid < FIRST_USER_OID:
             return form.text
         return Typed(form.oid, form.text, is_declared=form.oid == JSONB_OID)
 

@@ -15,7 +15,7 @@ from functools import cached_property
 from typing import Any
 
 from pgsluice._queued.binding import Bound
-from pgsluice._send.background.unsent import could_not_be_sent, log
+from pgsluice._send.background.unsent import log
 from pgsluice._send.background.writer import HandOver
 from pgsluice._send.drafts import Draft, Parcel
 from pgsluice._send.enlisted import Enlisted
@@ -76,8 +76,9 @@ class QueuedCall:
         try:
             await self._submit(self._db._port)
         except SluiceError as error:
-            self._draft.place.failure = error
-            log("error", "%s (to %r)", could_not_be_sent(self._draft.rows, error), [self._draft.place.channel])
+            if not self.sender:
+                raise
+            self.sender.process.courier.turn_away(Parcel([self._draft]), error)
 
     async def send_handed_over(self) -> None:
         """One send takes all that its producer holds."""

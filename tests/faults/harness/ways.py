@@ -60,7 +60,8 @@ def in_background(caller, writes, receipts=None):
     """A background write counts as accepted once it is sent, and asking for its token waits for that."""
     receipts, quick, parts = [] if receipts is None else receipts, caller.producer.background(), []
     for write in writes:
-        receipts.append(workload.send_one(quick, write))
+        # Writes with different tags are different messages, which then share an entry in Redis.
+        receipts.append(workload.send_one(quick.with_tags({"group": write.number // 3}), write))
     for write, receipt in zip(writes, receipts, strict=True):
         parts.append(once_sent(write, receipt))
     return [part._replace(receipt=None) for part in parts[:-1]] + parts[-1:]

@@ -3,7 +3,8 @@
 import re
 from enum import Enum, auto
 
-from pgsluice_writer.catalog.facts import FIRST_USER_OID, Routine
+from pgsluice.wire.text_forms import FIRST_USER_OID
+from pgsluice_writer.catalog.facts import Routine
 
 # These give the time at which the transaction began.
 CLOCK_FUNCTIONS = frozenset({"now", "transaction_timestamp", "age"})

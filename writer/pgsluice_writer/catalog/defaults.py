@@ -5,10 +5,11 @@ from typing import Literal
 
 from msgspec.structs import replace
 
+from pgsluice.wire.text_forms import FIRST_USER_OID
 from pgsluice_writer import oids
 from pgsluice_writer.catalog.builtins import NEVER_REPEAT
 from pgsluice_writer.catalog.closure import Closure
-from pgsluice_writer.catalog.facts import FIRST_USER_OID, Attribute, Facts, Relation
+from pgsluice_writer.catalog.facts import Attribute, Facts, Relation
 from pgsluice_writer.catalog.fingerprint import Basis
 from pgsluice_writer.catalog.model import Column
 from pgsluice_writer.catalog.trees import read_tree

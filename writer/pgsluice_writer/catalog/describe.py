@@ -5,10 +5,11 @@ from functools import partial
 
 from pgsluice.wire.names import Name
 from pgsluice.wire.sql.table_names import EVENTS
+from pgsluice.wire.text_forms import FIRST_USER_OID
 from pgsluice_writer.catalog.builtins import only_computes
 from pgsluice_writer.catalog.closure import Closure, Need, Packing
 from pgsluice_writer.catalog.defaults import with_default
-from pgsluice_writer.catalog.facts import FIRST_USER_OID, Facts, Index, Relation, is_forbidden
+from pgsluice_writer.catalog.facts import Facts, Index, Relation, is_forbidden
 from pgsluice_writer.catalog.fingerprint import Basis
 from pgsluice_writer.catalog.model import ConflictTarget, Overload, Parent, Table, UniqueIndex, Verb
 from pgsluice_writer.catalog.reach import computed_columns, referenced_columns

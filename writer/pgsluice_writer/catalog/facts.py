@@ -8,12 +8,11 @@ import msgspec
 
 from pgsluice.wire.names import Name
 from pgsluice.wire.sql.table_names import Event
+from pgsluice.wire.text_forms import FIRST_USER_OID
 from pgsluice_writer.catalog.aliases import Aliases
 from pgsluice_writer.catalog.graph import Graph
 from pgsluice_writer.catalog.model import Check, Column
 
-# Objects that came with the server have lower OIDs.
-FIRST_USER_OID = 16384
 SCHEMA_NOTE = "Managed by pgsluice."
 """Marks every installation's schema, so that producers can reach none of them."""
 

@@ -15,9 +15,10 @@ from functools import partial
 
 from pgsluice.wire.names import Name
 from pgsluice.wire.sql.table_names import EVENTS, Change
+from pgsluice.wire.text_forms import FIRST_USER_OID
 from pgsluice_writer.catalog.builtins import Behaviour, kind_of
 from pgsluice_writer.catalog.closure import Closure, Need, Packing, Remedy
-from pgsluice_writer.catalog.facts import FIRST_USER_OID, Facts, Meaning, Relation, Routine, Trigger
+from pgsluice_writer.catalog.facts import Facts, Meaning, Relation, Routine, Trigger
 from pgsluice_writer.catalog.fingerprint import ANY_SCHEMA, Basis
 from pgsluice_writer.catalog.graph import MAX_DESCENDANTS
 from pgsluice_writer.catalog.reach import reach_of

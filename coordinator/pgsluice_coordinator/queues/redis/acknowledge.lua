@@ -18,7 +18,7 @@ local function is_intact(name)
 end
 
 for _, ack in ipairs(streams) do
-  if not is_intact(ack[1]) then return 'erased' end
+  if not is_intact(ack.name) then return 'erased' end
 end
 -- A mark vouches for all of its producer's earlier writes in the channel, which may be in either of two streams.
 for _, mark in ipairs(marks) do
@@ -26,15 +26,15 @@ for _, mark in ipairs(marks) do
 end
 
 for _, ack in ipairs(streams) do
-  local key, first_id, last_id, producer, first = PREFIX .. 'stream:' .. ack[1], unpack(ack, 2, 5)
-  found[ack[1]] = found[ack[1]] or inspect_stream(ack[1])
-  local head, tail = found[ack[1]].head, found[ack[1]].tail
-  local last = head and (last_id == tail[1] and tail or redis.call('XRANGE', key, last_id, last_id)[1])
-  if not last or head[1] ~= first_id then return nil end
+  local key = PREFIX .. 'stream:' .. ack.name
+  found[ack.name] = found[ack.name] or inspect_stream(ack.name)
+  local head, tail = found[ack.name].head, found[ack.name].tail
+  local last = head and (ack.last_id == tail[1] and tail or redis.call('XRANGE', key, ack.last_id, ack.last_id)[1])
+  if not last or head[1] ~= ack.first_id or head_of(states[ack.name], head) ~= ack.first_position then return nil end
   -- An id can be given out again after a failover, so the entry must be the same message too.
-  if producer ~= '' then
-    local _, _, found_producer, found_first = pcall(cmsgpack.unpack_limit, last[2][2], 2, 1)
-    if found_producer ~= producer or found_first ~= first then return nil end
+  if ack.producer ~= '' then
+    local _, _, producer, first = pcall(cmsgpack.unpack_limit, last[2][2], 2, 1)
+    if producer ~= ack.producer or first ~= ack.entry_first then return nil end
   end
 end
 
@@ -106,20 +106,19 @@ redis.call('ZREMRANGEBYRANK', committed_key, 0, -MAX_COMMITTED - 1)
 
 local strays = {}
 for _, ack in ipairs(streams) do
-  local name, last_id, rows, bytes, partial = ack[1], ack[3], unpack(ack, 6, 8)
+  local name, entry_stays = ack.name, ack.resume_at > 0
   local key, state = PREFIX .. 'stream:' .. name, states[name]
-  local position, sequence = string.match(last_id, '^(%d+)-(%d+)$')
-  -- `partial` counts the rows applied of a last entry that is not finished, and so stays.
-  local first_kept = partial > 0 and last_id or position .. '-' .. int(sequence + 1)
+  local position, sequence = string.match(ack.last_id, '^(%d+)-(%d+)$')
+  local first_kept = entry_stays and ack.last_id or position .. '-' .. int(sequence + 1)
   local head = redis.call('XRANGE', key, first_kept, '+', 'COUNT', 1)[1]
   if head then
     state[TRIMMED] = found[name].gone + redis.call('XTRIM', key, 'MINID', first_kept)
-    free_bytes(name, state, bytes)
-    state[ROWS] = math.max(0, state[ROWS] + state[PARTIAL] - rows - partial)
-    state[PARTIAL], state[HEAD] = partial, position_of(head)
+    free_bytes(name, state, ack.bytes)
+    state[ROWS] = math.max(0, state[ROWS] + state[PARTIAL] - ack.rows - ack.partial)
+    state[PARTIAL], state[HEAD] = ack.partial, entry_stays and ack.resume_at or start_of(head)
     redis.call('HSET', QUEUE, 'stream:' .. name, cmsgpack.pack(state))
     redis.call('ZREMRANGEBYSCORE', PREFIX .. 'fences:' .. name, '-inf', '(' .. int(state[HEAD]))
-    if partial == 0 and tonumber(redis.call('ZSCORE', PREFIX .. 'active', name) or 0) <= tonumber(position) then
+    if not entry_stays and tonumber(redis.call('ZSCORE', PREFIX .. 'active', name) or 0) <= tonumber(position) then
       strays[#strays + 1] = name
     end
   else

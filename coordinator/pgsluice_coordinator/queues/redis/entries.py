@@ -1,10 +1,12 @@
 """Translates between what Redis stores and what the leader works with. No I/O."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
 
+from pgsluice.queues.redis import bundles
 from pgsluice.wire.message import Result
 from pgsluice.wire.values import UNDECODABLE
 from pgsluice_coordinator.queues import AsideSpan
@@ -24,6 +26,26 @@ STRAY = "stray:"
 
 _decode_entry = msgspec.msgpack.Decoder(tuple[str, int, int, int, bytes]).decode
 _decode_state = msgspec.msgpack.Decoder(list[int]).decode
+_UNOPENED = Content()
+
+
+class _Applied(msgspec.Struct, gc=False):
+    """What acknowledge.lua is told of one stream."""
+
+    name: msgspec.Raw
+    first_id: str
+    first_position: int
+    last_id: str
+    producer: str
+    entry_first: int
+    """These two are what the last entry must begin with. The producer is empty for a stray entry."""
+    rows: int
+    bytes: int
+    """These two count the messages that are finished."""
+    partial: int
+    """How many rows are applied of a last message that is not."""
+    resume_at: int
+    """If the last entry is not finished, and so stays, the position of its first message that is not."""
 
 
 def stream_state(name: bytes, last: int, packed: bytes | None) -> StreamState:
@@ -33,29 +55,74 @@ def stream_state(name: bytes, last: int, packed: bytes | None) -> StreamState:
     return StreamState(text, rows, added - removed, head, last, width, accepted_at, partial=partial)
 
 
-def parts_of(channel: str, entries: list[Any]) -> list[Part]:
-    """`entries` is the reply to XRANGE."""
-    parts, content_of = [], ContentReader(channel).content_of
+def parts_of(channel: str, entries: list[Any], after: float = -math.inf, last: float = math.inf) -> list[Part]:
+    """`entries` is the reply to XRANGE. A bundle may reach beyond the positions that were asked for."""
+    parts, content_of = list[Part](), ContentReader(channel).content_of
     producers: dict[str, str] = {}  # Messages share one copy of each name, which is checked and hashed only once.
     for entry_id, fields in entries:
+        is_bundle = len(fields) == 4 and fields[2] == b"from" and fields[3].isdigit()
+        position = int(fields[3] if is_bundle else entry_id.partition(b"-")[0])
         try:
             name, first, rows, _, body = _decode_entry(packed := fields[1])
             if (producer := producers.get(name)) is None:
                 producer = producers[name] = _checked_producer(name)
-            size = len(packed)
-            if not (0 < first < MAX_SEQUENCE and 0 < rows < size):
+            size = len(packed) + ENTRY_OVERHEAD_BYTES
+            if not (0 < first < MAX_SEQUENCE and 0 < rows < len(packed)):
                 raise ValueError("no message could have this number, or hold so many rows")
-            content = content_of(body, rows)
-            size += ENTRY_OVERHEAD_BYTES
+            content = _UNOPENED if is_bundle else content_of(body, rows)
+            accepted_at, entry = position / POSITIONS_A_SECOND, (entry_id, first)
+            message = Message(producer, first, rows, body, content, channel, position, accepted_at, size, entry)
+            if is_bundle:
+                parts += _unbundled(message, content_of, after, last)
+            elif after < position <= last:
+                parts.append(Part(message, 0, rows))
         except UNDECODABLE:
-            # Something other than our script added it. It is kept in the failed table, under a mark of its own.
-            producer, first, rows, body = STRAY + entry_id.decode(), 1, 1, b"\xc1" + b"\n".join(fields)
-            content, size = Content(), 0
-        position = int(entry_id.partition(b"-")[0])
-        accepted_at = position / POSITIONS_A_SECOND
-        message = Message(producer, first, rows, body, content, channel, position, accepted_at, size, entry_id)
-        parts.append(Part(message, 0, rows))
+            # Something other than our library added it. It is kept in the failed table, under a mark of its own.
+            producer, body = STRAY + entry_id.decode(), b"\xc1" + b"\n".join(fields)
+            accepted_at, entry = position / POSITIONS_A_SECOND, (entry_id, 1)
+            if after < position <= last:
+                parts.append(
+                    Part(Message(producer, 1, 1, body, _UNOPENED, channel, position, accepted_at, 0, entry), 0, 1)
+                )
     return parts
+
+
+def position_of(entry: Any) -> int:
+    """That of its last message."""
+    return int(entry[0].partition(b"-")[0])
+
+
+def _unbundled(whole: Message, content_of: Callable[[bytes, int], Content], after: float, last: float) -> list[Part]:
+    """Raises one of UNDECODABLE."""
+    bundle = bundles.opened(whole.body)
+    _check_bundle(bundle, whole)
+    producer, channel, entry = whole.producer, whole.channel, whole.entry
+    # Room is given back message by message, so their sizes add up to what the queue counted for the entry.
+    share, rest = divmod(whole.size - sum([len(item[3]) for item in bundle.items]), len(bundle.items))
+    parts, base, following = [], whole.position - bundle.first_index, 0
+    for index, first, rows, body in reversed(bundle.items):
+        position, size = base + index, len(body) + share + (0 if following else rest)
+        if after < position <= last:
+            content, accepted_at = content_of(body, rows), position / POSITIONS_A_SECOND
+            message = Message(
+                producer, first, rows, body, content, channel, position, accepted_at, size, entry, following
+            )
+            parts.append(Part(message, 0, rows))
+        following = position
+    return parts[::-1]
+
+
+def _check_bundle(bundle: bundles.Bundle, whole: Message) -> None:
+    next_index, next_number, all_rows = bundle.first_index, whole.first, 0
+    for index, first, rows, body in bundle.items:
+        if index < next_index or first < next_number or not 0 < rows < len(body):
+            raise ValueError("its messages are out of order, or could not hold so many rows")
+        next_index, next_number, all_rows = index + 1, first + rows, all_rows + rows
+    found = all_rows, next_index - 1, next_number - 1
+    if found != (whole.rows, bundle.last_index, bundle.last_number) or bundle.items[0][0] != bundle.first_index:
+        raise ValueError("its messages are not those that the queue counted")
+    if next_number > MAX_SEQUENCE:
+        raise ValueError("no message could have this number")
 
 
 def _checked_producer(name: str) -> str:
@@ -119,7 +186,7 @@ def channels_before(call: Message, record: list[bytes]) -> frozenset[str]:
     return frozenset(channel for channel, at in done.items() if int(at) < call.first - 1)
 
 
-def _stream_acknowledgement(stream: str, parts: list[Part]) -> tuple[object, ...]:
+def _stream_acknowledgement(stream: str, parts: list[Part]) -> _Applied:
     rows = size = 0
     for part in parts:
         message = part.message
@@ -127,8 +194,18 @@ def _stream_acknowledgement(stream: str, parts: list[Part]) -> tuple[object, ...
             rows, size = rows + message.rows, size + message.size
     first, last = parts[0].message, parts[-1].message
     partial = parts[-1].stop if parts[-1].stop < last.rows else 0
-    producer = last.producer if last.size else ""
-    return packed_name(stream), first.id.decode(), last.id.decode(), producer, last.first, rows, size, partial
+    return _Applied(
+        name=packed_name(stream),
+        first_id=first.entry[0].decode(),
+        first_position=first.position,
+        last_id=last.entry[0].decode(),
+        producer=last.producer if last.size else "",
+        entry_first=last.entry[1],
+        rows=rows,
+        bytes=size,
+        partial=partial,
+        resume_at=last.position if partial else last.next_in_entry,
+    )
 
 
 def _packed_spans(spans: Sequence[AsideSpan]) -> list[tuple[object, ...]]:

@@ -5,7 +5,7 @@ for _, field in ipairs(fields) do
   local name = string.match(field, '^stream:(.*)')
   if name then
     local state, found = load_stream(name), inspect_stream(name)
-    local head, last = found.head and position_of(found.head) or 0, found.tail and position_of(found.tail) or 0
+    local head, last = found.head and head_of(state, found.head) or 0, found.tail and position_of(found.tail) or 0
     local is_suspect, channel = may_be_erased(state, found), string.match(name, '^[^@]*')
     suspects[channel] = suspects[channel] or is_suspect
     local rows = state[ROWS] + (head == state[HEAD] and state[PARTIAL] or 0)

@@ -137,10 +137,15 @@ class RedisSource:
         replies = await self._redis.execute(
             [("XRANGE", self._redis.key("stream", read.stream), read.after + 1, ends[read]) for read in reads]
         )
-        return [
-            Chunk(stored.parts_of(read.stream.partition("@")[0], reply), ends[read], may_repeat=True)
-            for read, reply in zip(reads, replies, strict=True)
-        ]
+        chunks = []
+        for read, entries in zip(reads, replies, strict=True):
+            if not entries or stored.position_of(entries[-1]) < ends[read]:
+                # The read may end inside a bundle, whose id lies beyond it.
+                key = self._redis.key("stream", read.stream)
+                entries += (await self._redis.execute([("XRANGE", key, ends[read] + 1, "+", "COUNT", 1)]))[0]
+            parts = stored.parts_of(read.stream.partition("@")[0], entries, read.after, ends[read])
+            chunks.append(Chunk(parts, ends[read], may_repeat=True))
+        return chunks
 
     async def recall(self, parts: list[Part]) -> tuple[list[Part], list[News]]:
         newest_first = sorted((part.message for part in parts), key=attrgetter("first"), reverse=True)

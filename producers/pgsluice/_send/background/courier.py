@@ -30,7 +30,7 @@ MAX_HELD_WRITES = 100_000
 MAX_HELD_BYTES = 32 << 20
 # Each send takes the interpreter from the application for a moment, so a few writes are let gather first.
 GATHER_SECONDS = 0.005
-# A send costs the application and the queue as much as fifty writes do, so steady traffic is sent this often.
+# A send wakes a thread and the queue, and syncs a disk, whatever it holds. So steady traffic is sent only this often.
 SEND_PERIOD_SECONDS = 0.05
 # Trying again cannot help until someone changes a setting, so it is not tried often.
 UNUSABLE_PAUSE_SECONDS = 1.0
@@ -100,11 +100,11 @@ class Courier:
                 self._give_up(last, failure)
         self.unsent.log()
 
-    def turn_away(self, entry: Entry, cause: QueueFull) -> None:
+    def turn_away(self, entry: Entry, cause: SluiceError) -> None:
         """Drop a write that was never held, and account for it."""
         places = [draft.place for draft in entry.drafts] if isinstance(entry, Parcel) else [entry.place]
         rows = sum(draft.rows for draft in entry.drafts) if isinstance(entry, Parcel) else 1
-        error = QueueFull(could_not_be_sent(rows, cause))
+        error = type(cause)(could_not_be_sent(rows, cause))
         for place in places:
             place.failure = error
         self.unsent.note_turned_away(error)

@@ -2,6 +2,7 @@
 -- Appends all of a send's messages, or none.
 -- ARGV: producer, previous, idle, default limit; then channel, first, rows, width, body for each message; and last,
 -- the send's token, and "1" if the producer may be told to start again under a new name.
+-- A message may be a bundle, as bundles.py describes.
 -- It returns the token, or {token, why not, ...}.
 -- Most sends hold one message, and each redis.call costs as much as the rest of the script, so the first
 -- message's fields are fetched along with the totals.
@@ -65,6 +66,8 @@ end
 
 local bulk_bytes, must_ring = tonumber(totals[5]) or 0, totals[7] == '1'
 local was_open, channels, streams, entries = open > 0, {}, {}, {}
+local first_position, last_number = position + 1, 0
+local BUNDLE, MAX_MESSAGES = '\147\2\129\166bundle\148', 1000
 local queue_fields, producer_fields = {'position', '', 'bytes', ''}, {'sent', '', 'token', token}
 
 local function put(fields, name, value)
@@ -81,14 +84,23 @@ for i = 5, #ARGV - 4, 5 do
   end
   local stream_name = stream_for(name)
   local channel, stream, overhead = channels[name], streams[stream_name], 0
-  position = position + 1
+  local head, id, last = position + 1, position + 1, first + rows - 1
+  local is_bundle = string.sub(body, 1, #BUNDLE) == BUNDLE
+  if is_bundle then
+    local _, first_index, last_index, last_in_bundle = cmsgpack.unpack_limit(body, 3, #BUNDLE)
+    if stream or first_index < 0 or first_index > last_index or last_index >= MAX_MESSAGES or last_in_bundle < last then
+      return redis.error_reply('ERR malformed message')
+    end
+    head, id, last = first_position + first_index, first_position + last_index, last_in_bundle
+  end
+  position, last_number = math.max(position, id), math.max(last_number, last)
   if not stream then
     local stored = i == 5 and totals or call('HMGET', QUEUE, 'stream:' .. stream_name, 'bytes:' .. name)
     if not stored[1] then overhead = STREAM_OVERHEAD_BYTES end
-    stream = {state = stored[1] and cmsgpack.unpack(stored[1]) or {0, 0, 0, 0, position, width, 0, overhead}, id = ''}
+    stream = {state = stored[1] and cmsgpack.unpack(stored[1]) or {0, 0, 0, 0, head, width, 0, overhead}, id = ''}
     streams[stream_name] = stream
     if not channel then
-      channel = {bytes = tonumber(stored[2]) or 0, last = ''}
+      channel = {bytes = tonumber(stored[2]) or 0, last = 0}
       channels[name] = channel
       if not (was_open and (i == 5 and known[4] or i > 5 and call('HGET', producer_key, name))) then
         open, open_bulk = open + 1, open_bulk + (kind == 'bulk' and 1 or 0)
@@ -97,7 +109,7 @@ for i = 5, #ARGV - 4, 5 do
       end
     end
   end
-  must_ring = must_ring or is_urgent(body)
+  must_ring = must_ring or is_urgent(body) or (is_bundle and string.find(body, '\168priority\164high', 1, true))
   local entry = entry_of(first, rows, width, body)
   local size, state = #entry + ENTRY_OVERHEAD_BYTES + overhead, stream.state
   -- The bulk lane gets three quarters of the room, and a channel three times what it leaves free.
@@ -106,17 +118,17 @@ for i = 5, #ARGV - 4, 5 do
     free, bulk_bytes = math.min(free, limit * 0.75 - bulk_bytes - size), bulk_bytes + size
   end
   if channel.bytes > 3 * free then return {token, 'full', name} end
-  bytes, channel.bytes, stream.id = bytes + size, channel.bytes + size, int(position)
-  channel.last = rows == 1 and ARGV[i + 1] or int(first + rows - 1)
-  queue_fields[2], producer_fields[2] = stream.id, channel.last
+  bytes, channel.bytes, stream.id = bytes + size, channel.bytes + size, int(id)
+  channel.last = last
   state[ROWS], state[ADDED], state[WIDTH] = state[ROWS] + rows, state[ADDED] + size - overhead, width
   local fence = state[ADDED] - state[FENCED] >= FENCE_BYTES and state[ADDED]
   if fence then state[FENCED] = fence end
-  entries[#entries + 1] = {stream_name, stream.id, entry, fence}
+  entries[#entries + 1] = {stream_name, stream.id, entry, fence, is_bundle and int(head)}
 end
 
 for _, entry in ipairs(entries) do
-  call('XADD', PREFIX .. 'stream:' .. entry[1], entry[2], 'm', entry[3])
+  local fields = entry[5] and {'m', entry[3], 'from', entry[5]} or {'m', entry[3]}
+  call('XADD', PREFIX .. 'stream:' .. entry[1], entry[2], unpack(fields))
   if entry[4] then call('ZADD', PREFIX .. 'fences:' .. entry[1], entry[2], int(entry[4])) end
 end
 for name, stream in pairs(streams) do
@@ -125,7 +137,7 @@ for name, stream in pairs(streams) do
 end
 for name, channel in pairs(channels) do
   put(queue_fields, 'bytes:' .. name, int(channel.bytes))
-  put(producer_fields, name, channel.last)
+  put(producer_fields, name, int(channel.last))
 end
 
 if sent < previous then
@@ -150,7 +162,7 @@ if must_ring then
   put(queue_fields, 'asleep', '0')
   call('XADD', PREFIX .. 'bell', 'MAXLEN', '1', '*', 'b', '')
 end
-queue_fields[4] = int(bytes)
+queue_fields[2], queue_fields[4], producer_fields[2] = int(position), int(bytes), int(last_number)
 call('HSET', QUEUE, unpack(queue_fields))
 call('HSET', producer_key, unpack(producer_fields))
 return token

@@ -1,7 +1,7 @@
 -- Put at the top of every script. KEYS[1] is "{name}:queue", whose hash tag all other keys share.
 --
 --   queue              hash: position, totals, each channel's bytes and each stream's state
---   stream:<stream>    the messages. An entry's id is its position, which rises across all streams
+--   stream:<stream>    the messages. An entry's id is its last message's position, which rises across all streams
 --   fences:<stream>    sorted set: bytes added so far, by position, so that a reader can bound its reads
 --   active             sorted set: streams with entries, by their last position
 --   bell               a stream of one entry, rung for a sleeping service, for high priority, and by a waiting caller

@@ -10,6 +10,7 @@ from pgsluice.errors import QueueFull, QueueUnavailable
 from pgsluice.queues import Unusable, no_room_for
 from pgsluice.queues.deadline import Deadline
 from pgsluice.queues.redis.address import RedisAddress
+from pgsluice.queues.redis.bundles import bundled
 from pgsluice.queues.redis.connection import ErrorReply, RedisConnection, RedisFailure, Script
 from pgsluice.queues.redis.dangers import find_dangers, too_old
 from pgsluice.queues.redis.replicas import Info
@@ -50,7 +51,7 @@ class RedisLink:
             self._redis.close()  # The next attempt reads the server's state again.
             return Refused(refusal)
         words: list[bytes | str] = [send.producer, str(send.previous), b"1" if send.idle else b"0", self._limit]
-        for message in send.messages:
+        for message in bundled(send.messages) if len(send.messages) > 1 else send.messages:
             words += (message.channel, str(message.first), str(message.rows), str(message.width), message.body)
         words += (send.token, b"1" if send.may_restart else b"0")
         try:
