@@ -120,18 +120,30 @@ def test_a_failed_write_that_cannot_be_encoded_again_does_not_stop_a_retry():
     message = Message("p", 1, 1, format_2("insert", "t", ["j"], [[{"a": b"bytes"}]]), Content(), "row:t")
     with pytest.raises(InvalidWrite):
         corrected(message, Corrections({"j": "k"}), None, Describer(utf8=True))
+OPTIONS = st.fixed_dictionaries(
+    {},
+    optional={
+        "priority": st.sampled_from(["high", "soon"]),
+        "idempotency_key": st.sampled_from(["k", "l", "m" * 20]),
+        "atomic": st.booleans(),
+        "application": st.sampled_from(["x", "y", "\n"]),
+        "settings": st.sampled_from([{"a.b": "1"}, {"a.b": "2"}, {"a.c": "1"}, {"abc": "1"}]),
+        "tags": TAGS | st.sampled_from([5, [], {"a": 1.5}]),
+    },
+)
 
 
 @settings(derandomize=True, max_examples=300, deadline=None)
-@given(st.lists(st.tuples(st.sampled_from(["a", "b"]), TAGS | st.sampled_from([5, [], {"a": 1.5}]), st.booleans())))
+@given(st.lists(st.tuples(st.sampled_from(["a", "b"]), OPTIONS, st.sampled_from([1, 2])), min_size=2))
 def test_a_body_is_read_the_same_whatever_came_before_it(cases):
     reader = ContentReader("row:t")
-    for column, tags, is_last in cases:
-        options = {"application": "x", "tags": tags} if is_last else {"tags": tags, "application": "x"}
-        body = format_2("insert", "t", [column], [[1]], options=options)
-        shared, own = reader.content_of(body, 1), open_body(body, 1, "row:t")
+    for column, options, rows in cases:
+        rows = 1 if options.get("atomic") else rows  # A transaction's content holds its rows.
+        body = format_2("insert", "t", [column], [[1]] * rows, options=options)
+        shared, own = reader.content_of(body, rows), open_body(body, rows, "row:t")
         assert astuple(shared) == astuple(own)
-        assert not own.shapes or options_of(Message("p", 1, 1, body, shared, "row:t")).tags == tags
+        message = Message("p", 1, rows, body, shared, "row:t")
+        assert not own.shapes or options_of(message).tags == options.get("tags", {})
 
 
 def test_writes_that_differ_only_in_their_tags_share_a_content():

@@ -49,3 +49,14 @@ def test_a_write_that_is_skipped_neither_fails_nor_counts_as_a_use_of_its_table(
     db.insert("missing", {"n": 1})
     assert drain_here(any_stack).drained  # A table that had been used would hold its writes.
     assert any_stack.sql("select sqlstate from pgsluice.failed") == [("42P01",)]
+
+
+def test_a_missing_value_does_not_hide_an_earlier_write_that_fails(any_stack):
+    any_stack.sql(INVOICES)
+    with any_stack.producer().transaction() as tx:
+        nobody = tx.update("invoices", {"version": 1}, where={"id": 1})
+        invoice = tx.insert("invoices", {"id": 2})
+        tx.insert("lines", {"invoice": invoice["id"], "version": 5})
+        tx.insert("lines", {"invoice": nobody["id"]})
+    drain_here(any_stack)
+    assert any_stack.sql("select sqlstate from pgsluice.failed") == [("23514",)]

@@ -82,3 +82,18 @@ def test_probes_leave_no_advisory_lock(stack):
     db.call("look")
     drain_here(stack)
     assert stack.value("table locks_seen") == 0
+
+
+def test_writes_that_wait_for_the_same_earlier_ones_share_round_trips(stack, trips):
+    stack.sql("""create table invoices (id serial primary key, code int unique, version int);
+        create table lines (invoice int references invoices, version int)""")
+    with stack.producer().buffered() as buffer:
+        for version in range(300):
+            with buffer.transaction() as tx:
+                row = {"code": version % 100, "version": version}
+                invoice = tx.upsert("invoices", row, key="code", if_newer="version", guard=True)
+                tx.delete("lines", where={"invoice": invoice["id"]})
+                tx.insert("lines", {"invoice": invoice["id"], "version": version})
+    drain_here(stack)
+    assert stack.sql("select version from lines order by 1") == [(version,) for version in range(200, 300)]
+    assert len(trips) < 60

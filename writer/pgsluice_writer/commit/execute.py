@@ -19,7 +19,8 @@ from pgsluice_writer.commit.returning import Allowance, ReturnedByReceipt
 from pgsluice_writer.commit.session import Runner, Session
 from pgsluice_writer.commit.settings import SettingsInForce
 from pgsluice_writer.commit.stand_ins import resolved
-from pgsluice_writer.decode.runs import Unit
+from pgsluice_writer.decode.runs import Returned, Unit
+from pgsluice_writer.errors import Failed
 from pgsluice_writer.forms import sql
 from pgsluice_writer.forms.arrays import unnest_command
 from pgsluice_writer.forms.binary_copy import can_copy, copy_data
@@ -65,6 +66,8 @@ class Execution:
         """`is_shared` says that the writes share a transaction."""
         self._runner, self._binder, self._is_shared = runner, binder, is_shared
         self._queued: list[_Queued] = []
+        self._unanswered: set[Returned | None] = set()
+        """What the queued commands are to return."""
         self._settings, self.tally = SettingsInForce(is_shared), Tally(returned=ReturnedByReceipt(allowance))
 
     def add_own(self, commands: Iterable[Command], handle: Callable[[list[Reply]], None] | None = None) -> None:
@@ -119,6 +122,7 @@ class Execution:
             commands = _each_after(changes, commands) if any(changes) else commands
         if returned:
             self._queued.append(_Queued(commands, len(step.block), partial(self._note_changed_rows, step)))
+            self._unanswered.update(run.returned for run in step.runs)
             self.tally.ran[statement, self._reference_form] += len(step.block)
         else:
             self._add_reference(statement, step.block, commands)
@@ -126,10 +130,19 @@ class Execution:
     async def _ready(self, step: Step, write: int) -> Step:
         """The step as it will be sent, once what it depends on has run."""
         if step.awaits:
-            await self._flush()
-            step = resolved(step, write)
+            step = await self._resolved(step, write)
         statement = step.statement.in_shared_transaction if self._is_shared else step.statement
         return replace(step, statement=statement, block=with_json(statement, step.block))
+
+    async def _resolved(self, step: Step, write: int) -> Step:
+        """One round trip serves all the steps that wait for the same ones."""
+        if not all(self._unanswered.isdisjoint(run.awaits) for run in step.runs):
+            await self._flush()
+        try:
+            return resolved(step, write)
+        except Failed:
+            await self._flush()  # If an earlier write fails too, that is the failure which would have been met.
+            raise
 
     def _without_merged(self, step: Step, write: int) -> Step:
         """Adds the writes of its hot rows, if they can be merged, and returns the rest."""
@@ -184,6 +197,7 @@ class Execution:
 
     async def _flush(self) -> None:
         queued, self._queued, replies = self._queued, [], list[Reply]()
+        self._unanswered.clear()
         if not any(each.commands for each in queued):
             return
         try:

@@ -17,7 +17,7 @@ A value is supplied only where the server could have given the same.
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from itertools import islice
 from typing import NamedTuple
 
@@ -25,6 +25,8 @@ from msgspec.structs import replace
 
 from pgsluice.wire.columns import EPOCH_IN_UTC, MICROSECOND, big_endian
 from pgsluice_writer import oids
+from pgsluice_writer.block import Block
+from pgsluice_writer.catalog.model import Column
 from pgsluice_writer.decode.runs import Run, statements_of
 from pgsluice_writer.statement.statement import Statement
 from pgsluice_writer.vectors import Fixed, Vector, packed
@@ -58,6 +60,11 @@ class Supply:
         statement = run.statement.with_ids_and_times if self.ids else run.statement.with_times
         if not statement.supplied:
             return run
+        if len(run.block) == 1:  # Vectors would cost such a run several times as much.
+            own = [
+                next(ids[each.sequence]) if each.sequence else self._time(offset, each) for each in statement.supplied
+            ]
+            return replace(run, statement=statement, block=Block([(*run.block.rows[0], *own)]))
         # Two columns may draw from one sequence, and then take turns as they would alone.
         sequences = [column.sequence for column in statement.supplied if column.sequence]
         drawn = {each: list(islice(ids[each], len(run.block) * count)) for each, count in Counter(sequences).items()}
@@ -68,6 +75,10 @@ class Supply:
         kinds = [column.supplied_time for column in statement.supplied if column.supplied_time]
         times = {kind: self._times(run, offset, kind) for kind in set(kinds)}
         return replace(run, statement=statement, block=run.block.with_columns([*extra, *map(times.__getitem__, kinds)]))
+
+    def _time(self, offset: int, column: Column) -> datetime:
+        time = self.first_time.astimezone(UTC) + offset * TICK
+        return time.replace(tzinfo=None) if column.supplied_time == "utc" else time
 
     def _times(self, run: Run, offset: int, kind: str) -> Vector:
         start, rows = (self.first_time - EPOCH_IN_UTC) // MICROSECOND + offset, len(run.block)

@@ -1,7 +1,7 @@
 """Opens a message's body, and trusts nothing in it: any program may have appended it."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
 
 import msgspec
@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from pgsluice.wire.columns import holds_columns
 from pgsluice.wire.counting import MAX_VALUES, count_in_run
-from pgsluice.wire.message import VERSION, Body, EncodedRun, Options, Tag, join_rows
+from pgsluice.wire.message import VERSION, Body, EncodedRun, Options, join_rows
 from pgsluice.wire.names import PRODUCER_PATTERN, StreamName, parse_target
 from pgsluice.wire.options import check_settings, check_tags, is_application
 from pgsluice.wire.queries import cached_by_text
@@ -33,55 +33,49 @@ _TOO_MANY_VALUES = Failure(
     "54000", f"it has more than {MAX_VALUES:,} values: apply it with `pgsluice failed retry`, which needs the memory"
 )
 CALL_WORK = "call "
-# Tags that take no more than this are sure to be within their limit.
+# The tags among options that take no more than this are sure to be within their limit.
 SHORT_TAGS_BYTES = 256
 
 _decode_body = msgspec.msgpack.Decoder(Body).decode
 _decode_shape = msgspec.msgpack.Decoder(Shape).decode
-_decode_tags = msgspec.msgpack.Decoder(dict[str, Tag]).decode
+_decode_single_run = msgspec.msgpack.Decoder(tuple[int, Options, tuple[tuple[msgspec.Raw, msgspec.Raw]]]).decode
 _decode_items = msgspec.msgpack.Decoder(list[msgspec.Raw]).decode
 
 
 class ContentReader:
     """Opens the bodies of one channel, one after another.
 
-    Single writes of one shape differ only in their rows, which come last and are checked when they are decoded. So
-    a body that starts like the one before shares its content, and costs one comparison. A body that differs only in
-    its tags shares one too, since a content leaves those out.
+    Most messages have the shape and the options of an earlier one, and differ only in their rows, tags or idempotency
+    key. Rows come last, and are checked when they are decoded. A content leaves tags out. So such messages share the
+    earlier one's content, and a body that starts just like the one before costs a single comparison.
     """
 
     def __init__(self, channel: str) -> None:
-        self._channel, self._prefix, self._shared = channel, b"", Content()
-        self._before_tags = self._after_tags = b""
-        """The prefix, parted round its tags."""
-        self._by_offset: dict[int, Content] = {}
-        """The same content, for each place at which tags of some length make the rows start."""
+        self._channel, self._prefix, self._last = channel, b"", Content()
+        self._known: dict[Hashable, Content] = {}
 
     def content_of(self, body: bytes, rows: int) -> Content:
         if len(body) > MAX_MESSAGE_VALUES and _has_too_many_values(body):
             return Content(failure=_TOO_MANY_VALUES)
         if self._prefix and body.startswith(self._prefix):
-            return self._shared
-        if self._before_tags and body.startswith(self._before_tags) and (content := self._with_other_tags(body)):
-            return content
-        content = open_body(body, rows, self._channel)
-        if isinstance(content.values, int) and content.options.idempotency_key is None:
-            self._prefix, self._shared, self._by_offset = body[: content.values], content, {content.values: content}
-            self._before_tags, self._after_tags = _round_tags(self._prefix) if b"tags" in self._prefix else (b"", b"")
-        return content
-
-    def _with_other_tags(self, body: bytes) -> Content | None:
-        start = len(self._before_tags)
-        if (end := body.find(self._after_tags, start, start + SHORT_TAGS_BYTES + len(self._after_tags))) < 0:
-            return None
+            return self._last
         try:
-            tags = _decode_tags(encoded := body[start:end])
-            if 0 in encoded:
-                check_tags(tags)
+            version, options, [(shape, values)] = _decode_single_run(body)
+            offset = len(body) - len(values)
+            if options.tags and (offset - len(shape) > SHORT_TAGS_BYTES or body.find(0, 0, offset) >= 0):
+                check_tags(options.tags)
         except UNDECODABLE:
-            return None
-        offset = end + len(self._after_tags)
-        return self._by_offset.get(offset) or self._by_offset.setdefault(offset, replace(self._shared, values=offset))
+            return open_body(body, rows, self._channel)
+        if version != VERSION or options.atomic or (rows > 1 and options.idempotency_key is not None):
+            return open_body(body, rows, self._channel)
+        likeness = bytes(shape), offset, options.priority, options.application, *options.settings.items()
+        if (content := self._known.get(likeness)) is None:
+            content = self._known[likeness] = open_body(body, rows, self._channel)
+        if content.shapes and content.options.idempotency_key != options.idempotency_key:
+            return replace(content, options=replace(content.options, idempotency_key=options.idempotency_key))
+        if options.idempotency_key is None:
+            self._prefix, self._last = body[:offset], content
+        return content
 
 
 def options_of(message: Message) -> Options:
@@ -210,19 +204,6 @@ def _content(body: bytes, rows: int, channel: str) -> Content:
         raise ValueError("a guard belongs in a transaction")
     values = len(body) - len(run.rows) if body.endswith(memoryview(run.rows)) else (run.rows,)
     return Content(options, (shape,), values, width, work, is_indivisible=False, returns=bool(shape.returning))
-
-
-def _round_tags(prefix: bytes) -> tuple[bytes, bytes]:
-    """What comes before the value of its tags, and after it. Both are empty unless it has them as the last option."""
-    try:
-        options = msgspec.msgpack.decode(prefix + b"\x90", type=tuple[int, msgspec.Raw, msgspec.Raw])[1]
-        name, tags = list(msgspec.msgpack.decode(options, type=dict[str, msgspec.Raw]).items())[-1]
-    except (*UNDECODABLE, IndexError):
-        return b"", b""
-    if name != "tags" or not prefix.startswith(options, 2) or not bytes(options).endswith(tags):
-        return b"", b""
-    end = 2 + len(options)
-    return prefix[: end - len(tags)], prefix[end:]
 
 
 def _check_options(options: Options) -> None:
