@@ -120,6 +120,8 @@ def test_a_failed_write_that_cannot_be_encoded_again_does_not_stop_a_retry():
     message = Message("p", 1, 1, format_2("insert", "t", ["j"], [[{"a": b"bytes"}]]), Content(), "row:t")
     with pytest.raises(InvalidWrite):
         corrected(message, Corrections({"j": "k"}), None, Describer(utf8=True))
+
+
 OPTIONS = st.fixed_dictionaries(
     {},
     optional={

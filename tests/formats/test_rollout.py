@@ -88,12 +88,20 @@ def test_the_last_releases_failed_writes_and_followers_open_whole(postgres, rele
         assert stack.sql("select n from log") == [(1,)] and stack.sql("table pgsluice.followers") == []
 
 
-def test_the_last_release_holds_a_bundle_until_it_is_upgraded(postgres, release):
+@pytest.mark.parametrize("first_write", ["none", "ours", "the last release's"])
+def test_the_last_release_holds_a_bundle_whole_until_it_is_upgraded(postgres, release, first_write):
     with unmigrated(postgres, "redis", DDL) as stack:
-        with stack.producer().buffered() as buffer:
+        db = stack.producer()
+        if first_write == "ours":
+            db.insert("log", {"n": -1})
+        elif first_write != "none":
+            release.run(stack, "-c", "import pgsluice; pgsluice.Producer().insert('log', {'n': -1})")
+        with db.buffered() as buffer:
             for n in range(3):
                 buffer.insert("log", {"n": n})
                 buffer.increment("total", {"n": 1}, where={"id": 1}, create=True)
         assert "upgrade the service" in release.cli(stack, "serve", "--until-empty", check=False).stderr
+        assert stack.value("select count(*) from log") == (first_write != "none")
         stack.drain()
-        assert stack.sql("select n from log order by id") == [(0,), (1,), (2,)] and stack.sql("table total") == [(1, 3)]
+        assert stack.value("select array_agg(n order by id) from log where n >= 0") == [0, 1, 2]
+        assert stack.sql("table total") == [(1, 3)] and stack.sql("table pgsluice.losses") == []

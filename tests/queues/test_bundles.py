@@ -6,6 +6,7 @@ from msgspec.msgpack import encode
 from msgspec.structs import replace
 
 from formats.bodies import format_2
+from pgsluice._send.drafts import SEND_MESSAGES
 from pgsluice.wire.message import Envelope
 from pgsluice.wire.sends import ACCEPTED
 from pgsluice_writer.batch import Outcome
@@ -13,6 +14,7 @@ from pgsluice_writer.errors import Setback
 from queues.ends import numbers
 
 IN_TURN = ["row:t", "row:u"] * 3
+LONGEST_SEND = ["row:t", "row:u"] * SEND_MESSAGES
 on_redis = pytest.mark.parametrize("queue", ["redis"], indirect=True)
 
 
@@ -24,8 +26,8 @@ def entries(queue, stream):
 @on_redis
 @pytest.mark.parametrize(
     ("channels", "value", "expected"),
-    [(IN_TURN, 0, 1), ([*IN_TURN, "bulk:v"], 0, 3), (IN_TURN, "x" * 200_000, 3)],
-    ids=["rows", "beside a bulk write", "large"],
+    [(IN_TURN, 0, 1), ([*IN_TURN, "bulk:v"], 0, 3), (IN_TURN, "x" * 200_000, 3), (LONGEST_SEND, 0, 1)],
+    ids=["rows", "beside a bulk write", "large", "many"],
 )
 def test_a_send_of_small_row_writes_makes_one_entry_for_each_channel(queue, channels, value, expected):
     queue.sender("a").append(*channels, value=value)

@@ -115,7 +115,8 @@ for _, ack in ipairs(streams) do
     state[TRIMMED] = found[name].gone + redis.call('XTRIM', key, 'MINID', first_kept)
     free_bytes(name, state, ack.bytes)
     state[ROWS] = math.max(0, state[ROWS] + state[PARTIAL] - ack.rows - ack.partial)
-    state[PARTIAL], state[HEAD] = ack.partial, entry_stays and ack.resume_at or start_of(head)
+    state[PARTIAL], state[HEAD] = ack.partial, position_of(head)
+    state[FIRST] = entry_stays and ack.resume_at or start_of(head)
     redis.call('HSET', QUEUE, 'stream:' .. name, cmsgpack.pack(state))
     redis.call('ZREMRANGEBYSCORE', PREFIX .. 'fences:' .. name, '-inf', '(' .. int(state[HEAD]))
     if not entry_stays and tonumber(redis.call('ZSCORE', PREFIX .. 'active', name) or 0) <= tonumber(position) then

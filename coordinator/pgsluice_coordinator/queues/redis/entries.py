@@ -49,7 +49,8 @@ class _Applied(msgspec.Struct, gc=False):
 
 
 def stream_state(name: bytes, last: int, packed: bytes | None) -> StreamState:
-    rows, added, removed, _, head, width, partial, *_ = _decode_state(packed) if packed else [0] * 7
+    rows, added, removed, _, first_entry, width, partial, *later = _decode_state(packed) if packed else [0] * 7
+    head = later[1] if len(later) > 1 else first_entry  # keys.lua says why there are two.
     # Stream names are ASCII unless another program made them, and Latin-1 carries any bytes there and back.
     text, accepted_at = name.decode("latin-1"), head / POSITIONS_A_SECOND
     return StreamState(text, rows, added - removed, head, last, width, accepted_at, partial=partial)

@@ -8,7 +8,7 @@ for _, field in ipairs(fields) do
     local head, last = found.head and head_of(state, found.head) or 0, found.tail and position_of(found.tail) or 0
     local is_suspect, channel = may_be_erased(state, found), string.match(name, '^[^@]*')
     suspects[channel] = suspects[channel] or is_suspect
-    local rows = state[ROWS] + (head == state[HEAD] and state[PARTIAL] or 0)
+    local rows = state[ROWS] + (found.head and position_of(found.head) == state[HEAD] and state[PARTIAL] or 0)
     streams[#streams + 1] = {channel, {name, is_suspect and 1 or 0, rows, state[ADDED] - state[REMOVED],
       head, last, found.last_deleted or 0, found.gone}}
   end

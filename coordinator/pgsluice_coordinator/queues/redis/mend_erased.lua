@@ -27,7 +27,9 @@ for _, each in ipairs(streams) do
   state[ROWS], state[TRIMMED] = state[ROWS] - lost_rows, gone
   if head or state[ROWS] > 0 then
     free_bytes(name, state, lost_bytes)
-    if head and head_of(state, head) ~= state[HEAD] then state[HEAD], state[PARTIAL] = start_of(head), 0 end
+    if head and position_of(head) ~= state[HEAD] then
+      state[HEAD], state[FIRST], state[PARTIAL] = position_of(head), start_of(head), 0
+    end
     redis.call('HSET', QUEUE, 'stream:' .. name, cmsgpack.pack(state))
   else
     drop_stream(name, state)

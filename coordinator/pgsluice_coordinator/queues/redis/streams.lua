@@ -5,12 +5,12 @@ local function position_of(entry) return tonumber(string.match(entry[1], '^%d+')
 local function start_of(entry) return entry[2][3] == 'from' and tonumber(entry[2][4]) or position_of(entry) end
 
 -- The position of a stream's first message that is not acknowledged, given its first entry.
-local function head_of(state, entry) return math.min(position_of(entry), math.max(state[HEAD], start_of(entry))) end
+local function head_of(state, entry) return math.min(position_of(entry), math.max(state[FIRST], start_of(entry))) end
 
 local function load_stream(name)
   local packed = redis.call('HGET', QUEUE, 'stream:' .. name)
   local state = packed and cmsgpack.unpack(packed) or {0, 0, 0, 0, 0, 0, 0}
-  state[OVERHEAD] = state[OVERHEAD] or 0
+  state[OVERHEAD], state[FIRST] = state[OVERHEAD] or 0, state[FIRST] or state[HEAD]
   return state
 end
 
@@ -29,7 +29,7 @@ local function may_be_erased(state, found)
   if state[ROWS] == 0 then return false end
   -- A stream has no count of its own until this release first trims it.
   local trimmed = state[TRIMMED] or (state[REMOVED] == 0 and 0 or found.gone)
-  return not found.head or start_of(found.head) > state[HEAD] or found.gone ~= trimmed
+  return not found.head or position_of(found.head) > state[HEAD] or found.gone ~= trimmed
 end
 
 -- Nothing more of the producer's is pending in the channel. It is forgotten only once that holds for all channels.

@@ -28,7 +28,7 @@ for i = 5, #ARGV do
     drop_stream(name, state)
   else
     local last = position_of(found.tail)
-    state[HEAD] = head_of(state, found.head)
+    state[FIRST] = head_of(state, found.head)
     if last > reply[1] then
       reply[1] = last
       redis.call('HSET', QUEUE, 'position', int(last))

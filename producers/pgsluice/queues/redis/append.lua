@@ -67,7 +67,7 @@ end
 local bulk_bytes, must_ring = tonumber(totals[5]) or 0, totals[7] == '1'
 local was_open, channels, streams, entries = open > 0, {}, {}, {}
 local first_position, last_number = position + 1, 0
-local BUNDLE, MAX_MESSAGES = '\147\2\129\166bundle\148', 1000
+local BUNDLE, MAX_MESSAGES = '\147\2\129\166bundle\148', 2048
 local queue_fields, producer_fields = {'position', '', 'bytes', ''}, {'sent', '', 'token', token}
 
 local function put(fields, name, value)
@@ -97,7 +97,9 @@ for i = 5, #ARGV - 4, 5 do
   if not stream then
     local stored = i == 5 and totals or call('HMGET', QUEUE, 'stream:' .. stream_name, 'bytes:' .. name)
     if not stored[1] then overhead = STREAM_OVERHEAD_BYTES end
-    stream = {state = stored[1] and cmsgpack.unpack(stored[1]) or {0, 0, 0, 0, head, width, 0, overhead}, id = ''}
+    local state = stored[1] and cmsgpack.unpack(stored[1]) or {0, 0, 0, 0, id, width, 0, overhead, head}
+    state[OVERHEAD], state[FIRST] = state[OVERHEAD] or 0, state[FIRST] or state[HEAD]
+    stream = {state = state, id = ''}
     streams[stream_name] = stream
     if not channel then
       channel = {bytes = tonumber(stored[2]) or 0, last = 0}

@@ -17,7 +17,9 @@
 local QUEUE = KEYS[1]
 local PREFIX = string.sub(QUEUE, 1, -6)
 -- A stream's state, packed into one field of the queue hash.
-local ROWS, ADDED, REMOVED, FENCED, HEAD, WIDTH, PARTIAL, OVERHEAD, TRIMMED = 1, 2, 3, 4, 5, 6, 7, 8, 9
+-- HEAD is its first entry's position. No message before FIRST is left, though that entry may be a bundle which has some.
+-- They are two fields because a service that does not know bundles moves HEAD alone, and FIRST then stays true.
+local ROWS, ADDED, REMOVED, FENCED, HEAD, WIDTH, PARTIAL, OVERHEAD, FIRST, TRIMMED = 1, 2, 3, 4, 5, 6, 7, 8, 9, 10
 
 -- While a Cluster moves our slot, touching a key that is not here stops a script halfway, and Redis undoes nothing.
 -- A key that never exists finds that out before anything is written.
