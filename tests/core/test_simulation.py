@@ -1,7 +1,6 @@
 """The pool and the batch size, under loads and databases that would take hours to try for real."""
 
 import math
-import random
 import statistics
 
 import pytest
@@ -11,30 +10,10 @@ from pgsluice_coordinator.schedule import cut, reads
 from pgsluice_coordinator.settings import Bounds, Settings
 from pgsluice_writer.catalog.model import Table
 from pgsluice_writer.errors import Cause, Setback
-from support.simulation import TICK, Database, Simulation
+from support.simulation import TICK, Database, Simulation, at_random, endless, steady
 
 SEEDS = [1, pytest.param(2, marks=pytest.mark.long)]
 WIDE = Settings(row=Bounds(1, 32))
-
-
-def steady(simulation, stream, rate, **options):
-    """`rate` is a function of the time, in rows a second."""
-    owed = [0.0]
-
-    def load(now):
-        owed[0] += rate(now) * TICK
-        simulation.send(stream, int(owed[0]), **options)
-        owed[0] %= 1
-
-    return load
-
-
-def endless(simulation, stream="row:t"):
-    def load(now):
-        if not simulation.trace.depth or simulation.trace.depth[-1] < 60_000:
-            simulation.send(stream, 20_000)
-
-    return load
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -161,16 +140,6 @@ def test_steady_single_writes_share_commits():
     trace = simulation.run(5, steady(simulation, "row:t", lambda now: 2000, per_message=1))
     assert statistics.mean(rows for _, rows, _, _ in trace.batches) >= 20
     assert trace.waits["row:t"] <= 0.1
-
-
-def at_random(simulation, rate, tables, priority="normal"):
-    chance = random.Random(1)
-
-    def load(now):
-        for _ in range(sum(chance.random() < rate * TICK / 50 for _ in range(50))):
-            simulation.send(f"row:t{chance.randrange(tables)}", 1, priority)
-
-    return load
 
 
 @pytest.mark.parametrize("rate", [100, 500])

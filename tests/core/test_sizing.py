@@ -46,3 +46,10 @@ def test_a_tables_batches_keep_within_their_share_of_the_servers_locks():
     sizes(lambda rows: 0.0, costs := Costs())
     costs.learn_locks({"t": 1000}, LockUse(0.25, grows_with_rows=True))
     assert (costs.size("t", WIDTH)[:2], costs.most_batches("t")) == ((500, "locks"), 1)
+
+
+def test_the_fixed_cost_of_a_tiny_batch_does_not_shrink_the_next():
+    costs = Costs()
+    assert sizes(lambda rows: 0.002 + rows * 1e-6, costs)[-1] == WHOLE
+    costs.learn({"t": 1}, 0.002)
+    assert costs.size("t", WIDTH).rows == WHOLE

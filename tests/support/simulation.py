@@ -4,6 +4,7 @@ This tests decisions only. Everything that touches a server is tested on real on
 """
 
 import random
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -18,7 +19,7 @@ from pgsluice_coordinator.schedule.sizing import ANY_WORK, PLAIN_WORK, Costs
 from pgsluice_coordinator.schedule.window import Chunk
 from pgsluice_coordinator.settings import Settings
 from pgsluice_writer.batch import Content, Message, Outcome, Part
-from pgsluice_writer.catalog.model import Table
+from pgsluice_writer.catalog.model import FunctionName, Table, keys_of
 from pgsluice_writer.errors import Cause, Setback
 
 TICK = 0.02
@@ -64,13 +65,18 @@ class Trace:
         return sum((b - a) * (c - b) < 0 for a, b, c in zip(sizes, sizes[1:], sizes[2:], strict=False))
 
 
+def _table(key):
+    """A function uses no table."""
+    return Table(key.function) if isinstance(key, FunctionName) else Table(key, families=frozenset([key]))
+
+
 class Simulation:
     def __init__(self, database, settings=None, seed=1):
         self.scheduler, self.database, self.trace = Scheduler(Costs()), database, Trace()
         self.scheduler.settings = settings or Settings()
         self.now, self._random = 0.0, random.Random(seed)
         self._position = self._sent = 0
-        self._unread, self._running, self._returned, self._needed = {}, {}, {}, set()
+        self._messages, self._running, self._returned, self._needed = {}, {}, {}, set()
 
     def send(self, stream, rows, priority="normal", per_message=1000):
         channel, _, owner = stream.partition("@")
@@ -81,7 +87,7 @@ class Simulation:
             size, self._position = count * ROW_BYTES, position
             message = Message(owner or "p", self._sent + 1, count, b"", content, channel, position, self.now, size)
             self._sent += count
-            self._unread.setdefault(stream, deque()).append(message)
+            self._messages.setdefault(stream, []).append(message)
             state = StreamState(stream, count, size, position, position, WIDTH, self.now, additional=True)
             self.scheduler.backlog.update([state], (), self.now, False)
             rows -= count
@@ -99,15 +105,18 @@ class Simulation:
             self.now += TICK
         return self.trace
 
-    def _turn(self):
+    def prepare(self, needed=frozenset()):
+        """Describe and read, as the leader does before each dispatch."""
         scheduler, backlog, now = self.scheduler, self.scheduler.backlog, self.now
         for channel in backlog.channels.values():
             if not channel.destinations:
-                backlog.describe(
-                    channel, {name: Table(name, families=frozenset([name])) for name in channel.name.names}
-                )
-        for read in plan_reads(backlog, self._needed, scheduler.costs, now):
+                backlog.describe(channel, {key: _table(key) for key in keys_of(channel.name)})
+        for read in plan_reads(backlog, needed, scheduler.costs, now):
             self._read(backlog.streams[read.stream], read)
+
+    def _turn(self):
+        scheduler, backlog, now = self.scheduler, self.scheduler.backlog, self.now
+        self.prepare(self._needed)
         workers = {lane: scheduler.scale(lane, now).workers for lane in LANES}
         busy = {lane: len(scheduler.flying(lane)) for lane in LANES}
         dispatch = scheduler.dispatch({lane: max(0, workers[lane] - busy[lane]) for lane in LANES}, set(), now)
@@ -125,11 +134,11 @@ class Simulation:
         self.trace.window_bytes = max(self.trace.window_bytes, sum(s.window.bytes for s in backlog.streams.values()))
 
     def _read(self, stream, read):
-        unread, parts, size = self._unread[stream.name], [], 0
-        while unread and size < read.most_bytes:
-            message = unread.popleft()
-            parts.append(Part(message, 0, message.rows))
-            size += message.size
+        sent, parts, size = self._messages[stream.name], [], 0
+        at = bisect_right(sent, read.after, key=lambda message: message.position)
+        while at < len(sent) and size < read.most_bytes:
+            parts.append(Part(sent[at], 0, sent[at].rows))
+            size, at = size + sent[at].size, at + 1
         stream.take_in(Chunk(parts, parts[-1].message.position))
         # With no shapes, the channel cannot tell these by itself.
         stream.channel.may_share = True
@@ -171,3 +180,33 @@ class Simulation:
             waits[message.channel] = max(waits.get(message.channel, 0), self.now - message.accepted_at)
         outcome = Outcome(flight.batch, work_seconds=seconds)
         self.scheduler.settle(flight, outcome, self.now)
+
+
+def steady(simulation, stream, rate, **options):
+    """`rate` is a function of the time, in rows a second."""
+    owed = [0.0]
+
+    def load(now):
+        owed[0] += rate(now) * TICK
+        simulation.send(stream, int(owed[0]), **options)
+        owed[0] %= 1
+
+    return load
+
+
+def endless(simulation, stream="row:t"):
+    def load(now):
+        if not simulation.trace.depth or simulation.trace.depth[-1] < 60_000:
+            simulation.send(stream, 20_000)
+
+    return load
+
+
+def at_random(simulation, rate, tables, priority="normal"):
+    chance = random.Random(1)
+
+    def load(now):
+        for _ in range(sum(chance.random() < rate * TICK / 50 for _ in range(50))):
+            simulation.send(f"row:t{chance.randrange(tables)}", 1, priority)
+
+    return load

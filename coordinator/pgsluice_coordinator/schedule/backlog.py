@@ -96,7 +96,7 @@ class Backlog:
             if not self.by_owner[stream.owner]:
                 del self.by_owner[stream.owner]
         if not channel.streams:
-            channel.shapes, channel.priorities = set(), set()
+            channel.shapes = set()
             self.describe(channel, {})
             self.undescribed.remove(channel)
             self.emptied[channel.name.channel] = self.channels.pop(channel.name.channel)

@@ -73,8 +73,6 @@ class Channel:
     """Until then its obstacle is taken to be there still, without another look."""
     was_hurried: bool = False
     """Its last batch took one producer's bulk writes out of turn."""
-    priorities: set[Priority] = field(default_factory=set)
-    """Those that were read since it was last empty. They usually spare finding its priority a look at its streams."""
     work: str = ""
     width: int = 1
     """These two describe the message that was last seen at its head."""
@@ -107,11 +105,8 @@ class Channel:
     @property
     def priority(self) -> Priority:
         """The highest among its waiting writes."""
-        streams = self.streams.values()
-        if "high" in self.priorities and any(stream.window.priority == "high" for stream in streams):
-            return "high"
-        is_low = "low" in self.priorities and not any(stream.window.priority == "normal" for stream in streams)
-        return "low" if is_low else "normal"
+        found = {stream.window.priority for stream in self.streams.values()}
+        return "high" if "high" in found else "normal" if "normal" in found else "low"
 
     @property
     def needs_operator(self) -> bool:
@@ -175,7 +170,6 @@ class Stream:
     """These two count all that is not yet acknowledged."""
     flying: list[tuple[int, Kind]] = field(default_factory=list)
     """For each uncommitted batch that has taken from it, the first position taken and the kind of that batch."""
-    flying_rows: int = 0
     stale: bool = False
     """What is known of it cannot be trusted. Once no batch holds any of it, it is read again from its head."""
     given_back: int = 0
@@ -212,11 +206,6 @@ class Stream:
     def next_weight(self) -> int:
         return weight_of(self.window.head) if self.window else self.shed_weight
 
-    @property
-    def waiting_rows(self) -> int:
-        has_any = bool(self.window) or self.window.has_unread
-        return max(self.depth - self.flying_rows, self.window.rows, 1 if has_any else 0)
-
     def give_back(self, position: int) -> None:
         self.given_back = min(self.given_back, position) if self.stale else position
         self.stale = True
@@ -226,7 +215,6 @@ class Stream:
         self.window.extend(chunk)
         self.shed_weight = 0
         contents = {part.message.content for part in chunk.parts}
-        channel.priorities.update(content.options.priority for content in contents)
         channel.note_shapes({shape for content in contents for shape in content.shapes})
         if not self.window.has_unread:
             self.replayed = False

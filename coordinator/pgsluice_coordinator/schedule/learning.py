@@ -19,7 +19,6 @@ def land(flight: Flight, settled: Batch, backlog: Backlog, now: float) -> Iterat
     for stream, parts in flight.by_stream.items():
         done = settled.by_stream.get(stream.name, ())
         stream.flying.remove((parts[0].message.position, flight.lead.name.kind))
-        stream.flying_rows -= _rows(parts)
         if not done or done[-1] is not parts[-1]:
             stream.give_back(parts[len(done) - 1 if done and _is_cut_short(done[-1]) else len(done)].message.position)
         if done:

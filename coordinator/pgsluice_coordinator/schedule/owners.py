@@ -39,7 +39,7 @@ def _hurried(backlog: Backlog, channel: Channel) -> list[Collection[str]]:
     owners = {stream.owner or "" for each in row_channels for stream in each.streams.values()}
     theirs = [stream for stream in channel.streams.values() if stream.owner in owners]
     streams = [stream for stream in theirs if stream.front < hurried_until(backlog, stream)]
-    streams.sort(key=lambda each: (each.tried_in_vain_at, each.waiting_rows))
+    streams.sort(key=lambda each: (each.tried_in_vain_at, each.depth))
     return [(stream.owner or "",) for stream in streams]
 
 

@@ -16,14 +16,6 @@ FINDING_SECONDS = 90.0
 KEEP_FEWER_BELOW, KEEP_MORE_ABOVE = 1 / 3, 1 / 2
 
 
-class Load(NamedTuple):
-    demand: int
-    """Batches that are running or waiting."""
-    busy: int
-    calls: int
-    """Workers that have a batch, and those among them that have a call."""
-
-
 class Decision(NamedTuple):
     workers: int
     reason: str
@@ -60,13 +52,14 @@ class Scaler:
         """Keep fewer than the server allowed, so that an application or an operator can still get in."""
         self._connections, self._refused_at = max(1, connections - connections // 4), now
 
-    def decide(self, load: Load, bounds: Bounds, now: float) -> Decision:
-        demand, busy, calls = load
-        if bounds != self._bounds or now - self._saturated_at > FINDING_SECONDS:
+    def decide(self, demand: int, busy: int, bounds: Bounds, now: float) -> Decision:
+        """`demand` counts the batches that are running or waiting, and `busy` those that are running."""
+        # A trial among the few connections that the server allows would keep the pool that small afterwards.
+        if bounds != self._bounds or now - self._saturated_at > FINDING_SECONDS or self._lacks_connections(now):
             self._bounds = bounds
             self._restart_trials(now)
         self._run_trials(demand, bounds, now)
-        self.cap, why = self._cap(calls, bounds, now)
+        self.cap, why = self._cap(bounds, now)
         workers, wanted = self.decision.workers, min(max(demand, bounds.min), self.cap)
         # A steady load's demand wavers by one, which is no reason to close a connection and open it again.
         if wanted + (wanted > bounds.min) >= workers:
@@ -82,13 +75,16 @@ class Scaler:
             self.decision = Decision(workers - 1, "the backlog has drained")
         return self.decision
 
-    def _cap(self, calls: int, bounds: Bounds, now: float) -> tuple[int, str]:
+    def _cap(self, bounds: Bounds, now: float) -> tuple[int, str]:
         caps = [(bounds.max, f"the maximum is {bounds.max}")]
         if self._ceiling is not None:
-            caps.append((max(self._ceiling, calls + 1), self._finding))
-        if now - self._refused_at < SETTLE_SECONDS:
+            caps.append((self._ceiling, self._finding))
+        if self._lacks_connections(now):
             caps.append((self._connections, "the database has no free connection"))
         return min(caps, key=lambda cap: cap[0])
+
+    def _lacks_connections(self, now: float) -> bool:
+        return now - self._refused_at < SETTLE_SECONDS
 
     def _restart_trials(self, now: float) -> None:
         self._ceiling: int | None = None

@@ -9,7 +9,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import chain, count
 
 from pgsluice.wire.names import LANES, Lane
 from pgsluice_coordinator.aside.choosing import needs_operator
@@ -22,7 +22,7 @@ from pgsluice_coordinator.schedule.owners import MAX_STREAMS_WALKED, note_tried_
 from pgsluice_coordinator.schedule.pace import Occasion
 from pgsluice_coordinator.schedule.retries import Retries
 from pgsluice_coordinator.schedule.room import Room
-from pgsluice_coordinator.schedule.scaling import Decision, Load, Scaler
+from pgsluice_coordinator.schedule.scaling import Decision, Scaler
 from pgsluice_coordinator.schedule.sizing import ANY_WORK, MAX_BATCH_BYTES, Costs, Size
 from pgsluice_coordinator.schedule.standing import LATELY_SECONDS, State
 from pgsluice_coordinator.settings import Settings
@@ -57,8 +57,6 @@ class Scheduler:
         self.flights: list[Flight] = []
         self._retries = Retries()
         self._tags = tags or map(str, count(1))
-        self._recent: dict[Lane, dict[Channel, float]] = {lane: {} for lane in LANES}
-        """The last two channels that each lane served."""
 
     @property
     def only_held(self) -> bool:
@@ -85,8 +83,7 @@ class Scheduler:
             if demand > 2 * bounds.max:
                 break  # The exact figure would cost much for nothing.
         self.demand[lane] = math.ceil(demand)
-        load = Load(self.demand[lane], len(flying), sum(flight.is_call for flight in flying))
-        return self.scalers[lane].decide(load, bounds, now)
+        return self.scalers[lane].decide(self.demand[lane], len(flying), bounds, now)
 
     def dispatch(self, free: Mapping[Lane, int], filling: set[Channel], now: float) -> Dispatch:
         """`free` counts idle workers. Channels in `filling` are being read, and will soon have a fuller batch."""
@@ -183,8 +180,9 @@ class Scheduler:
             return True
         if channel.name.kind == "call" or channel.standing.setback:
             return sum(bool(flight.is_call or flight.lead.standing.setback) for flight in flying) >= cap - 1
-        others = [at for other, at in self._recent[channel.lane].items() if other is not channel]
-        return channel.pace.flying > 0 and now - max(others, default=-math.inf) < LATELY_SECONDS
+        known = chain(self.backlog.channels.values(), self.backlog.emptied.values())
+        others = (other for other in known if other is not channel and other.lane == channel.lane)
+        return channel.pace.flying > 0 and any(now - other.pace.waiting_since < LATELY_SECONDS for other in others)
 
     def _serve_lane(self, lane: Lane, workers: int, filling: set[Channel], result: Dispatch, now: float) -> None:
         """Each channel gets one batch before any gets a second."""
@@ -194,15 +192,12 @@ class Scheduler:
         while workers and channels:
             served = []
             for channel in sorted(channels, key=_rank):
-                needed_before = len(result.needed)
                 if workers and (flight := self._serve(channel, filling, result, now)):
                     result.flights.append(flight)
                     served.append(channel)
                     if any(stream.window.has_unread for stream in channel.streams.values()):
                         filling.add(channel)
                     workers -= 1
-                elif len(result.needed) > needed_before:
-                    workers -= 1  # Its worker is kept for it.
             channels = served
 
     def _serve(self, channel: Channel, filling: set[Channel], result: Dispatch, now: float) -> Flight | None:
@@ -220,7 +215,8 @@ class Scheduler:
             return self._cut(channel, "full", filling, result, now)
         if channel in filling or (result.horizon < math.inf and channel.last_position >= result.horizon):
             return None  # It could take only some of its writes now, and all of them in a moment.
-        if occasion := self._occasion(channel, now):
+        gathers = self.settings.wait_for_partial_batches
+        if occasion := channel.pace.occasion_at(channel.priority, now) if gathers else "flush":
             return self._cut(channel, occasion, filling, result, now)
         result.wake_at = min(result.wake_at, channel.pace.due_at(channel.priority))
         return None
@@ -229,11 +225,6 @@ class Scheduler:
         windows = [stream.window for stream in channel.streams.values()]
         has_the_rows = sum(window.rows for window in windows) >= self.size(channel).rows
         return has_the_rows or sum(window.bytes for window in windows) >= MAX_BATCH_BYTES
-
-    def _occasion(self, channel: Channel, now: float) -> Occasion | None:
-        if sum(stream.waiting_rows for stream in channel.streams.values()) >= self.size(channel).rows:
-            return "age"  # It has a full batch, which there is no room to read whole.
-        return channel.pace.occasion_at(channel.priority, now) if self.settings.wait_for_partial_batches else "flush"
 
     def _cut(
         self, channel: Channel, occasion: Occasion, filling: set[Channel], result: Dispatch, now: float
@@ -291,15 +282,11 @@ class Scheduler:
             other.company = max(other.company, len(company))
         for stream, parts in taken.by_stream.items():
             stream.flying.append((parts[0].message.position, lead.name.kind))
-            stream.flying_rows += sum([part.stop - part.start for part in parts])
             channel, content = stream.channel, (stream.window.head if stream.window else parts[-1].message).content
             channel.obstacle, channel.work, channel.width = None, content.work, content.width
         for each in leads:
             each.obstacle = None
             each.pace.note_dispatch(occasion, taken.limit, each.has_more, now)
-        recent = self._recent[flight.lane]
-        recent.pop(lead, None)
-        self._recent[flight.lane] = dict([*recent.items(), (lead, now)][-2:])
         return flight
 
     def _batch_of(self, taken: Cut, is_shared: bool, known_until: int, now: float) -> Batch:

@@ -117,18 +117,12 @@ class Costs:
         return max(1, round(2 * LOCK_SHARE / share)) if share else math.inf
 
     def learn(self, rows: Mapping[str, int], seconds: float, scanning: Collection[str] = ()) -> None:
-        """A mixed batch's time is shared out as it was expected to be, unless a scan accounts for it."""
-        usual = seconds / sum(rows.values())
-        expected = {
-            work: count * (self._known[work].row_seconds if work in self._known else usual)
-            for work, count in rows.items()
-            if count
-        }
-        total = sum(expected.values()) or 1.0
-        for work, share in expected.items():
+        """Each row of a mixed batch gets an equal share of its time, unless a scan accounts for that."""
+        row_seconds = 0.0 if scanning else seconds / sum(rows.values())
+        for work in filter(rows.get, rows):
             cost = self._known[work] = self._known.pop(work, Cost(0, 0))
             cost.rows = cost.rows * MEMORY + rows[work]
-            cost.seconds = cost.seconds * MEMORY + (0.0 if scanning else seconds * share / total)
+            cost.seconds = cost.seconds * MEMORY + rows[work] * row_seconds
             cost.proven_rows, cost.scans = max(cost.proven_rows, rows[work]), work in scanning
             cost.commits_since_refusal += 1
             if rows[work] >= cost.refused_rows:

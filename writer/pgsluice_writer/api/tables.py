@@ -9,12 +9,10 @@ from pgsluice_writer.statement.effects import (
     Effects,
     Families,
     Reason,
-    Touched,
     channel_effects,
     code_conflict,
     code_writes_what_is_used,
     must_follow,
-    possible_effects,
     union,
 )
 from pgsluice_writer.statement.held import described, why_held
