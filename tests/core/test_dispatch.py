@@ -1,12 +1,9 @@
 """Each of the scheduler's smaller rules, under a load that shows what it is for."""
 
-import pytest
-
 from pgsluice_coordinator.schedule import cut, reads, sharing
-from pgsluice_coordinator.schedule.owners import MAX_STREAMS_WALKED
 from pgsluice_coordinator.schedule.sizing import ANY_WORK, Costs
 from pgsluice_coordinator.settings import Bounds, Settings
-from pgsluice_writer.batch import Caution
+from pgsluice_writer.batch import Caution, Outcome
 from pgsluice_writer.errors import Cause, Setback
 from support.simulation import TICK, Database, Simulation, at_random, endless, steady
 
@@ -116,6 +113,16 @@ def test_a_busy_table_lets_the_pool_shrink_when_the_server_is_short_of_connectio
     assert most_at_once(simulation, 3, load) == 8
 
 
+def test_a_busy_table_does_not_take_the_worker_that_a_shrinking_pool_keeps_for_small_ones():
+    simulation = Simulation(Database())
+    simulation.run(3, endless(simulation))
+    scheduler, now = simulation.scheduler, simulation.now
+    scheduler.scalers["row"].refused(4, now)
+    scheduler.settle(oldest := scheduler.flights[0], Outcome(oldest.batch, work_seconds=0.5), now)
+    assert scheduler.scale("row", now).workers == len(scheduler.flights) + 1 > 4
+    assert not scheduler.dispatch({"row": 1, "bulk": 0}, set(), now).flights
+
+
 def test_calls_leave_a_worker_for_bulk_writes():
     simulation = Simulation(Database(QUICK, slow_tables={f"f{number}": 60 for number in range(6)}))
     for number in range(6):
@@ -173,24 +180,33 @@ def test_demand_is_counted_only_until_it_is_past_all_bounds():
     assert simulation.scheduler.scale("row", 0.0).workers == 8 and simulation.scheduler.demand["row"] < 20
 
 
-@pytest.fixture
-def walked(monkeypatch):
-    streams, run = [], cut._Walk.run
-    monkeypatch.setattr(cut._Walk, "run", lambda walk, own: (streams.extend(own), run(walk, own)))
-    return streams
-
-
-def test_thousands_of_blocked_callers_neither_freeze_the_leader_nor_starve_a_free_one(walked):
+def test_one_dispatch_looks_at_only_so_many_blocked_streams(monkeypatch):
+    walked, run = [], cut._Walk.run
+    monkeypatch.setattr(cut._Walk, "run", lambda walk, streams: (walked.extend(streams), run(walk, streams)))
     simulation = Simulation(Database())
-    for number in range(1500):
+    simulation.send("row:paused", 1)
+    simulation.scheduler.backlog.channels["row:paused"].paused = True
+    for number in range(300):
+        simulation.send(f"row:paused,t{number}", 1)
+    simulation.run(TICK)
+    assert 0 < len(walked) < 10_000  # Each of them against all the others would be 90,000.
+
+
+def test_hundreds_of_blocked_callers_do_not_starve_a_free_one():
+    simulation = Simulation(Database())
+    for number in range(300):
         simulation.send(f"bulk:paused@p{number}", 1)
         simulation.send(f"call:f@p{number}", 1)
     simulation.send("call:f@free", 1)
     simulation.scheduler.backlog.channels["bulk:paused"].paused = True
-    while not simulation.trace.batches:
-        walked.clear()
-        simulation.run(TICK)
-        assert len(walked) <= 4 * MAX_STREAMS_WALKED and simulation.now < 600
+    assert [name for name, *_ in simulation.run(5).batches] == ["f"]
+
+
+def test_large_messages_take_turns():
+    simulation = Simulation(Database())
+    for number in range(3):
+        simulation.send(f"row:t{number}", 2_000_000, per_message=2_000_000)
+    assert most_at_once(simulation, 2) == 1
 
 
 def test_streams_that_a_batch_needs_are_read_within_the_bound_on_memory(monkeypatch):
