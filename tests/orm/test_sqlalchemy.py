@@ -16,6 +16,7 @@ from pgsluice._queued import session_settings
 from pgsluice._send.background import courier
 from pgsluice.sqlalchemy import queued
 from pgsluice.testing import RecordingProducer
+from support.code import trigger
 from support.twins import drain_here, serve_here
 
 TABLES = """create table account (id serial primary key, hits int, rev int); insert into account (hits) values (0);
@@ -253,3 +254,16 @@ def test_a_write_that_is_lost_after_the_commit_is_logged_and_raises_from_the_nex
     for ask in (receipt.wait, db.flush):
         with pytest.raises(QueueFull):
             ask(0)
+
+
+@pytest.mark.parametrize("body", ["return new", "notify told; return new"], ids=["shared", "a transaction each"])
+def test_a_time_in_a_statements_text_is_read_in_each_senders_zone(stack, body):
+    stack.sql("create table log (n int, at timestamptz);" + trigger("before insert", "log", body))
+    db, url, hours = stack.producer(), url_of(stack, "psycopg"), {"UTC": 12, "Asia/Tokyo": 3}
+    for zone, hour in [*hours.items()] * 3:
+        engine = sa.create_engine(url, poolclass=sa.NullPool, connect_args={"options": f"-c timezone={zone}"})
+        with orm.Session(engine) as session, session.begin():
+            queued(session, db).execute(sa.text("insert into log values (:n, '2030-01-01 12:00')"), {"n": hour})
+    drain_here(stack)
+    found = stack.sql("select n, extract(hour from at at time zone 'UTC')::int, count(*) from log group by 1, 2")
+    assert sorted(found) == [(3, 3, 3), (12, 12, 3)]

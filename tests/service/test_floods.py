@@ -3,9 +3,9 @@
 import pytest
 
 from pgsluice_coordinator.schedule import sizing
-from pgsluice_writer.commit.session import Session
+from pgsluice_writer.commit.session import Session, _Exchange
 from support.code import function, trigger
-from support.twins import drain_here, start_at_full_size
+from support.twins import drain_here, serve_here, start_at_full_size
 
 BAD = 1500
 TABLE = "create table t (id int primary key, n int check (n >= 0));"
@@ -97,3 +97,23 @@ def test_writes_that_wait_for_the_same_earlier_ones_share_round_trips(stack, tri
     drain_here(stack)
     assert stack.sql("select version from lines order by 1") == [(version,) for version in range(200, 300)]
     assert len(trips) < 60
+
+
+def test_statements_are_not_parsed_again_after_each_bad_write(stack, monkeypatch):
+    monkeypatch.setattr("pgsluice_writer.commit.kept.EXPIRY_SECONDS", 600)
+    parsed, prepare = [], _Exchange._prepare
+    monkeypatch.setattr(_Exchange, "_prepare", lambda *given: parsed.append(given[2].sql) or prepare(*given))
+    stack.sql(TABLE)
+    stack.producer().insert_many("t", [{"id": key, "n": -1 if key % 10 == 0 else 1} for key in range(1000)])
+    drain_here(stack)
+    assert stack.value("select count(*) from pgsluice.failed") == 100
+    assert 0 < sum(b"failed (" in sql for sql in parsed) < 20
+
+
+def test_code_may_drop_its_sessions_prepared_statements(stack):
+    stack.sql(TABLE + function("f(n int)", "execute 'deallocate all'; insert into t values (n, 1)"))
+    db = stack.producer()
+    with serve_here(stack):
+        for key in range(3):
+            db.call("f", [key]).wait(30)
+    assert stack.value("select count(*) from t") == 3

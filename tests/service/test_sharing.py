@@ -156,7 +156,7 @@ def test_a_kept_update_does_not_outlast_a_change_of_type(stack, rows):
 def test_an_update_that_was_planned_for_a_tiny_table_is_kept_only_while_it_is_fresh(
     stack, monkeypatch, seconds, is_read_whole
 ):
-    monkeypatch.setattr(kept, "SEARCH_SECONDS", seconds)
+    monkeypatch.setattr(kept, "EXPIRY_SECONDS", seconds)
     stack.sql("create table t (id int primary key, n int) with (autovacuum_enabled = off); insert into t values (0)")
     stack.sql("analyze t")
     db = stack.producer()

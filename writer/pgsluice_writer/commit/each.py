@@ -25,6 +25,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from pgsluice_writer.catalog.closure import Closure
 from pgsluice_writer.commit.execute import MIN_UNNEST_ROWS, Execution
 from pgsluice_writer.commit.transaction import COMMIT, IMMEDIATE, Transactions
@@ -56,6 +58,13 @@ async def commit_each(
     transactions: Transactions, units: Sequence[Unit], lock_seconds: float, grouping: Grouping
 ) -> Reached:
     return await _Stretch(transactions, units, lock_seconds, grouping).commit()
+
+
+def _kept_briefly(command: Command) -> Command:
+    """A bad write, or a value that is waited for, ends a round trip. The next must not parse everything again."""
+    if not command.is_kept:
+        command = replace(command, is_kept=True, expires=True)
+    return command
 
 
 class _Stretch:
@@ -118,7 +127,12 @@ class _Stretch:
         return Reached(settled, stuck)
 
     async def run(self, commands: Iterable[Command], replies: list[Reply]) -> None:
-        await self._transactions.session.run(self._in_transactions(commands), replies, by_name=True)
+        session, commands = self._transactions.session, self._in_transactions(commands)
+        # A pooler loses prepared statements between round trips, and unknown code may drop them.
+        if session.connection.is_direct and not self._code.leaves_state:
+            await session.run(map(_kept_briefly, commands), replies)
+        else:
+            await session.run(commands, replies, by_name=True)
 
     async def _begin(self) -> None:
         """The catalog is checked beforehand, since these writes may change it, as a partitioning trigger does."""

@@ -5,7 +5,7 @@ on to the types that its parameters first had, so all are dropped when a table i
 out of date even so fails, or its commit's check of the catalog does, and nothing is concluded from either.
 
 An update or delete also holds on to its way of finding rows, and reading a whole table is the best way only while the
-table is tiny. So those statements are planned afresh every second.
+table is tiny. So those statements are planned afresh every second. So are those of writes with a transaction each.
 """
 
 import math
@@ -20,15 +20,15 @@ Signature = tuple[bytes, Sequence[int]]
 
 # Each takes a few tens of kilobytes in the server.
 MAX_KEPT = 256
-SEARCH_SECONDS = 1.0
+EXPIRY_SECONDS = 1.0
 
 
 class KeptStatements:
     def __init__(self) -> None:
         self.names: dict[Signature, bytes] = {}
         """Those that the server has confirmed, and that may still be used."""
-        self._searches: list[Signature] = []
-        self._searches_expire_at = -math.inf
+        self._expiring: list[Signature] = []
+        self._expire_at = -math.inf
         self._count = 0
         """How many the server may have. Those that have expired stay there until all are dropped."""
         self._tables: dict[Key, Table] = {}
@@ -38,22 +38,22 @@ class KeptStatements:
         """Behind a pooler, the backend may still have another session's, from a run that failed."""
         return b"%b_%d" % (self._prefix, next(self._numbers))
 
-    def add(self, signature: Signature, name: bytes, is_search: bool) -> None:
+    def add(self, signature: Signature, name: bytes, expires: bool) -> None:
         self.names[signature] = name
         self._count += 1
-        if is_search:
-            self._searches.append(signature)
+        if expires:
+            self._expiring.append(signature)
 
     def clear(self, is_certain: bool = True) -> None:
         """Call it when the server is told to drop them all. If it may not have, it is told again at the next BEGIN."""
-        self.names, self._searches, self._count = {}, [], 0 if is_certain else MAX_KEPT + 1
+        self.names, self._expiring, self._count = {}, [], 0 if is_certain else MAX_KEPT + 1
 
     def must_drop_for(self, tables: Destinations, now: float) -> bool:
         """Call it before writing to these tables. If it says so, all statements must be deallocated first."""
-        if now >= self._searches_expire_at:
-            for signature in self._searches:
+        if now >= self._expire_at:
+            for signature in self._expiring:
                 self.names.pop(signature, None)
-            self._searches, self._searches_expire_at = [], now + SEARCH_SECONDS
+            self._expiring, self._expire_at = [], now + EXPIRY_SECONDS
         is_outdated = any(self._tables.get(key, table) is not table for key, table in tables.items())
         if must_drop := is_outdated or max(self._count, len(self._tables)) > MAX_KEPT:
             self.clear()

@@ -252,7 +252,7 @@ class _Exchange:
                 continue
             elif is_parsing and command.is_kept and self._may_keep and not command.replan:
                 statement = command.sql, command.types
-                self._kept.add(statement, self._names[statement], command.is_search)
+                self._kept.add(statement, self._names[statement], command.expires)
             elif command.wants_reply and not is_parsing:
                 self._replies.append(reply_of(command, result))
             elif command.take_rows and not is_parsing:

@@ -54,7 +54,7 @@ def unnest_command(
         return None
     data, types, formats = zip(*arrays, strict=True) if arrays else ((), (), ())
     command = Command(sql.unnest(statement, report_misses), data, types, formats, MANY_WRITES)
-    command.wants_reply = command.is_search = not statement.inserts
+    command.wants_reply = command.expires = not statement.inserts
     command.is_kept, command.table = statement.has_one_plan, statement.shape.table
     return command
 

@@ -27,8 +27,8 @@ class Command(msgspec.Struct, gc=False):
     """It must be parsed again, even if the same statement has been prepared."""
     is_kept: bool = False
     """Its plan suits any values, so the session may keep it for later commits."""
-    is_search: bool = False
-    """It is an update or a delete, whose plan suits only its table's present size."""
+    expires: bool = False
+    """It is kept only for a moment, as an update must be, whose plan suits only its table's present size."""
     table: Name | None = None
     """The table that it writes, as the producer spelled it."""
     take_rows: Callable[[Rows], None] | None = None

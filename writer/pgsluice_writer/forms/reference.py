@@ -125,7 +125,7 @@ class Binder:
             else:
                 command = self.bind(text, values, write)
             command.replan, command.has_binary_reply, command.table = replan, returns_rows, table
-            command.is_kept, command.is_search = has_one_plan and write == MANY_WRITES and not nulls, not inserts
+            command.is_kept, command.expires = has_one_plan and write == MANY_WRITES and not nulls, not inserts
             command.wants_reply = wants_reply
             yield command
 
@@ -160,7 +160,7 @@ class Binder:
                 raise Failed(parse, write)
             command.sql, command.table = query_sql(statement, parse, returning), table
             command.replan = replan or parse.outline.may_fail_when_planned or not parse.canonical
-            command.is_kept, command.is_search = write == MANY_WRITES, not (statement.inserts and statement.is_simple)
+            command.is_kept, command.expires = write == MANY_WRITES, not (statement.inserts and statement.is_simple)
             command.wants_reply, command.has_binary_reply = wants_reply, asks
             yield command
 
