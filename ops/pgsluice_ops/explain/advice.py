@@ -14,7 +14,7 @@ from pgsluice_ops.errors import CommandError
 from pgsluice_ops.explain.ask import names_followed
 from pgsluice_ops.explain.operations import Operation, operation_of, reasons_of
 from pgsluice_ops.target import Connection, Target
-from pgsluice_ops.text import counted
+from pgsluice_ops.text import counted, duration
 from pgsluice_writer.api.committing import Session, parsed_without_values, server_for_tool
 from pgsluice_writer.api.tables import way_of
 from pgsluice_writer.errors import Cause, Setback
@@ -74,7 +74,7 @@ def lines_of(advice: list[Advice]) -> Iterator[str]:
         if rank > 1:
             yield ""
         yield f"{rank}. {' '.join(each.query.split())[:400]}"
-        yield f"  {counted(each.calls, 'call')} took {each.seconds:,.1f} s: {each.share:.0%} of all statements' time."
+        yield f"  {counted(each.calls, 'call')} took {duration(each.seconds)}: {each.share:.0%} of all statements' time."
         yield from (f"  {line}" for line in (reasons_of(each.how) if each.how else [f"Not judged: {each.reason}."]))
 
 

@@ -3,7 +3,7 @@
 -- It changes nothing, and returns "erased", if a stream may lack entries that the service has not applied. Nor does
 -- it, and it returns nil, if a stream no longer starts with the entries that were applied.
 -- Otherwise returns the streams that end in entries which no survey will show.
--- ARGV: what entries.acknowledgement packs, the lifetime of a producer, the last commits, the lifetime of returned
+-- ARGV: what acknowledgements.py packs, the lifetime of a producer, the last commits, the lifetime of returned
 -- values, and the most bytes for those, and again for verdicts.
 local streams, marks, verdicts, returned, added, removed = unpack(cmsgpack.unpack(ARGV[1]))
 local lifetime, most_bytes, MAX_COMMITTED = ARGV[2], tonumber(ARGV[5]), 100

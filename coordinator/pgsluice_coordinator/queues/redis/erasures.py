@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, Self
 import msgspec
 
 from pgsluice.wire.names import StreamName
-from pgsluice_coordinator.queues.redis.entries import packed_name
+from pgsluice_coordinator.queues.redis.acknowledgements import packed_name
 from pgsluice_writer.batch import Message
 
 Gap = tuple[int, int]

@@ -19,6 +19,7 @@ from pgsluice_coordinator.database import Database
 from pgsluice_coordinator.losses import Loss, record_loss
 from pgsluice_coordinator.queues import AsideSpan, HighWater, Leadership, Overview, Survey, Watch
 from pgsluice_coordinator.queues.redis import entries as stored
+from pgsluice_coordinator.queues.redis.acknowledgements import acknowledgement, last_commit
 from pgsluice_coordinator.queues.redis.client import RedisClient
 from pgsluice_coordinator.queues.redis.erasures import Audit, Holding, Pending
 from pgsluice_coordinator.queues.redis.history import Commit, erased_writes
@@ -174,11 +175,11 @@ class RedisSource:
         return list(map(stored.channels_before, calls, records))
 
     async def acknowledge(self, outcomes: Sequence[Outcome], aside: Sequence[Message] = ()) -> list[str]:
-        self._commits.extend(filter(None, (stored.last_commit(each.batch) for each in outcomes)))
+        self._commits.extend(filter(None, (last_commit(each.batch) for each in outcomes)))
         from_aside = (part for each in outcomes if each.batch.is_from_aside for part in each.batch.parts)
         added, removed = list(map(AsideSpan.of, aside)), [AsideSpan.of(part.message) for part in from_aside]
         news = [each for outcome in outcomes for each in outcome.results]
-        return await self._acknowledge(stored.acknowledgement([each.batch for each in outcomes], news, added, removed))
+        return await self._acknowledge(acknowledgement([each.batch for each in outcomes], news, added, removed))
 
     async def told_aside(self) -> list[AsideSpan]:
         [places] = await self._redis.execute([("ZRANGE", self._redis.key("aside"), 0, -1)])
@@ -193,13 +194,13 @@ class RedisSource:
             self._database.connection.check_durable()
             numbers = [(each.producer, each.first, each.last) for each in spans]
             news = [*await self._verdicts_in(numbers), *await self._returned_in(numbers)]
-            await self._acknowledge(stored.acknowledgement([], news, [], spans))
+            await self._acknowledge(acknowledgement([], news, [], spans))
 
-    async def _acknowledge(self, acknowledgement: bytes) -> list[str]:
+    async def _acknowledge(self, packed: bytes) -> list[str]:
         if not self._commits:
             # These writes are dropped on the word of earlier commits, which the database must then never lose.
             self._commits.extend(await self._database.fetch(_LAST_COMMITS))
-        arguments = acknowledgement, RECEIPT_SECONDS, msgspec.msgpack.encode(list(self._commits))
+        arguments = packed, RECEIPT_SECONDS, msgspec.msgpack.encode(list(self._commits))
         bounds = RETURNED_SECONDS, int(default_queue_bytes(self._redis.connection.info) * RECEIPTS_SHARE)
         if (strays := await self._redis.run(ACKNOWLEDGE, *arguments, *bounds, repeatable=False)) is None:
             raise Setback(Cause.OVERTAKEN, "something else has changed the queue")
