@@ -74,7 +74,8 @@ def lines_of(advice: list[Advice]) -> Iterator[str]:
         if rank > 1:
             yield ""
         yield f"{rank}. {' '.join(each.query.split())[:400]}"
-        yield f"  {counted(each.calls, 'call')} took {duration(each.seconds)}: {each.share:.0%} of all statements' time."
+        calls = counted(each.calls, "call")
+        yield f"  {calls} took {duration(each.seconds)}: {each.share:.0%} of all statements' time."
         yield from (f"  {line}" for line in (reasons_of(each.how) if each.how else [f"Not judged: {each.reason}."]))
 
 
