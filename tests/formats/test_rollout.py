@@ -7,7 +7,7 @@ import pytest
 
 from formats.released import unmigrated
 from pgsluice_writer.schema import VERSION
-from support import QUEUES_BY_LENGTH, eventually
+from support import QUEUES, QUEUES_BY_LENGTH, eventually
 
 DDL = "create table log (id serial, n int); create table total (id int primary key, n int)"
 # It writes until its input is closed, and then prints how many requests it made.
@@ -66,7 +66,8 @@ def test_only_a_new_leader_migrates_and_writes_never_stop(postgres, queue, relea
         assert "newer pgsluice" in release.cli(stack, "serve", "--until-empty", check=False).stderr
 
 
-def test_the_last_releases_failed_writes_and_followers_open_whole(postgres, release):
+@pytest.mark.parametrize("queue", QUEUES_BY_LENGTH)
+def test_the_last_releases_failed_writes_and_followers_open_whole(postgres, queue, release):
     writes = """if True:
         from pgsluice import Producer
         with Producer() as db:
@@ -77,7 +78,8 @@ def test_the_last_releases_failed_writes_and_followers_open_whole(postgres, rele
             db.increment("total", {"n": 5}, where={"id": 1})
             db.increment("total", {"n": 7}, where={"id": 2})
     """
-    with unmigrated(postgres, "redis", DDL + "; insert into total values (9, 0)") as stack:
+    with unmigrated(postgres, queue, DDL + "; insert into total values (9, 0)") as stack:
+        release.cli(stack, "serve", "--until-empty")
         release.run(stack, "-c", writes)
         release.cli(stack, "serve", "--until-empty")
         stack.drain()
@@ -105,3 +107,32 @@ def test_the_last_release_holds_a_bundle_whole_until_it_is_upgraded(postgres, re
         stack.drain()
         assert stack.value("select array_agg(n order by id) from log where n >= 0") == [0, 1, 2]
         assert stack.sql("table total") == [(1, 3)] and stack.sql("table pgsluice.losses") == []
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("queue", QUEUES)
+def test_the_last_releases_backlog_keys_and_configuration_open_whole(postgres, queue, release):
+    writes = """if True:
+        from pgsluice import Add, Producer
+        with Producer() as db:
+            db.insert("log", {"n": -1}, idempotency_key="once")
+            db.insert_many("log", ({"n": n} for n in range(1000)))
+            db.background().upsert("total", {"id": 1, "old": Add(1)})
+            with db.with_tags({"try": 1}).with_settings({"app.step": 2}).transaction() as tx:
+                tx.insert("total", {"id": tx.insert("log", {"n": -2})["id"], "n": 0})
+            db.call("add", [10])
+    """
+    function = "create function add(more int) returns void language sql as 'update total set n = n + more where id = 1'"
+    with unmigrated(postgres, queue, f"{DDL}; {function}") as stack:
+        release.cli(stack, "serve", "--until-empty")
+        release.cli(stack, "alias", "total", "--column", "old=n")
+        release.cli(stack, "bounds", "--max", "5")
+        release.run(stack, "-c", writes)
+        release.cli(stack, "serve", "--until-empty")
+        release.run(stack, "-c", writes)
+        stack.drain()
+        logged = stack.value("select array_agg(n order by id) from log")
+        assert logged == [-1, *range(1000), -2, *range(1000), -2]
+        assert stack.sql("select n from total order by id") == [(22,), (0,), (0,)]
+        status = stack.status()
+        assert (status["lanes"]["row"]["max"], status["failed"], status["room"]["losses"]) == (5, 0, 0)
