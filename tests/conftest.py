@@ -4,7 +4,7 @@ import tempfile
 import pytest
 
 from pgsluice_ops.servers import PrivatePostgres
-from support import QUEUES, Stack, free_port, new_database
+from support import QUEUES_BY_LENGTH, Stack, free_port, new_database
 from support.stack import create_queue
 
 # A developer's own PGSLUICE_ and libpq variables must never lead a test to a real server.
@@ -34,7 +34,7 @@ def stack(postgres):
         yield installation
 
 
-@pytest.fixture(params=QUEUES)
+@pytest.fixture(params=QUEUES_BY_LENGTH)
 def any_stack(request, postgres):
     with Stack(postgres, queue=request.param) as installation:
         yield installation

@@ -18,6 +18,7 @@ from support import COMMAND, eventually
 TINY = ("--scale", "0.002", "--repeat", "1")
 
 
+@pytest.mark.long
 def test_both_queues_on_own_servers(own_servers):
     options = ["--own-servers", "--only", "buffered-updates", "--queue", "both", "--markdown", *TINY]
     done = own_servers.cli("bench", *options, "--output", "run.json", "--plot", "run.svg")

@@ -20,7 +20,7 @@ from pgsluice._send.frames import sources
 from pgsluice_writer.commit import execute
 from pgsluice_writer.forms import framing
 from pgsluice_writer.order import rounds
-from support import QUEUES_BY_LENGTH
+from support import QUEUES
 from support.alone import Alone
 from support.twins import Twins, start_at_full_size
 
@@ -136,7 +136,8 @@ WAYS = {
 
 
 @pytest.mark.timeout(180 + 2 * CASES)
-@pytest.mark.parametrize("queue", QUEUES_BY_LENGTH)
+@pytest.mark.parametrize("queue", QUEUES)
+@pytest.mark.long
 def test_every_way_of_sending_gives_the_same_tables_and_failures(postgres, queue, monkeypatch):
     start_at_full_size(monkeypatch)
     monkeypatch.setattr(execute, "MIN_UNNEST_ROWS", 2)

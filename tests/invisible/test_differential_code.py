@@ -22,7 +22,7 @@ from pgsluice_writer.catalog.closure import Closure, Need, Packing
 from pgsluice_writer.catalog.walk import Walk
 from pgsluice_writer.commit import execute, in_order, supply
 from pgsluice_writer.commit.transaction import Transactions
-from support import QUEUES
+from support import QUEUES_BY_LENGTH
 from support.code_twins import CodeTwins
 from support.generated_code import Programs, Traffic
 from support.twins import Twins, configure
@@ -87,7 +87,7 @@ def packings(monkeypatch):
 
 
 @pytest.mark.timeout(180 + EXAMPLES)
-@pytest.mark.parametrize("queue", QUEUES)
+@pytest.mark.parametrize("queue", QUEUES_BY_LENGTH)
 def test_batching_is_invisible_to_code(postgres, queue, cases, packings):
     reached, numbers = Counter(), range(FIRST_PROGRAM, FIRST_PROGRAM + -(-EXAMPLES // SEQUENCES_A_PROGRAM))
     with open_twins(postgres, queue, workers=3) as code_twins:

@@ -56,7 +56,7 @@ def check(twins, case):
     return twins.recorder.forms
 
 
-@pytest.mark.parametrize("is_hot", [False, True], ids=["mixed", "hot rows"])
+@pytest.mark.parametrize("is_hot", [pytest.param(False, marks=pytest.mark.long), True], ids=["mixed", "hot rows"])
 @pytest.mark.parametrize("queue", QUEUES_BY_LENGTH)
 def test_statements_give_what_psycopg_does(postgres, queue, is_hot, monkeypatch, caplog):
     start_at_full_size(monkeypatch)

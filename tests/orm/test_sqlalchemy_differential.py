@@ -159,7 +159,9 @@ async def compare_statements(twins, seed, driver):
     return Counter(failures=len(failures), rows=len(twins.alone.execute("table thing").fetchall()))
 
 
-@pytest.mark.parametrize("driver", ["psycopg", "psycopg2", "asyncpg"])
+@pytest.mark.parametrize(
+    "driver", ["psycopg", *(pytest.param(each, marks=pytest.mark.long) for each in ("psycopg2", "asyncpg"))]
+)
 @pytest.mark.parametrize("twins", ["redis", pytest.param("postgres", marks=pytest.mark.long)], indirect=True)
 def test_queued_leaves_the_tables_as_the_session_does(twins, driver):
     offset = len(driver) + len(twins.stack.queue)

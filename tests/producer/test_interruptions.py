@@ -130,9 +130,9 @@ def strike_at_every_line(operation, handler):
 
 
 def on_both_queues(*operations):
-    """Only the sending differs on the PostgreSQL queue, and a plain call reaches every line of that."""
+    """A plain call reaches every line of the sending, so the others are left to the long tests."""
     cases = [
-        pytest.param(queue, each, marks=[] if queue == "redis" or each is a_call else [pytest.mark.long])
+        pytest.param(queue, each, marks=[] if each is a_call else [pytest.mark.long])
         for queue in QUEUES
         for each in operations
     ]

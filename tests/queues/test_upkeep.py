@@ -112,6 +112,7 @@ def test_a_mark_costs_no_more_after_thousands_of_moves_that_an_open_snapshot_kee
     assert many < 1.5 * few
 
 
+@pytest.mark.long
 def test_a_row_write_costs_no_more_after_many_bulk_writes_that_an_open_snapshot_keeps(stack, analyze):
     def mix(db, rounds):
         for number in range(rounds):
@@ -181,6 +182,7 @@ def test_a_flush_that_waits_does_not_make_redis_list_its_producers_channels(post
     assert "cmdstat_hmget" in commands and "cmdstat_hgetall" not in commands
 
 
+@pytest.mark.long
 def test_the_room_that_short_lived_bulk_producers_take_is_counted_and_given_back(postgres):
     with Stack(postgres, "create table t (n int)", redis_options=("--maxmemory", "200mb")) as stack:
         before = stack.redis.client.info("memory")["used_memory"]
