@@ -118,6 +118,7 @@ def check(mix, seed):
 
 @pytest.mark.timeout(180 + SEED_COUNT)
 @pytest.mark.parametrize("name", MIXES)
+@pytest.mark.long
 def test_the_result_is_that_of_serial_execution(name):
     seed_count = SEED_COUNT or (NARROW_SEEDS if name in NARROW_MIXES else BROAD_SEEDS)
     for seed in range(FIRST_SEED, FIRST_SEED + seed_count):
