@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 from pgsluice.errors import InvalidWrite
 
 UNKNOWN_OID, INT8_OID, FLOAT8_OID, NUMERIC_OID, JSONB_OID = 0, 20, 701, 1700, 3802
+BYTEA_OID, CIDR_OID, INET_OID = 17, 650, 869
 # Objects that came with the server have lower OIDs, which are the same in every database.
 FIRST_USER_OID = 16_384
-BYTEA_OID, CIDR_OID, INET_OID = 17, 650, 869
 
 
 class TextForm(NamedTuple):

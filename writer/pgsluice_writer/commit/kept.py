@@ -2,7 +2,7 @@
 
 Parsing and planning are a third of what a commit of many small inserts costs the database. But a kept statement holds
 on to the types that its parameters first had, so all are dropped when a table is described anew. A statement that is
-out of date even so fails, or its commit's check of the catalog does, and nothing is concluded from either.
+out of date even so fails, or its batch's check of the catalog does. No write is condemned without that check.
 
 An update or delete also holds on to its way of finding rows, and reading a whole table is the best way only while the
 table is tiny. So those statements are planned afresh every second. So are those of writes with a transaction each.
